@@ -1,0 +1,100 @@
+"""OnnxScript translations of PyTorch's indexing operators."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from onnx_ops.aten.advanced import (
+    aten_index,
+    aten_index_put,
+    aten_unsafe_masked_index,
+    aten_unsafe_masked_index_put_accumulate,
+)
+from onnx_ops.aten.along_dim import (
+    aten_index_add,
+    aten_index_copy,
+    aten_index_fill,
+    aten_index_reduce,
+    aten_index_select,
+)
+from onnx_ops.aten.elements import (
+    aten_gather,
+    aten_put,
+    aten_scatter,
+    aten_scatter_add,
+    aten_scatter_reduce,
+    aten_scatter_value,
+    aten_take,
+    aten_take_along_dim,
+)
+from onnx_ops.aten.masked import aten_masked_fill, aten_masked_scatter, aten_masked_select, aten_nonzero
+from onnx_ops.aten.views import (
+    aten_as_strided,
+    aten_as_strided_scatter,
+    aten_diagonal_scatter,
+    aten_narrow,
+    aten_select,
+    aten_select_scatter,
+    aten_slice,
+    aten_slice_scatter,
+)
+from onnx_ops.errors import TranslationError
+from onnx_ops.standalone import to_function, to_model
+
+if TYPE_CHECKING:
+    from onnx_ops.exporter.export import dynamo_export as dynamo_export
+    from onnx_ops.exporter.export import export as export
+    from onnx_ops.exporter.table import translation_table as translation_table
+    from onnx_ops.exporter.verify import verify as verify
+
+aten_narrow_copy = aten_narrow
+aten_unsafe_index = aten_index
+aten_unsafe_index_put = aten_index_put
+
+# The names that need torch are left out, so that `import *` works without it.
+__all__ = [
+    "TranslationError",
+    "aten_as_strided",
+    "aten_as_strided_scatter",
+    "aten_diagonal_scatter",
+    "aten_gather",
+    "aten_index",
+    "aten_index_add",
+    "aten_index_copy",
+    "aten_index_fill",
+    "aten_index_put",
+    "aten_index_reduce",
+    "aten_index_select",
+    "aten_masked_fill",
+    "aten_masked_scatter",
+    "aten_masked_select",
+    "aten_narrow",
+    "aten_narrow_copy",
+    "aten_nonzero",
+    "aten_put",
+    "aten_scatter",
+    "aten_scatter_add",
+    "aten_scatter_reduce",
+    "aten_scatter_value",
+    "aten_select",
+    "aten_select_scatter",
+    "aten_slice",
+    "aten_slice_scatter",
+    "aten_take",
+    "aten_take_along_dim",
+    "aten_unsafe_index",
+    "aten_unsafe_index_put",
+    "aten_unsafe_masked_index",
+    "aten_unsafe_masked_index_put_accumulate",
+    "to_function",
+    "to_model",
+]
+
+_NEEDS_TORCH = {"translation_table": "table", "export": "export", "dynamo_export": "export", "verify": "verify"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEEDS_TORCH:
+        raise AttributeError(f"module 'onnx_ops' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"onnx_ops.exporter.{_NEEDS_TORCH[name]}"), name)

@@ -1,0 +1,73 @@
+"""The ops that take one 1-d index for one dim."""
+
+from __future__ import annotations
+
+from onnx_ops.aten import checks
+from onnx_ops.aten.checks import Scalar
+from onnx_ops.errors import require
+from onnx_ops.lowering import emit
+from onnx_ops.lowering.expression import Tensor, cast, may_match
+from onnx_ops.lowering.indices import axis_plan
+from onnx_ops.lowering.plan import Plan
+from onnx_ops.lowering.read import read
+from onnx_ops.lowering.reduce import accumulate
+from onnx_ops.lowering.write import write
+from onnx_ops.registry import aten_op
+
+
+@aten_op("index_select.default")
+def aten_index_select(self: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices of `self` at `index` along `dim`."""
+    plan = _plan(self, dim, index)
+    if self.rank == 0:
+        require(may_match(plan.shape, (1,)), "a 0-d tensor takes exactly one index")
+        return emit.reshape(read(plan), ())
+    return read(plan)
+
+
+@aten_op("index_copy.default")
+def aten_index_copy(self: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
+    """`self` with the slices at `index` replaced by those of `source`."""
+    checks.long_index(index)
+    plan = _plan(self, dim, index)
+    return emit.reshape(write(plan, _slices(plan, source)), self.shape)
+
+
+@aten_op("index_fill.int_Scalar", "index_fill.int_Tensor")
+def aten_index_fill(self: Tensor, dim: int, index: Tensor, value: Scalar) -> Tensor:
+    """`self` with the slices at `index` set to `value`."""
+    checks.long_index(index)
+    return emit.reshape(write(_plan(self, dim, index), checks.scalar(value, self.dtype)), self.shape)
+
+
+@aten_op("index_add.default")
+def aten_index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: Scalar = 1) -> Tensor:
+    """`self` with `alpha * source` added to the slices at `index`."""
+    plan = _plan(self, dim, index)
+    values = _slices(plan, source)
+    if alpha != 1:
+        factor = checks.scalar(alpha, self.dtype)
+        if factor.op == "Constant":  # hidden from the optimizer, which would take 1.000005 for 1
+            factor = emit.full((1,), factor.attributes["value"].item(), self.dtype)
+        values = cast(emit.widened("arithmetic", values) * emit.widened("arithmetic", factor), self.dtype)
+    return emit.reshape(accumulate(plan, values, checks.reduction("sum", self)), self.shape)
+
+
+@aten_op("index_reduce.default")
+def aten_index_reduce(
+    self: Tensor, dim: int, index: Tensor, source: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """`self` with the slices of `source` reduced into those at `index`."""
+    reduction = checks.reduction(reduce, self, include_self, allowed=("prod", "mean", "amax", "amin"))
+    plan = _plan(self, dim, index)
+    return emit.reshape(accumulate(plan, _slices(plan, source), reduction), self.shape)
+
+
+def _plan(self: Tensor, dim: int, index: Tensor) -> Plan:
+    require(index.rank <= 1, "the index must be 0-d or 1-d")
+    return axis_plan(checks.at_least_1d(self), checks.axis_of(dim, self), checks.at_least_1d(index))
+
+
+def _slices(plan: Plan, source: Tensor) -> Tensor:
+    checks.same_dtype(plan.data, source)
+    return checks.shaped(checks.at_least_1d(source), plan.shape)

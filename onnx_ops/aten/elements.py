@@ -1,0 +1,134 @@
+"""The ops that take an index for every element: gather, the scatters, take and put."""
+
+from __future__ import annotations
+
+from onnx_ops import targets
+from onnx_ops.aten import checks
+from onnx_ops.aten.checks import Scalar
+from onnx_ops.errors import require
+from onnx_ops.lowering import emit, reduce
+from onnx_ops.lowering.addressing import wrapped
+from onnx_ops.lowering.combine import Reduction
+from onnx_ops.lowering.expression import Tensor, broadcast, exceeds, replaced
+from onnx_ops.lowering.indices import axis_plan, element_plan, moves_whole_rows
+from onnx_ops.lowering.read import read
+from onnx_ops.lowering.strategy import Strategy, cheapest
+from onnx_ops.lowering.write import write
+from onnx_ops.registry import aten_op
+
+
+@aten_op("gather.default")
+def aten_gather(self: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
+    """`out[i][j] = self[index[i][j]][j]` for dim 0, and likewise for the others."""
+    return _gather(self, dim, index)
+
+
+@aten_op("take_along_dim.default")
+def aten_take_along_dim(self: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
+    """`gather` after broadcasting the other dims, or of the flattened tensors when `dim` is None."""
+    checks.long_index(indices)
+    if dim is None:
+        return _gather(emit.flatten(self), 0, emit.flatten(indices))
+    require(self.rank == indices.rank, "self and indices must have the same rank")
+    require(self.rank, "a 0-d tensor has no dim")
+    axis = checks.axis_of(dim, self)
+    common = broadcast(replaced(self.shape, axis, 1), replaced(indices.shape, axis, 1))
+    self, indices = (emit.expand(x, replaced(common, axis, x.shape[axis])) for x in (self, indices))
+    return _gather(self, axis, indices)
+
+
+@aten_op("scatter.src", "scatter.reduce")
+def aten_scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, *, reduce: str | None = None) -> Tensor:
+    """`out[index[i][j]][j] = src[i][j]` for dim 0. `reduce` may be "add" or "multiply"."""
+    return _scatter(self, dim, index, src, _legacy_reduction(reduce, self))
+
+
+@aten_op("scatter.value", "scatter.value_reduce")
+def aten_scatter_value(self: Tensor, dim: int, index: Tensor, value: Scalar, *, reduce: str | None = None) -> Tensor:
+    """`aten_scatter` with one value for every index."""
+    src = emit.expand(checks.scalar(value, self.dtype), index.shape)
+    return _scatter(self, dim, index, src, _legacy_reduction(reduce, self))
+
+
+@aten_op("scatter_add.default")
+def aten_scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`out[index[i][j]][j] += src[i][j]` for dim 0."""
+    return _scatter(self, dim, index, src, checks.reduction("sum", self))
+
+
+@aten_op("scatter_reduce.two")
+def aten_scatter_reduce(
+    self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
+) -> Tensor:
+    """A scatter that takes the "sum", "prod", "mean", "amax" or "amin" of what reaches each element."""
+    return _scatter(self, dim, index, src, checks.reduction(reduce, self, include_self))
+
+
+@aten_op("take.default")
+def aten_take(self: Tensor, index: Tensor) -> Tensor:
+    """The elements at `index` of the flattened tensor."""
+    checks.long_index(index)
+    return read(axis_plan(emit.flatten(self), 0, index))
+
+
+@aten_op("put.default")
+def aten_put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
+    """`self` with `source` written, or added, at `index` of the flattened tensor."""
+    checks.long_index(index)
+    checks.same_dtype(self, source)
+    plan = axis_plan(emit.flatten(self), 0, emit.flatten(index))
+    values = checks.shaped(emit.flatten(source), plan.shape)
+    result = reduce.accumulate(plan, values, checks.reduction("sum", self)) if accumulate else write(plan, values)
+    return emit.reshape(result, self.shape)
+
+
+def _legacy_reduction(name: str | None, self: Tensor) -> Reduction | None:
+    require(name in (None, "add", "multiply"), "reduce must be add or multiply")
+    return None if name is None else Reduction("sum" if name == "add" else "prod", self.dtype)
+
+
+def _check_within(index: Tensor, other: Tensor, free_axis: int | None) -> None:
+    require(index.rank == other.rank, f"the index must have the rank of {other}")
+    for axis, (dim, limit) in enumerate(zip(index.shape, other.shape, strict=True)):
+        require(axis == free_axis or not exceeds(dim, limit), f"the index is larger than {other} in dim {axis}")
+
+
+def _gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
+    axis, shape = checks.axis_of(dim, self), index.shape
+    if index.numel == 0:
+        return emit.full(shape, 0, self.dtype)
+    data, index = checks.at_least_1d(self), checks.at_least_1d(index)
+    _check_within(index, data, axis)
+    plan = element_plan(data, axis, index)
+    result = cheapest(
+        Strategy("elements by plan", lambda: read(plan), fast=moves_whole_rows(plan)),
+        Strategy("elements directly", lambda: emit.gather_elements(data, axis, wrapped(index, data.shape[axis]))),
+    )
+    return emit.reshape(result, shape)
+
+
+def _scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, reduction: Reduction | None) -> Tensor:
+    axis = checks.axis_of(dim, self)
+    checks.same_dtype(self, src)
+    if index.numel == 0:
+        return self
+    data, index, src = map(checks.at_least_1d, (self, index, src))
+    _check_within(index, data, axis)
+    _check_within(index, src, None)
+    values = emit.cropped(src, index.shape)
+    plan = element_plan(data, axis, index)
+
+    def by_plan() -> Tensor:
+        return reduce.accumulate(plan, values, reduction) if reduction else write(plan, values)
+
+    def directly() -> Tensor:
+        positions = wrapped(index, data.shape[axis])
+        if reduction:
+            return reduce.scatter_reduce(data, axis, positions, values, reduction)
+        return emit.scatter_elements(data, axis, positions, values)
+
+    result = cheapest(
+        Strategy("elements by plan", by_plan, fast=moves_whole_rows(plan)),
+        Strategy("elements directly", directly, targets.current().has_reducing_scatter or not reduction),
+    )
+    return emit.reshape(result, self.shape)

@@ -1,0 +1,45 @@
+"""The ops that take a mask."""
+
+from __future__ import annotations
+
+from onnx_ops.aten import checks
+from onnx_ops.aten.advanced import select
+from onnx_ops.aten.checks import Scalar
+from onnx_ops.lowering import emit, masks
+from onnx_ops.lowering.expression import Tensor, broadcast
+from onnx_ops.registry import aten_op
+
+
+@aten_op("masked_fill.Scalar", "masked_fill.Tensor")
+def aten_masked_fill(self: Tensor, mask: Tensor, value: Scalar) -> Tensor:
+    """`value` where the mask is set, and `self` elsewhere."""
+    checks.bool_mask(mask)
+    return masks.fill(self, mask, checks.scalar(value, self.dtype))
+
+
+@aten_op("masked_select.default")
+def aten_masked_select(self: Tensor, mask: Tensor) -> Tensor:
+    """The elements where the mask is set, as a 1-d tensor."""
+    self, mask = _broadcast(self, mask)
+    return select(self, [mask])
+
+
+@aten_op("masked_scatter.default")
+def aten_masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
+    """`self` with successive elements of `source` where the mask is set."""
+    checks.same_dtype(self, source)
+    return masks.scatter_in_order(*_broadcast(self, mask), source)
+
+
+@aten_op("nonzero.default")
+def aten_nonzero(self: Tensor) -> Tensor:
+    """The coordinates of the non-zero elements, one row for each."""
+    # Runtimes disagree on NonZero of a 0-d tensor.
+    found = emit.transpose(emit.nonzero(checks.at_least_1d(self)), (1, 0))
+    return emit.cropped(found, (found.shape[0], self.rank))
+
+
+def _broadcast(self: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:
+    checks.bool_mask(mask)
+    shape = broadcast(self.shape, mask.shape)
+    return emit.expand(self, shape), emit.expand(mask, shape)

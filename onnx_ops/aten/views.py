@@ -1,0 +1,156 @@
+"""Views of a tensor, and the ops that write a view back."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Sequence
+
+from onnx_ops.aten import checks
+from onnx_ops.aten.checks import SymInt
+from onnx_ops.errors import require
+from onnx_ops.lowering import emit, slices
+from onnx_ops.lowering.addressing import wrapped
+from onnx_ops.lowering.expression import (
+    Dim,
+    Size,
+    Tensor,
+    as_tensor,
+    at_most,
+    cast,
+    exceeds,
+    if_less,
+    larger,
+    replaced,
+    smaller,
+)
+from onnx_ops.lowering.indices import plan_of
+from onnx_ops.lowering.plan import Index, Plan
+from onnx_ops.lowering.read import read
+from onnx_ops.lowering.write import write
+from onnx_ops.registry import aten_op
+
+
+@aten_op("select.int")
+def aten_select(self: Tensor, dim: int, index: SymInt) -> Tensor:
+    """The slice at `index` along `dim`, without that dim."""
+    axis = _axis(self, dim)
+    position, length = _position(index, self.shape[axis]), self.shape[axis]
+    if isinstance(position, int) and isinstance(length, int):
+        return emit.gather(self, axis, as_tensor(position % length))
+    return emit.gather(self, axis, wrapped(as_tensor(position), length))
+
+
+@aten_op("slice.Tensor")
+def aten_slice(
+    self: Tensor, dim: int = 0, start: SymInt | None = None, end: SymInt | None = None, step: SymInt = 1
+) -> Tensor:
+    """`self[start:end:step]` along `dim`."""
+    axis = _axis(self, dim)
+    first, stop, stride = checks.optional_integer(start), checks.optional_integer(end), checks.integer(step)
+    _, count = slices.bounds(self.shape[axis], first, stop, stride)
+    return emit.sliced(self, axis, first or 0, emit.END if stop is None else stop, count, stride)
+
+
+@aten_op("narrow.default", "narrow.Tensor", "narrow_copy.default")
+def aten_narrow(self: Tensor, dim: int, start: SymInt, length: SymInt) -> Tensor:
+    """`length` slices along `dim` from `start`, which may be negative or a 0-d tensor."""
+    axis = _axis(self, dim)
+    require(not isinstance(start, Tensor) or start.rank == 0, "start must be 0-d")
+    size, count, given = self.shape[axis], checks.integer(length), checks.integer(start)
+    first = slices.from_front(given, size)
+    require(not exceeds(0, count), "length must not be negative")
+    require(not exceeds(0, first) and not exceeds(first + count, size), f"the range does not fit in size {size}")
+    require(not exceeds(count, size), f"the range does not fit in size {size}")
+    if at_most(first + count, size):
+        return emit.sliced(self, axis, first, first + count, count)
+    # A Slice would quietly clamp a range that does not fit, where a gather fails.
+    first = first if at_most(0, given) else if_less(first, 0, size, first)
+    return read(Plan(self, {axis: Index(emit.iota(count) + first)}, axis))
+
+
+@aten_op("select_scatter.default")
+def aten_select_scatter(self: Tensor, src: Tensor, dim: int, index: SymInt) -> Tensor:
+    """`self` with the slice at `index` along `dim` replaced by `src`."""
+    axis = _axis(self, dim)
+    position, length = _position(index, self.shape[axis]), self.shape[axis]
+    values = emit.reshape(_copied(src, self, replaced(self.shape, axis)), replaced(self.shape, axis, 1))
+    if isinstance(position, int) and isinstance(length, int):
+        return slices.overwrite(self, axis, position % length, 1, values)
+    return write(Plan(self, {axis: Index(wrapped(emit.flatten(as_tensor(position)), length))}, axis), values)
+
+
+@aten_op("slice_scatter.default")
+def aten_slice_scatter(
+    self: Tensor, src: Tensor, dim: int = 0, start: SymInt | None = None, end: SymInt | None = None, step: SymInt = 1
+) -> Tensor:
+    """`self` with `self[start:end:step]` along `dim` replaced by `src`."""
+    axis, stride = _axis(self, dim), checks.integer(step)
+    first, count = slices.bounds(self.shape[axis], checks.optional_integer(start), checks.optional_integer(end), stride)
+    if isinstance(count, Size) and count != self.shape[axis] and src.rank == self.rank:
+        # The length of src is simpler and often static. If the bounds disagree, move the write out of range.
+        first = if_less(
+            count, src.shape[axis], self.shape[axis], if_less(src.shape[axis], count, self.shape[axis], first)
+        )
+        count = src.shape[axis]
+    return slices.overwrite(self, axis, first, stride, _copied(src, self, replaced(self.shape, axis, count)))
+
+
+@aten_op("diagonal_scatter.default")
+def aten_diagonal_scatter(self: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """`self` with a diagonal replaced by `src`."""
+    rows, columns = _axis(self, dim1), _axis(self, dim2)
+    require(rows != columns, "dim1 and dim2 must differ")
+    starts = {rows: max(-offset, 0), columns: max(offset, 0)}
+    count = larger(smaller(self.shape[rows] - starts[rows], self.shape[columns] - starts[columns]), 0)
+    plan = plan_of(self, {axis: Index(emit.iota(count) + starts[axis], True, True) for axis in sorted(starts)})
+    values = _copied(src, self, (*(self.shape[axis] for axis in plan.kept), count))
+    order = list(range(values.rank - 1))
+    order.insert(plan.position, values.rank - 1)
+    return write(plan, emit.transpose(values, order))
+
+
+@aten_op("as_strided.default")
+def aten_as_strided(
+    self: Tensor, size: Sequence[SymInt], stride: Sequence[SymInt], storage_offset: SymInt | None = None
+) -> Tensor:
+    """A strided view of the elements of `self` in row-major order."""
+    return read(_strided_plan(self, size, stride, storage_offset))
+
+
+@aten_op("as_strided_scatter.default")
+def aten_as_strided_scatter(
+    self: Tensor, src: Tensor, size: Sequence[SymInt], stride: Sequence[SymInt], storage_offset: SymInt | None = None
+) -> Tensor:
+    """`self` with a strided view of its elements in row-major order replaced by `src`."""
+    plan = _strided_plan(self, size, stride, storage_offset)
+    return emit.reshape(write(plan, _copied(src, self, plan.shape)), self.shape)
+
+
+def _axis(self: Tensor, dim: int) -> int:
+    require(self.rank, "a 0-d tensor has no dim")
+    return checks.axis_of(dim, self)
+
+
+def _position(index: SymInt, length: Dim) -> Dim:
+    position = checks.integer(index)
+    require(not at_most(length, position) and not exceeds(0, position + length), f"out of range for size {length}")
+    return position
+
+
+def _copied(src: Tensor, self: Tensor, shape: tuple[Dim, ...]) -> Tensor:
+    return cast(checks.shaped(src, shape), self.dtype)
+
+
+def _strided_plan(self: Tensor, size: Sequence[SymInt], stride: Sequence[SymInt], offset: SymInt | None) -> Plan:
+    require(len(size) == len(stride), "size and stride must have the same length")
+    counts, steps = [checks.integer(x) for x in size], [checks.integer(x) for x in stride]
+    first = checks.optional_integer(offset) or 0
+    require(not any(exceeds(0, x) for x in (*counts, *steps, first)), "no size, stride or offset may be negative")
+    last = first + sum((count - 1) * step for count, step in zip(counts, steps, strict=True))
+    require(0 in counts or not at_most(self.numel, last), "the view reaches past the end of the tensor")
+    terms = [
+        emit.placed(emit.iota(*pair), axis, len(counts)) for axis, pair in enumerate(zip(counts, steps, strict=True))
+    ]
+    positions = functools.reduce(operator.add, terms[1:], terms[0] + first) if terms else as_tensor(first)
+    return Plan(emit.flatten(self), {0: Index(positions)}, 0)

@@ -1,0 +1,60 @@
+"""Decompositions of complex indexing into real indexing. Table entries never see complex tensors."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from onnx_ops.errors import require
+
+aten = torch.ops.aten
+_DATA = ("self", "src", "source", "values", "value", "fill")
+
+
+def decompositions(overloads: list[Any]) -> dict[Any, Callable[..., Any]]:
+    return {overload: functools.partial(_decompose, overload) for overload in overloads}
+
+
+def _decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
+    x = args[0]
+    if not x.is_complex():
+        return NotImplemented
+    names = [argument.name for argument in overload._schema.arguments]
+    given = dict(zip(names, args, strict=False)) | kwargs
+    require(
+        given.get("reduce") in (None, "add", "sum", "mean"),
+        f"{overload.name()}(self={str(x.dtype).removeprefix('torch.')}{list(x.shape)}, reduce={given.get('reduce')!r}):"
+        " complex values can be moved and added, but not multiplied or ordered",
+    )
+    pairs = torch.view_as_real(x.resolve_conj())
+    # The size of these results depends on the data, so both parts must go through one op.
+    if overload.overloadpacket in (aten.index, aten._unsafe_index):
+        return _as_complex(overload(pairs, *args[1:], **kwargs))
+    if overload == aten.masked_select.default:
+        shape = torch.broadcast_shapes(x.shape, given["mask"].shape)
+        return _as_complex(aten.index.Tensor(pairs.expand(*shape, 2)[None], [given["mask"].expand(shape)[None]]))
+    if overload == aten.nonzero.default:
+        return overload((pairs[..., 0] != 0) | (pairs[..., 1] != 0))
+
+    parts = {name: _parts(given[name], x.dtype) for name in _DATA if name in given}
+    if (alpha := complex(given.pop("alpha", 1))) != 1:
+        real, imaginary = parts["source"]
+        parts["source"] = real * alpha.real - imaginary * alpha.imag, real * alpha.imag + imaginary * alpha.real
+    results = [overload(**given | {name: both[which] for name, both in parts.items()}) for which in (0, 1)]
+    return _as_complex(torch.stack(results, -1))
+
+
+def _parts(value: Any, dtype: torch.dtype) -> tuple[Any, Any]:
+    if not isinstance(value, torch.Tensor):
+        return (value.real, value.imag) if isinstance(value, complex) else (value, 0)
+    if not value.is_complex():
+        return value.to(dtype.to_real()), torch.zeros_like(value, dtype=dtype.to_real())
+    pairs = torch.view_as_real(value.resolve_conj()).to(dtype.to_real())
+    return pairs[..., 0].contiguous(), pairs[..., 1].contiguous()
+
+
+def _as_complex(pairs: torch.Tensor) -> torch.Tensor:
+    return torch.view_as_complex(pairs.contiguous())

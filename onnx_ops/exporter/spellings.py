@@ -1,0 +1,157 @@
+"""Respelling, while a model is captured, the indexing that `torch.export` cannot trace."""
+
+from __future__ import annotations
+
+import copy
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+aten = torch.ops.aten
+_ALL = slice(None)
+
+
+def respelled(model: torch.nn.Module) -> torch.nn.Module:
+    """A shallow copy of the model, with the same signature and parameters, that runs under the respelling."""
+    twin = copy.copy(model)
+    forward = twin.forward
+
+    @functools.wraps(forward)
+    def respelled_forward(*args: Any, **kwargs: Any) -> Any:
+        with _Respelling():
+            return forward(*args, **kwargs)
+
+    twin.forward = respelled_forward
+    return twin
+
+
+class _Respelling(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        rule = _RULES.get(func)
+        result = rule(*args, **(kwargs or {})) if rule else NotImplemented
+        return func(*args, **(kwargs or {})) if result is NotImplemented else result
+
+
+def _is_mask(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and item.dtype in (torch.bool, torch.uint8)
+
+
+def _is_position(item: Any) -> bool:
+    return isinstance(item, torch.Tensor) and item.ndim == 0 and not _is_mask(item)
+
+
+def _is_advanced(item: Any) -> bool:
+    return isinstance(item, torch.Tensor | list | tuple | range | bool) and not _is_position(item)
+
+
+def _has_awkward_mask(items: list[Any]) -> bool:
+    return any(_is_mask(item) and (item.ndim == 0 or item.dtype == torch.uint8) for item in items)
+
+
+def _has_mask_in_company(items: list[Any]) -> bool:
+    return any(map(_is_mask, items)) and sum(map(_is_advanced, items)) > 1
+
+
+def _getitem(x: torch.Tensor, key: Any) -> Any:
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not (_has_awkward_mask(items) or _has_mask_in_company(items) or _has_position_in_company(items)):
+        return NotImplemented
+    view, indices = _split(x, items)
+    result = _index(view, indices)
+    return aten.index.Tensor(view, indices) if result is NotImplemented else result
+
+
+def _has_position_in_company(items: list[Any]) -> bool:
+    return any(map(_is_position, items)) and any(map(_is_advanced, items))
+
+
+def _setitem(x: torch.Tensor, key: Any, value: Any) -> Any:
+    items = list(key) if isinstance(key, tuple) else [key]
+    if not (_has_awkward_mask(items) or any(map(_is_position, items))):
+        return NotImplemented
+    view, indices = _split(x, items)
+    value = (
+        value.to(x.dtype) if isinstance(value, torch.Tensor) else torch.full((), value, dtype=x.dtype, device=x.device)
+    )
+    while value.ndim and isinstance(value.shape[0], int) and value.shape[0] == 1:
+        value = value[0]
+    aten.index_put_.default(view, indices, value)
+    return None
+
+
+def _split(x: torch.Tensor, items: list[Any]) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
+    """Apply the integers and slices of a key as a view. The rest become aten's indices into that view."""
+    items = [
+        torch.tensor(item, device=x.device) if _is_advanced(item) and not isinstance(item, torch.Tensor) else item
+        for item in items
+    ]
+    spanned = sum(item.ndim if _is_mask(item) else item is not None and item is not ... for item in items)
+    basic: list[Any] = []
+    axes: list[Any] = []  # one entry for each axis of the view; a mask's further axes hold `...`
+    for item in items:
+        if item is ...:
+            basic += [_ALL] * (x.ndim - spanned)
+            axes += [None] * (x.ndim - spanned)
+        elif _is_mask(item):
+            basic += [_ALL] * item.ndim or [None]
+            axes += [torch.atleast_1d(item).bool(), *[...] * (item.ndim - 1)]
+        elif isinstance(item, torch.Tensor):
+            basic.append(_ALL)
+            axes.append(item if item.ndim else item.long())
+        else:
+            basic.append(item)
+            axes += [None] * (item is None or isinstance(item, slice))
+    view = x[tuple(basic)]
+    # A 0-d index acts as an integer: it must neither separate the other indices nor stand apart from them.
+    order = [axis for axis, item in enumerate(axes) if not _is_position(item)]
+    first = next((place for place, axis in enumerate(order) if axes[axis] is not None), None)
+    if first is not None and len(order) < len(axes):
+        order[first:first] = [axis for axis, item in enumerate(axes) if _is_position(item)]
+        view, axes = view.permute(*order, *range(len(axes), view.ndim)), [axes[axis] for axis in order]
+    return view, [item for item in axes if item is not ...]
+
+
+def _index(x: torch.Tensor, indices: list[torch.Tensor | None]) -> Any:
+    if not _has_mask_in_company(indices):
+        return NotImplemented
+    columns = [part for index in indices for part in (index.nonzero().unbind(1) if _is_mask(index) else [index])]
+    # Broadcasting by hand: the tracer would otherwise assume that no mask selects exactly one element.
+    lengths = [column.shape[-1] for column in columns if column is not None and column.ndim]
+    common = functools.reduce(lambda a, b: torch.where(a == 1, b, a), [torch.full((), n) for n in lengths]).item()
+    steps = torch.arange(common, device=x.device)
+
+    def stretched(column: torch.Tensor | None) -> torch.Tensor | None:
+        if column is None or column.ndim == 0:
+            return column
+        length = torch.full((), column.shape[-1], device=x.device)
+        return column.index_select(-1, torch.where(length == 1, 0, torch.where(length == common, steps, length)))
+
+    return aten.index.Tensor(x, [stretched(column) for column in columns])
+
+
+def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> Any:
+    if not (_is_position(start) and not start.is_floating_point()):
+        return NotImplemented
+    size = input.shape[dim]
+    first = torch.where(start < 0, start + size, start).long()
+    # The exporter drops assertions and Slice clamps, so a lookup is what rejects a start that does not fit.
+    valid = torch.arange(size - length + 1, device=input.device)
+    position = valid.index_select(0, torch.where(first < 0, size + 1, first).reshape(1)).item()
+    torch._check(position >= 0)
+    torch._check(position + length <= size)
+    return input.narrow(dim, position, length)
+
+
+_RULES: dict[Any, Callable[..., Any]] = {
+    torch.Tensor.__getitem__: _getitem,
+    torch.Tensor.__setitem__: _setitem,
+    torch.narrow: _narrow,
+    torch.Tensor.narrow: _narrow,
+    aten.narrow: _narrow,
+    aten.narrow.Tensor: _narrow,
+    aten.index: _index,
+    aten.index.Tensor: _index,
+}

@@ -1,0 +1,87 @@
+"""A plan's indices as the operators take them: linear offsets, or tuples of coordinates."""
+
+from __future__ import annotations
+
+import functools
+import operator
+
+from onnx_ops import targets
+from onnx_ops.lowering import emit
+from onnx_ops.lowering.expression import INT32, INT64, Dim, Shape, Tensor, at_most, cast, padded, product
+from onnx_ops.lowering.plan import Index, Plan
+
+
+def wrapped(positions: Tensor, length: Dim) -> Tensor:
+    """Positions for an operator that counts negative ones from the end, unless the target's cannot."""
+    if targets.current().has_negative_indices:
+        return positions
+    # A position below -length must stay out of range, not be wrapped a second time.
+    return emit.where((positions < 0) & (positions > -1 - length), positions + length, positions)
+
+
+def scaled(index: Index, length: Dim, stride: Dim = 1) -> Tensor:
+    """`position * stride` as int64 in [0, length * stride).
+
+    Arithmetic would turn a position that is out of range into a neighbour's offset. Looking it up
+    wraps, checks and multiplies in one node.
+    """
+    if index.trusted:
+        return cast(index.positions, INT64) * stride
+    return emit.lookup(emit.iota(length, stride), index.positions)
+
+
+def spread(positions: Tensor, length: Dim, axis: int, shape: Shape) -> Tensor:
+    """1-d positions along `axis`, repeated to one for each element of `shape`."""
+    if positions.dtype == INT64 and at_most(length, 2**31 - 1) and at_most(2**16, product(shape)):
+        positions = emit.lookup(emit.iota(length, dtype=INT32), positions)  # halves the bytes written
+    return emit.expand(emit.placed(positions, axis, len(shape)), shape)
+
+
+def batch_offsets(plan: Plan) -> tuple[Tensor, Dim]:
+    """Each batch element's offset among the indexed axes alone, and the number of such offsets."""
+    lengths = [plan.data.shape[axis] for axis in plan.indices]
+    indices = list(plan.indices.values())
+    if len(indices) == 1:
+        return indices[0].positions, lengths[0]
+    terms = [scaled(index, lengths[i], product(lengths[i + 1 :])) for i, index in enumerate(indices)]
+    return functools.reduce(operator.add, terms), product(lengths)
+
+
+def linearized(plan: Plan) -> tuple[Tensor, int, Tensor]:
+    """A view of the data, an axis and offsets, such that a Gather of them is the plan's result."""
+    shape = plan.data.shape
+    if plan.adjacent:
+        offsets, length = batch_offsets(plan)
+        return emit.reshape(plan.data, (*shape[: plan.first], length, *shape[plan.last + 1 :])), plan.first, offsets
+    depth = plan.last + 1
+    strides = [product(shape[axis + 1 : depth]) for axis in range(depth)]
+    terms = {axis: scaled(index, shape[axis], strides[axis]) for axis, index in plan.indices.items()}
+    terms |= {axis: emit.iota(shape[axis], strides[axis]) for axis in plan.kept if axis < depth}
+    offsets = functools.reduce(operator.add, (_aligned(plan, depth, axis, term) for axis, term in terms.items()))
+    return emit.reshape(plan.data, (product(shape[:depth]), *shape[depth:])), 0, offsets
+
+
+def coordinates(plan: Plan, depth: int) -> Tensor:
+    """Tuples over the first `depth` axes of the data, one for each row of the plan's result."""
+    grid = _grid(plan, depth)
+    columns = []
+    for axis in range(depth):
+        column = cast(plan.indices[axis].positions, INT64) if axis in plan.indices else emit.iota(plan.data.shape[axis])
+        column = _aligned(plan, depth, axis, column)
+        columns.append(emit.expand(emit.reshape(column, (*column.shape, 1)), (*grid, 1)))
+    return emit.concat(columns, len(grid))
+
+
+def _grid(plan: Plan, depth: int) -> Shape:
+    return plan.shape[: len(plan.shape) - (plan.data.rank - depth)]
+
+
+def _aligned(plan: Plan, depth: int, axis: int, term: Tensor) -> Tensor:
+    rank = len(_grid(plan, depth))
+    if axis in plan.indices:
+        return emit.placed(term, plan.position + len(plan.batch) - term.rank, rank)
+    return emit.placed(term, plan.result_axis(axis), rank)
+
+
+def varying_axes(positions: Tensor, rank: int) -> list[int]:
+    return [axis for axis, dim in enumerate(padded(positions.shape, rank)) if dim != 1]

@@ -1,0 +1,82 @@
+"""The arithmetic of each reduction, as PyTorch does it."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+import numpy as np
+from onnxscript import ir
+
+from onnx_ops.lowering import emit
+from onnx_ops.lowering.expression import BOOL, INT64, Tensor, binary, cast
+
+# By aten's name: the elementwise operator, the reducing operator, and ScatterElements' attribute.
+_OPERATORS = {
+    "sum": ("Add", "ReduceSum", "add"),
+    "mean": ("Add", "ReduceSum", "add"),
+    "prod": ("Mul", "ReduceProd", "mul"),
+    "amax": ("Max", "ReduceMax", "max"),
+    "amin": ("Min", "ReduceMin", "min"),
+}
+REDUCTIONS = tuple(_OPERATORS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """A reduction of tensors of `dtype`. Its methods work on values in the wider arithmetic type."""
+
+    name: str
+    dtype: ir.DataType
+    include_self: bool = True
+
+    @property
+    def operator(self) -> str:
+        return _OPERATORS[self.name][0]
+
+    @property
+    def scatter_attribute(self) -> str:
+        return _OPERATORS[self.name][2]
+
+    @property
+    def identity(self) -> float:
+        if self.operator in ("Add", "Mul"):
+            return int(self.operator == "Mul")
+        if self.dtype.is_floating_point():
+            return -math.inf if self.name == "amax" else math.inf
+        if self.dtype == BOOL:
+            return int(self.name == "amin")
+        limits = np.iinfo(self.dtype.numpy())
+        return limits.min if self.name == "amax" else limits.max
+
+    def pair(self, left: Tensor, right: Tensor) -> Tensor:
+        if self.operator in ("Max", "Min") and left.dtype == INT64:  # both are wrong from 2**31 in ORT 1.23
+            return emit.where(left > right if self.name == "amax" else left < right, left, right)
+        return binary(self.operator, left, right)
+
+    def along(self, x: Tensor, axis: int) -> Tensor:
+        """Reduce one axis of a floating-point tensor."""
+        result = emit.reduced(_OPERATORS[self.name][1], x, axis)
+        if self.operator in ("Max", "Min"):
+            # ReduceMax and ReduceMin can drop a NaN. A sum of magnitudes is NaN only if one of them is.
+            magnitude = emit.reduced("ReduceSum", emit.unary("Abs", x), axis)
+            return emit.where(emit.unary("IsNaN", magnitude, BOOL), math.nan, result)
+        return result
+
+    def finish(self, old: Tensor, total: Tensor, count: Tensor) -> Tensor:
+        """The new value of elements that held `old` and received `count` values, reduced to `total`."""
+        if self.include_self:
+            total, count = self.pair(emit.widened("arithmetic", old), total), count + 1
+        return cast(self.averaged(total, count), self.dtype)
+
+    def averaged(self, total: Tensor, count: Tensor) -> Tensor:
+        """`total / count` for a mean, and otherwise `total`."""
+        if self.name != "mean":
+            return total
+        if self.dtype.is_floating_point():
+            return total / cast(count, total.dtype)
+        # PyTorch both sums and counts in the tensor's own type, overflow included, and then floors.
+        total, count = (cast(cast(x, self.dtype), INT64) for x in (total, count))
+        count = emit.where(count.equals(0), 1, count)
+        quotient = total / count
+        return quotient - cast((total - quotient * count) * count < 0, INT64)

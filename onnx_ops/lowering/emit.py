@@ -1,0 +1,236 @@
+"""ONNX operators that track shapes, skip no-ops, and keep clear of missing kernels and optimizer faults."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from onnxscript import ir
+
+from onnx_ops import targets
+from onnx_ops.errors import require
+from onnx_ops.lowering.expression import (
+    BOOL,
+    INT64,
+    Body,
+    Dim,
+    Operand,
+    Shape,
+    Size,
+    Tensor,
+    as_tensor,
+    at_most,
+    broadcast,
+    cast,
+    constant,
+    measure,
+    padded,
+    replaced,
+    vector,
+)
+
+END = 2**63 - 1
+
+# The exporter's optimizer stores any constant result of up to 262,144 elements in the file.
+_LARGEST_STORED = 256
+_LARGEST_FOLDED = 262_144
+
+
+def widened(operator: str, x: Tensor) -> Tensor:
+    return cast(x, targets.current().wide(operator, x.dtype))
+
+
+def unary(op: str, x: Tensor, dtype: ir.DataType | None = None) -> Tensor:
+    return Tensor(dtype or x.dtype, x.shape, op, (x,))
+
+
+def full(shape: Shape, value: float, dtype: ir.DataType = INT64) -> Tensor:
+    """A filled tensor. The exporter's optimizer never folds it; runtimes do, on loading."""
+    wide = targets.current().wide("ConstantOfShape", dtype)
+    fill = np.array([value], dtype=wide.numpy())
+    return cast(Tensor(wide, shape, "ConstantOfShape", (vector(shape),), {"value": fill}), dtype)
+
+
+def iota(count: Dim, step: Dim = 1, dtype: ir.DataType = INT64) -> Tensor:
+    """0, step, 2 * step and so on."""
+    if isinstance(step, Size) or step == 0:
+        return iota(count, 1, dtype) * step
+    if at_most(count, 1):
+        return constant([0] * (count == 1), dtype)
+    # Starting from `full` keeps the sequence, and all that is computed from it, out of the file.
+    start = constant(0, dtype) if isinstance(count, Size) else reshape(full((1,), 0, dtype), ())
+    return Tensor(dtype, (count,), "Range", (start, as_tensor(count * step, dtype), constant(step, dtype)))
+
+
+def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
+    shape = tuple(shape)
+    if x.shape == shape:
+        return x
+    if 0 in shape:
+        return full(shape, 0, x.dtype)  # the optimizer turns a Reshape to (n, 0) into an invalid one
+    if x.op == "Reshape" and x.inputs[0] is not None and x.inputs[0].shape == shape:
+        return x.inputs[0]
+    if [dim for dim in x.shape if dim != 1] == [dim for dim in shape if dim != 1] and len(shape) > x.rank:
+        added = _added_axes(x.shape, shape)
+        if added is not None:
+            return Tensor(x.dtype, shape, "Unsqueeze", (x, constant(added)))
+    return Tensor(x.dtype, shape, "Reshape", (x, vector(shape)), {"allowzero": 1} if _is_dynamic(shape) else {})
+
+
+def _is_dynamic(shape: Shape) -> bool:
+    return any(isinstance(dim, Size) for dim in shape)
+
+
+def _added_axes(before: Shape, after: Shape) -> list[int] | None:
+    remaining, added = list(before), []
+    for axis, dim in enumerate(after):
+        if remaining and remaining[0] == dim:
+            remaining.pop(0)
+        else:
+            added.append(axis)
+    return None if remaining else added
+
+
+def flatten(x: Tensor) -> Tensor:
+    return reshape(x, [x.numel])
+
+
+def placed(x: Tensor, axis: int, rank: int) -> Tensor:
+    """`x` with unit axes around it, so that it has `rank` axes and its own start at `axis`."""
+    return reshape(x, (1,) * axis + x.shape + (1,) * (rank - axis - x.rank))
+
+
+def expand(x: Tensor, shape: Shape) -> Tensor:
+    if x.shape == shape:
+        return x
+    if 0 in shape:
+        return full(shape, 0, x.dtype)
+    small = reshape(x.compact, padded(x.compact.shape, len(shape)))
+    if small.shape == shape:
+        return small
+    wide, dims = widened("Expand", small), vector(shape)
+    count = Tensor(x.dtype, shape).numel
+    if at_most(count, _LARGEST_FOLDED) and not at_most(count, _LARGEST_STORED):
+        dims = dims + full((1,), 0)
+    result = cast(Tensor(wide.dtype, shape, "Expand", (wide, dims)), x.dtype)
+    return dataclasses.replace(result, unexpanded=small)
+
+
+def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
+    if list(order) == sorted(order):
+        return x
+    return Tensor(x.dtype, tuple(x.shape[axis] for axis in order), "Transpose", (x,), {"perm": tuple(order)})
+
+
+def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
+    parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
+    if len(parts) == 1:
+        return parts[0]
+    shape = replaced(parts[0].shape, axis, sum(part.shape[axis] for part in parts))
+    return Tensor(parts[0].dtype, shape, "Concat", tuple(parts), {"axis": axis})
+
+
+def sliced(x: Tensor, axis: int, start: Dim, stop: Dim, length: Dim, step: Dim = 1) -> Tensor:
+    """`x[start:stop:step]` along `axis`, which the caller knows to have `length` elements."""
+    if start == 0 and step == 1 and length == x.shape[axis]:
+        return x
+    # Without `steps` the optimizer may merge two Slices into a Split that cuts in the wrong place.
+    bounds = (vector([start]), vector([stop]), constant([axis]), vector([step]))
+    return Tensor(x.dtype, replaced(x.shape, axis, length), "Slice", (x, *bounds))
+
+
+def cropped(x: Tensor, shape: Shape) -> Tensor:
+    """The leading corner of `x`."""
+    for axis, dim in enumerate(shape):
+        x = sliced(x, axis, 0, dim, dim)
+    return x
+
+
+def where(condition: Tensor, then: Operand, otherwise: Operand) -> Tensor:
+    """ONNX Runtime's CPU kernel turns -0.0 in `then` into 0.0, so data belongs in `otherwise`."""
+    dtype = next((x.dtype for x in (then, otherwise) if isinstance(x, Tensor)), INT64)
+    a, b = (widened("Where", as_tensor(x, dtype)) for x in (then, otherwise))
+    return cast(Tensor(a.dtype, broadcast(condition.shape, a.shape, b.shape), "Where", (condition, a, b)), dtype)
+
+
+def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return Tensor(x.dtype, replaced(x.shape, axis, *index.shape), "Gather", (x, index), {"axis": axis})
+
+
+def gather_elements(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    return Tensor(x.dtype, index.shape, "GatherElements", (x, index), {"axis": axis})
+
+
+def lookup(table: Tensor, index: Tensor) -> Tensor:
+    """`table[index]` for a 1-d table. On the CPU GatherElements is several times quicker at it than Gather."""
+    return reshape(gather_elements(table, 0, flatten(index)), index.shape)
+
+
+def gather_nd(x: Tensor, coordinates: Tensor, shape: Shape) -> Tensor:
+    wide = widened("GatherND", x)
+    return cast(Tensor(wide.dtype, shape, "GatherND", (wide, coordinates)), x.dtype)
+
+
+def scatter_elements(x: Tensor, axis: int, index: Tensor, values: Tensor, reduction: str | None = None) -> Tensor:
+    """Safe with duplicates: on the CPU one thread handles each line along `axis`, in order."""
+    length, count = x.shape[axis], index.shape[axis]
+    wide, values = widened("ScatterElements", x), widened("ScatterElements", values)
+    if not targets.current().has_long_scatter and not at_most(count, length):
+        index = lookup(iota(length), index)  # or the padding would hide an index that is out of range
+        wide = concat([wide, full(replaced(x.shape, axis, count), 0, wide.dtype)], axis)
+    attributes: dict[str, Any] = {"axis": axis, "reduction": reduction} if reduction else {"axis": axis}
+    result = Tensor(wide.dtype, wide.shape, "ScatterElements", (wide, index, values), attributes)
+    return cast(sliced(result, axis, 0, length, length), x.dtype)
+
+
+def scatter_nd(x: Tensor, coordinates: Tensor, values: Tensor) -> Tensor:
+    """Its CPU threads race, so it takes no reduction, and equal coordinates must carry equal values."""
+    wide = widened("ScatterND", x)
+    return cast(Tensor(wide.dtype, x.shape, "ScatterND", (wide, coordinates, widened("ScatterND", values))), x.dtype)
+
+
+def running_total(x: Tensor) -> Tensor:
+    """The inclusive prefix sums of a 1-d tensor."""
+    return Tensor(INT64, x.shape, "CumSum", (cast(x, INT64), constant(0)))
+
+
+def reduced(op: str, x: Tensor, axis: int) -> Tensor:
+    return Tensor(x.dtype, replaced(x.shape, axis), op, (x, constant([axis])), {"keepdims": 0})
+
+
+def size_of(x: Tensor) -> Size:
+    """A tensor's only element, as a size."""
+    return Size.fresh(reshape(cast(x, INT64), [1]))
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """The coordinates of the non-zero elements, as int64[rank, count]."""
+    target = targets.current()
+    require(target.has_nonzero, f"the size of the result depends on the data, which target {target.name!r} lacks")
+    found = Tensor(INT64, (), "NonZero", (cast(x, BOOL),))
+    return dataclasses.replace(found, shape=(x.rank, Size.fresh(measure(found, 1))))
+
+
+def true_positions(mask: Tensor) -> Tensor:
+    """Where a 1-d mask is set."""
+    found = nonzero(mask)
+    return Tensor(INT64, found.shape[1:], "Squeeze", (found, constant([0])))
+
+
+def loop(trips: Dim, initial: Tensor, advance: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """Apply `advance(step, state)` to `initial`, `trips` times."""
+    if trips == 0:
+        return initial
+    step, state = Tensor(INT64, ()), Tensor(initial.dtype, initial.shape)
+    body = Body(step, state, advance(step, state), carries_sequence=initial.op == "SequenceConstruct")
+    inputs = (as_tensor(trips), constant(True, BOOL), initial)
+    return Tensor(initial.dtype, initial.shape, "Loop", inputs, {"body": body})
+
+
+def concat_loop(trips: Dim, piece: Callable[[Tensor], Tensor], axis: int, shape: Shape, dtype: ir.DataType) -> Tensor:
+    """The concatenation of `piece(step)` over all steps, whose lengths along `axis` may differ."""
+    seed = Tensor(dtype, (), "SequenceConstruct", (full(replaced(shape, axis, 0), 0, dtype),))
+    pieces = loop(trips, seed, lambda step, done: Tensor(dtype, (), "SequenceInsert", (done, piece(step))))
+    return Tensor(dtype, shape, "ConcatFromSequence", (pieces,), {"axis": axis})

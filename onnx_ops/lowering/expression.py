@@ -1,0 +1,239 @@
+"""Tensors and sizes as expressions. Building one emits nothing, so what goes unused costs nothing."""
+
+from __future__ import annotations
+
+import dataclasses
+import itertools
+import math
+from collections.abc import Iterable, Mapping
+from typing import Any, TypeAlias
+
+import numpy as np
+from onnxscript import ir
+
+from onnx_ops.errors import require
+
+BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
+_serial = itertools.count()
+
+
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
+class Tensor:
+    """An output of the ONNX operator `op`, or an existing graph `value`."""
+
+    dtype: ir.DataType
+    shape: Shape
+    op: str = ""
+    inputs: tuple[Tensor | None, ...] = ()
+    attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    output: int = 0
+    value: ir.Value | None = None
+    # A tensor of the same rank of which this one is a broadcast.
+    unexpanded: Tensor | None = None
+
+    @property
+    def rank(self) -> int:
+        return len(self.shape)
+
+    @property
+    def numel(self) -> Dim:
+        return product(self.shape)
+
+    @property
+    def compact(self) -> Tensor:
+        """The smallest known tensor that broadcasts to this one."""
+        return self.unexpanded or self
+
+    def __repr__(self) -> str:
+        return f"{np.dtype(self.dtype.numpy()).name}{list(self.shape)}"
+
+    def __add__(self, other: Operand) -> Tensor:
+        return self if isinstance(other, int) and other == 0 else binary("Add", self, other)
+
+    def __sub__(self, other: Operand) -> Tensor:
+        return self if isinstance(other, int) and other == 0 else binary("Sub", self, other)
+
+    def __mul__(self, other: Operand) -> Tensor:
+        return self if isinstance(other, int) and other == 1 else binary("Mul", self, other)
+
+    def __truediv__(self, other: Operand) -> Tensor:
+        """ONNX's Div, which truncates integers."""
+        return binary("Div", self, other)
+
+    def __lt__(self, other: Operand) -> Tensor:
+        return binary("Less", self, other, BOOL)
+
+    def __gt__(self, other: Operand) -> Tensor:
+        return binary("Greater", self, other, BOOL)
+
+    def __and__(self, other: Tensor) -> Tensor:
+        return binary("And", self, other)
+
+    def __or__(self, other: Tensor) -> Tensor:
+        return binary("Or", self, other)
+
+    def __invert__(self) -> Tensor:
+        return Tensor(BOOL, self.shape, "Not", (self,))
+
+    def equals(self, other: Operand) -> Tensor:
+        return binary("Equal", self, other, BOOL)
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Size:
+    """An integer known only at run time. Two sizes are equal only if their names are."""
+
+    name: str
+    vector: Tensor = dataclasses.field(compare=False)  # int64[1]
+
+    @staticmethod
+    def fresh(vector: Tensor) -> Size:
+        return Size(f"?{next(_serial)}", vector)
+
+    def __repr__(self) -> str:
+        return self.name
+
+    def __add__(self, other: Dim) -> Dim:
+        return self if other == 0 else _derived("Add", self, other)
+
+    def __sub__(self, other: Dim) -> Dim:
+        return self if other == 0 else _derived("Sub", self, other)
+
+    def __rsub__(self, other: int) -> Dim:
+        return _derived("Sub", other, self)
+
+    def __mul__(self, other: Dim) -> Dim:
+        return 0 if other == 0 else self if other == 1 else _derived("Mul", self, other)
+
+    def __floordiv__(self, other: Dim) -> Dim:
+        """Right for sizes, which are never negative."""
+        return self if other == 1 else _derived("Div", self, other)
+
+    def __rfloordiv__(self, other: int) -> Dim:
+        return _derived("Div", other, self)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+
+Dim: TypeAlias = int | Size
+Shape: TypeAlias = tuple[Dim, ...]
+Operand: TypeAlias = Tensor | Size | int | float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Body:
+    """A Loop's subgraph: it computes `result` from the iteration number and the carried state."""
+
+    step: Tensor
+    state: Tensor
+    result: Tensor
+    carries_sequence: bool
+
+
+def constant(value: Any, dtype: ir.DataType = INT64) -> Tensor:
+    array = np.array(value, dtype=dtype.numpy())
+    return Tensor(dtype, array.shape, "Constant", attributes={"value": array})
+
+
+def as_tensor(operand: Operand, dtype: ir.DataType = INT64) -> Tensor:
+    if isinstance(operand, Tensor):
+        return operand
+    if isinstance(operand, Size):
+        origin = operand.vector.inputs[0] if operand.vector.op == "Unsqueeze" else None
+        return cast(origin or Tensor(INT64, (), "Squeeze", (operand.vector, constant([0]))), dtype)
+    return constant(operand, dtype)
+
+
+def cast(x: Tensor, dtype: ir.DataType) -> Tensor:
+    return x if x.dtype == dtype else Tensor(dtype, x.shape, "Cast", (x,), {"to": int(dtype)})
+
+
+def binary(op: str, left: Tensor, right: Operand, dtype: ir.DataType | None = None) -> Tensor:
+    right = as_tensor(right, left.dtype)
+    return Tensor(dtype or left.dtype, broadcast(left.shape, right.shape), op, (left, right))
+
+
+def vector(dims: Iterable[Dim]) -> Tensor:
+    """The dims as a 1-d int64 tensor."""
+    dims = tuple(dims)
+    if all(isinstance(dim, int) for dim in dims):
+        return constant(dims)
+    parts = tuple(dim.vector if isinstance(dim, Size) else constant([dim]) for dim in dims)
+    return parts[0] if len(parts) == 1 else Tensor(INT64, (len(dims),), "Concat", parts, {"axis": 0})
+
+
+def measure(x: Tensor, axis: int) -> Tensor:
+    """The run-time length of one axis, as int64[1]."""
+    return Tensor(INT64, (1,), "Shape", (x,), {"start": axis, "end": axis + 1})
+
+
+def _derived(op: str, left: Dim, right: Dim) -> Size:
+    return Size(f"{op}({left}, {right})", binary(op, vector([left]), vector([right])))
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    dims = tuple(dims)
+    total: Dim = math.prod(dim for dim in dims if isinstance(dim, int))
+    for size in sorted((dim for dim in dims if isinstance(dim, Size)), key=repr):
+        total = size * total
+    return total
+
+
+def if_less(left: Dim, right: Dim, then: Dim, otherwise: Dim) -> Dim:
+    if isinstance(left, int) and isinstance(right, int):
+        return then if left < right else otherwise
+    if then == otherwise:
+        return then
+    operands = (vector([left]) < vector([right]), vector([then]), vector([otherwise]))
+    return Size(f"({then} if {left} < {right} else {otherwise})", Tensor(INT64, (1,), "Where", operands))
+
+
+def larger(left: Dim, right: Dim) -> Dim:
+    return if_less(left, right, right, left)
+
+
+def smaller(left: Dim, right: Dim) -> Dim:
+    return if_less(left, right, left, right)
+
+
+def at_most(dim: Dim, limit: Dim) -> bool:
+    """Whether `dim <= limit` is certain."""
+    return dim == limit or (isinstance(dim, int) and isinstance(limit, int) and dim <= limit)
+
+
+def exceeds(dim: Dim, limit: Dim) -> bool:
+    """Whether `dim > limit` is certain."""
+    return isinstance(dim, int) and isinstance(limit, int) and dim > limit
+
+
+def may_match(left: Shape, right: Shape) -> bool:
+    """Whether two shapes can be equal at run time."""
+    return len(left) == len(right) and not any(exceeds(a, b) or exceeds(b, a) for a, b in zip(left, right, strict=True))
+
+
+def padded(shape: Shape, rank: int) -> Shape:
+    return (1,) * (rank - len(shape)) + shape
+
+
+def replaced(shape: Shape, axis: int, *dims: Dim) -> Shape:
+    return (*shape[:axis], *dims, *shape[axis + 1 :])
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    rank = max(map(len, shapes))
+    result = []
+    for dims in zip(*(padded(shape, rank) for shape in shapes), strict=True):
+        known = {dim for dim in dims if isinstance(dim, int) and dim != 1}
+        if len(known) > 1:
+            require(False, f"shapes {' and '.join(str(list(shape)) for shape in shapes)} do not broadcast")
+        first, *others = known or sorted({dim for dim in dims if dim != 1}, key=repr) or [1]
+        for other in others:
+            first = Size(f"broadcast({first}, {other})", _either(first, other))
+        result.append(first)
+    return tuple(result)
+
+
+def _either(first: Dim, other: Dim) -> Tensor:
+    operands = (vector([first]).equals(1), vector([other]), vector([first]))
+    return Tensor(INT64, (1,), "Where", operands)

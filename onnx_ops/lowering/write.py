@@ -1,0 +1,92 @@
+"""The ways to overwrite. Where an index repeats, the last value wins, as in PyTorch on the CPU."""
+
+from __future__ import annotations
+
+from onnx_ops import targets
+from onnx_ops.errors import require
+from onnx_ops.lowering import addressing, emit
+from onnx_ops.lowering.expression import Shape, Size, Tensor, at_most, exceeds, may_match, padded, product, replaced
+from onnx_ops.lowering.plan import Plan
+from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
+
+# ScatterND pays for each tuple about what ScatterElements pays for this many elements.
+SHORT_ROW = 4
+
+
+def fitted(values: Tensor, shape: Shape) -> Tensor:
+    """The values with the rank of `shape`, to which they must broadcast. They are not yet expanded."""
+    extra = max(values.rank - len(shape), 0)
+    dims = padded(values.shape, len(shape))[extra:]
+    fits = may_match(values.shape[:extra], (1,) * extra)
+    fits &= all(dim == 1 or may_match((dim,), (whole,)) for dim, whole in zip(dims, shape, strict=True))
+    require(fits, f"values {values} do not broadcast to the indexed shape {list(shape)}")
+    small = values.compact
+    return emit.reshape(small, padded(small.shape, len(shape))[extra:])
+
+
+def write(plan: Plan, values: Tensor) -> Tensor:
+    """`plan.data` with the selected elements replaced by `values`, which broadcast."""
+    values = fitted(values, plan.shape)
+    if 0 in plan.shape:
+        return plan.data
+    batch_axes = range(plan.position, plan.position + len(plan.batch))
+    conflict_free = plan.distinct or all(values.shape[axis] == 1 for axis in batch_axes)
+    if len(plan.indices) > 1:
+        # Offsets need a Reshape of the result, which is one more copy when that is a graph output.
+        fast = conflict_free and not exceeds(_row_length(plan), 256) or _has_long_rows(plan)
+    else:
+        fast = _has_long_rows(plan) and not at_most(product(plan.shape), SMALL)
+    return cheapest(
+        Strategy("write rows", lambda: _by_rows(plan, values, conflict_free), fast=fast),
+        Strategy("write elements", lambda: _by_elements(plan, values)),
+    )
+
+
+def _has_long_rows(plan: Plan) -> bool:
+    return targets.current().moves_rows and not at_most(plan.row, SHORT_ROW)
+
+
+def _depth(plan: Plan) -> int:
+    """How many axes the coordinates cover: enough to cut the rows to a length that suits the target."""
+    depth, widest = plan.last + 1, targets.current().widest_row
+    shape = plan.data.shape
+    while widest and depth < len(shape) - 1 and not at_most(product(shape[depth:]), widest):
+        if at_most(product(shape[depth + 1 :]), SHORT_ROW):
+            break
+        depth += 1
+    return depth
+
+
+def _row_length(plan: Plan) -> int | Size:
+    return product(plan.data.shape[_depth(plan) :])
+
+
+def _by_rows(plan: Plan, values: Tensor, conflict_free: bool) -> Tensor:
+    values = emit.expand(values, plan.shape)
+    if not conflict_free:
+        values = _last_values(plan, values)
+    return emit.scatter_nd(plan.data, addressing.coordinates(plan, _depth(plan)), values)
+
+
+def _last_values(plan: Plan, values: Tensor) -> Tensor:
+    """Give every repeat of an index the value of the last, so that the order of writes cannot matter."""
+    offsets, length = addressing.batch_offsets(plan)
+    flat = emit.flatten(offsets)
+    last_writer = emit.scatter_elements(emit.full((length,), 0), 0, flat, emit.iota(flat.numel))
+    shape = (*plan.shape[: plan.position], flat.numel, *plan.shape[plan.position + offsets.rank :])
+    return emit.gather(emit.reshape(values, shape), plan.position, emit.lookup(last_writer, offsets))
+
+
+def along_one_axis(plan: Plan, values: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
+    """The write as a view of the data, an axis, 1-d positions along it, and values expanded to match."""
+    view, axis, offsets = addressing.linearized(plan)
+    shape = replaced(view.shape, axis, offsets.numel)
+    if values.numel == 1:
+        return view, axis, emit.flatten(offsets), emit.expand(emit.reshape(values, ()), shape)
+    return view, axis, emit.flatten(offsets), emit.reshape(emit.expand(values, plan.shape), shape)
+
+
+def _by_elements(plan: Plan, values: Tensor) -> Tensor:
+    view, axis, positions, values = along_one_axis(plan, values)
+    index = addressing.spread(positions, view.shape[axis], axis, values.shape)
+    return emit.reshape(emit.scatter_elements(view, axis, index, values), plan.data.shape)

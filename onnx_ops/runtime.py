@@ -1,0 +1,58 @@
+"""Running a model in ONNX Runtime on NumPy arrays, bfloat16 included."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+
+
+def onnxruntime() -> Any:
+    try:
+        import onnxruntime
+    except ModuleNotFoundError as error:
+        message = "running a model needs ONNX Runtime: install onnx_ops with the 'cpu' or the 'gpu' extra"
+        raise ModuleNotFoundError(message, name=error.name) from error
+    return onnxruntime
+
+
+def session(model: bytes | str, provider: str = "cpu", threads: int = 0, options: Any = None) -> Any:
+    """A session on that provider, for a serialized model or a path. ONNX Runtime alone would fall back quietly."""
+    ort = onnxruntime()
+    name = PROVIDERS.get(provider, provider)
+    if name not in ort.get_available_providers():
+        raise RuntimeError(f"provider {provider!r} is not available: this runtime has {ort.get_available_providers()}")
+    options = options or ort.SessionOptions()
+    options.intra_op_num_threads = threads
+    loaded = ort.InferenceSession(model, options, providers=[name], enable_fallback=False)
+    if name not in loaded.get_providers():
+        raise RuntimeError(f"provider {provider!r} failed to start")
+    return loaded
+
+
+def to_ort(array: NDArray[Any]) -> Any:
+    array = np.require(array, requirements="C")
+    element_type = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+    if element_type == onnx.TensorProto.BFLOAT16:
+        return onnxruntime().OrtValue.ortvalue_from_numpy_with_onnx_type(array.view(np.uint16), element_type)
+    return onnxruntime().OrtValue.ortvalue_from_numpy(array)
+
+
+def to_numpy(value: Any) -> NDArray[Any]:
+    if value.element_type() != onnx.TensorProto.BFLOAT16:
+        return np.array(value.numpy())
+    array = np.empty(value.shape(), onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
+    if array.size:
+        ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
+    return array
+
+
+def run(loaded: Any, feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+    values = {entry.name: to_ort(feed[entry.name]) for entry in loaded.get_inputs()}
+    return [to_numpy(value) for value in loaded.run_with_ort_values(None, values)]

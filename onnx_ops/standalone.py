@@ -1,0 +1,73 @@
+"""A function as a model or as a reusable ONNX function, with no PyTorch involved."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+from onnxscript import ir, onnx_types
+
+from onnx_ops import calls
+from onnx_ops.targets import Target
+
+DOMAIN = "onnx_ops"
+_IR_VERSION = 8  # the one that came with opset 18
+
+
+def to_model(
+    function: Callable[..., Any], *args: Any, target: str | Target = "portable", **kwargs: Any
+) -> onnx.ModelProto:
+    """A model of one call of `function`.
+
+    Give each tensor as an onnxscript type, such as `FLOAT["n", 4]`, or as an example array. It becomes
+    an input named after its parameter: `self`, `index`, or `indices_1` for the second of `indices`.
+    """
+    return model_and_feed(function, calls.bind(function, args, kwargs), target)[0]
+
+
+def to_function(
+    function: Callable[..., Any], *args: Any, name: str | None = None, target: str | Target = "portable", **kwargs: Any
+) -> onnx.FunctionProto:
+    """A function in the domain "onnx_ops" for arguments like these, which are given as to `to_model`."""
+    graph, _ = _trace(function, calls.bind(function, args, kwargs), target)
+    return ir.serde.serialize_function(ir.Function(DOMAIN, name or function.__name__, graph=graph, attributes=[]))
+
+
+def model_and_feed(
+    function: Callable[..., Any], arguments: calls.Arguments, target: str | Target
+) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
+    graph, feed = _trace(function, arguments, target)
+    return ir.serde.serialize_model(ir.Model(graph, ir_version=_IR_VERSION, producer_name=DOMAIN)), feed
+
+
+def _trace(
+    function: Callable[..., Any], arguments: calls.Arguments, target: str | Target
+) -> tuple[ir.Graph, dict[str, NDArray[Any]]]:
+    graph = ir.Graph([], [], nodes=[], name=function.__name__, opset_imports={"": 18})
+    feed = {}
+
+    def declared(name: str, x: Any) -> Any:
+        if isinstance(x, np.ndarray | np.generic) and not (isinstance(x, np.generic) and _takes_number(function, name)):
+            feed[name] = np.asarray(x)
+            dtype, shape = ir.DataType.from_numpy(x.dtype), x.shape
+        elif isinstance(x, type) and issubclass(x, onnx_types.TensorType):
+            dtype, shape = x.dtype, () if x.shape is None else x.shape if isinstance(x.shape, tuple) else (x.shape,)
+        else:
+            return x
+        graph.inputs.append(ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape)))
+        return graph.inputs[-1]
+
+    symbolic = calls.mapped(declared, arguments)
+    if not graph.inputs:
+        raise TypeError(f"{function.__name__} takes tensors as NumPy arrays, onnxscript types or graph values")
+    graph.outputs.append(function(**symbolic, target=target))
+    graph.outputs[0].name = "output"
+    return graph, feed
+
+
+def _takes_number(function: Callable[..., Any], name: str) -> bool:
+    """A NumPy scalar is a 0-d tensor where the parameter is a tensor, and a plain number elsewhere."""
+    return function.__annotations__.get(name, "Tensor") != "Tensor" and not name.startswith("indices")

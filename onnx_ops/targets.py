@@ -1,0 +1,101 @@
+"""What each runtime supports and favours, as data."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from onnxscript import ir
+
+T = ir.DataType
+Widening = Mapping[str, Mapping[ir.DataType, ir.DataType]]
+
+# Types for which an operator lacks a kernel in ONNX Runtime on the CPU or on CUDA, each with a type
+# that holds all its values. Every graph must run on both providers, so the gaps are pooled.
+_SMALL_INTEGERS = {T.INT8: T.INT32, T.UINT8: T.INT32, T.INT16: T.INT32}
+_HALVES = {T.FLOAT16: T.FLOAT, T.BFLOAT16: T.FLOAT}
+_KERNEL_GAPS: Widening = {
+    "Where": {T.BOOL: T.UINT8, T.INT8: T.INT32, T.INT16: T.INT32, T.BFLOAT16: T.FLOAT},
+    "Expand": {T.BFLOAT16: T.FLOAT},
+    "GatherND": _SMALL_INTEGERS,
+    "arithmetic": {T.BOOL: T.INT32, **_SMALL_INTEGERS, **_HALVES},
+}
+
+
+@dataclasses.dataclass(frozen=True)
+class Target:
+    """The facts from which a lowering picks its strategy."""
+
+    name: str
+
+    # Speed. ScatterElements and GatherElements need an index per element, which a GPU handles in
+    # parallel and a CPU slowly. ScatterND moves whole rows, but gives a GPU one thread for each.
+    moves_rows: bool = True
+    widest_row: int | None = 256
+    sorts_duplicates: bool = False
+
+    # Ability.
+    widening: Widening = dataclasses.field(default_factory=lambda: _KERNEL_GAPS)
+    missing_types: frozenset[ir.DataType] = frozenset()
+    has_nonzero: bool = True
+    has_reducing_scatter: bool = True
+    has_negative_indices: bool = True
+    has_long_scatter: bool = True  # more indices along the axis than the data has elements
+
+    # Names of strategies to take wherever they are valid, so that each can be tested and measured.
+    forced: frozenset[str] = frozenset()
+
+    def wide(self, operator: str, dtype: ir.DataType) -> ir.DataType:
+        """The type in which `operator` handles values of `dtype`."""
+        return self.widening.get(operator, {}).get(dtype, dtype)
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        Target("portable"),
+        Target("cpu", widest_row=None, sorts_duplicates=True),
+        Target("cuda", moves_rows=False),
+        Target(
+            "tensorrt",
+            moves_rows=False,
+            widening={
+                **_KERNEL_GAPS,
+                "Where": {**_KERNEL_GAPS["Where"], T.BOOL: T.INT32},
+                "ScatterElements": {T.BOOL: T.INT32},
+                "ScatterND": {T.BOOL: T.INT32},
+            },
+            missing_types=frozenset({T.DOUBLE, T.INT8, T.UINT8, T.INT16}),
+            has_nonzero=False,
+            has_reducing_scatter=False,
+            has_negative_indices=False,
+            has_long_scatter=False,
+        ),
+    )
+}
+
+_current = contextvars.ContextVar("onnx_ops target", default=TARGETS["portable"])
+
+
+def resolve(target: str | Target) -> Target:
+    if isinstance(target, Target):
+        return target
+    if target not in TARGETS:
+        raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
+    return TARGETS[target]
+
+
+def current() -> Target:
+    """The target of the translation in progress."""
+    return _current.get()
+
+
+@contextlib.contextmanager
+def selected(target: str | Target) -> Iterator[None]:
+    token = _current.set(resolve(target))
+    try:
+        yield
+    finally:
+        _current.reset(token)
