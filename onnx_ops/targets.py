@@ -19,6 +19,7 @@ _HALVES = {T.FLOAT16: T.FLOAT, T.BFLOAT16: T.FLOAT}
 _KERNEL_GAPS: Widening = {
     "Where": {T.BOOL: T.UINT8, T.INT8: T.INT32, T.INT16: T.INT32, T.BFLOAT16: T.FLOAT},
     "Expand": {T.BFLOAT16: T.FLOAT},
+    "ConstantOfShape": {T.BFLOAT16: T.FLOAT},
     "GatherND": _SMALL_INTEGERS,
     "arithmetic": {T.BOOL: T.INT32, **_SMALL_INTEGERS, **_HALVES},
 }

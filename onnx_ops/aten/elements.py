@@ -12,6 +12,7 @@ from onnx_ops.lowering.combine import Reduction
 from onnx_ops.lowering.expression import Tensor, broadcast, exceeds, replaced
 from onnx_ops.lowering.indices import axis_plan, element_plan, moves_whole_rows
 from onnx_ops.lowering.read import read
+from onnx_ops.lowering.scatter import scatter_reduce
 from onnx_ops.lowering.strategy import Strategy, cheapest
 from onnx_ops.lowering.write import write
 from onnx_ops.registry import aten_op
@@ -124,7 +125,7 @@ def _scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, reduction: Redu
     def directly() -> Tensor:
         positions = wrapped(index, data.shape[axis])
         if reduction:
-            return reduce.scatter_reduce(data, axis, positions, values, reduction)
+            return scatter_reduce(data, axis, positions, values, reduction)
         return emit.scatter_elements(data, axis, positions, values)
 
     result = cheapest(

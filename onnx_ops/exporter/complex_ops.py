@@ -12,10 +12,31 @@ from onnx_ops.errors import require
 
 aten = torch.ops.aten
 _DATA = ("self", "src", "source", "values", "value", "fill")
+# What Python's indexing and assignment also turn into, and torchlib translates only for real tensors.
+_COMPANIONS = (
+    *(aten.alias.default, aten.copy.default, aten.diagonal.default, aten.expand.default, aten.unsqueeze.default),
+    *(aten.fill.Scalar, aten.fill.Tensor, aten.lift_fresh_copy.default),
+)
 
 
 def decompositions(overloads: list[Any]) -> dict[Any, Callable[..., Any]]:
-    return {overload: functools.partial(_decompose, overload) for overload in overloads}
+    return {overload: functools.partial(_decompose, overload) for overload in (*overloads, *_COMPANIONS)}
+
+
+def take_inputs_as_pairs(program: torch.export.ExportedProgram) -> None:
+    """Declare dynamic complex inputs as ONNX does, since the size of a complex tensor has no translation."""
+    graph = program.graph
+    inputs = graph.find_nodes(op="placeholder")
+    for node in inputs:
+        tensor = node.meta.get("val")
+        if isinstance(tensor, torch.Tensor) and tensor.is_complex() and isinstance(tensor.numel(), torch.SymInt):
+            with graph.inserting_after(inputs[-1]):
+                restored = graph.call_function(aten.view_as_complex.default, (node,))
+            node.replace_all_uses_with(restored, lambda user, restored=restored: user is not restored)
+            with tensor.fake_mode:
+                pairs = torch.empty(*tensor.shape, 2, dtype=tensor.dtype.to_real(), device=tensor.device)
+            restored.meta["val"], node.meta["val"] = tensor, pairs
+    program.graph_module.recompile()
 
 
 def _decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
@@ -53,7 +74,8 @@ def _parts(value: Any, dtype: torch.dtype) -> tuple[Any, Any]:
     if not value.is_complex():
         return value.to(dtype.to_real()), torch.zeros_like(value, dtype=dtype.to_real())
     pairs = torch.view_as_real(value.resolve_conj()).to(dtype.to_real())
-    return pairs[..., 0].contiguous(), pairs[..., 1].contiguous()
+    real, imaginary = (part.clone(memory_format=torch.contiguous_format) for part in (pairs[..., 0], pairs[..., 1]))
+    return real, imaginary
 
 
 def _as_complex(pairs: torch.Tensor) -> torch.Tensor:

@@ -71,6 +71,7 @@ def _edited(program: ExportedProgram, overloads: list[Any]) -> ExportedProgram:
     program = program.run_decompositions({})
     for module in program.graph_module.modules():
         strided.make_layouts_explicit(module)
+    complex_ops.take_inputs_as_pairs(program)
     return program.run_decompositions(complex_ops.decompositions(overloads))
 
 

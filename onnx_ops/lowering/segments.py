@@ -160,4 +160,4 @@ def _bits(bound: Dim) -> Dim:
     """How many bits the numbers in [0, bound) need."""
     if isinstance(bound, int):
         return max(bound - 1, 0).bit_length()
-    return emit.size_of(emit.reduced("ReduceSum", cast(_POWERS < bound, INT64), 0))
+    return emit.size_of(emit.reduced("ReduceSum", cast(bound > _POWERS, INT64), 0))

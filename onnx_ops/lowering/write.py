@@ -33,7 +33,7 @@ def write(plan: Plan, values: Tensor) -> Tensor:
     conflict_free = plan.distinct or all(values.shape[axis] == 1 for axis in batch_axes)
     if len(plan.indices) > 1:
         # Offsets need a Reshape of the result, which is one more copy when that is a graph output.
-        fast = conflict_free and not exceeds(_row_length(plan), 256) or _has_long_rows(plan)
+        fast = (conflict_free and not exceeds(_row_length(plan), 256)) or _has_long_rows(plan)
     else:
         fast = _has_long_rows(plan) and not at_most(product(plan.shape), SMALL)
     return cheapest(

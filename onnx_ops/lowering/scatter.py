@@ -1,0 +1,84 @@
+"""Reductions by ScatterElements, the one reducing operator whose CPU threads cannot race."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_ops.lowering import emit
+from onnx_ops.lowering.combine import Reduction
+from onnx_ops.lowering.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, product
+
+
+def scatter_reduce(data: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
+    """The index has the shape of the values, or size 1 on every other axis, along which they span the data."""
+    base, values = emit.widened("arithmetic", data), emit.widened("arithmetic", values)
+    count_shape = data.shape if index.shape == values.shape else _line(data, axis)
+    ones = emit.full(index.shape, 1, INT32)
+    counts = emit.scatter_elements(emit.full(count_shape, 0, INT32), axis, index, ones, "add")
+    if not reduction.include_self:
+        base = emit.where(counts > 0, reduction.identity, base)
+    if reduction.operator == "Add" or not data.dtype.is_floating_point():
+        (total,) = _into_banks([base], axis, index, [], values, reduction)
+    else:
+        total = (_product if reduction.name == "prod" else _extreme)(base, axis, index, values, reduction)
+    counts = counts + 1 if reduction.include_self else emit.where(counts > 0, counts, 1)
+    return cast(reduction.averaged(total, counts), data.dtype)
+
+
+def _line(data: Tensor, axis: int) -> Shape:
+    return tuple(dim if other == axis else 1 for other, dim in enumerate(data.shape))
+
+
+def _into_banks(
+    banks: list[Tensor], axis: int, index: Tensor, routes: list[Tensor], values: Tensor, reduction: Reduction
+) -> list[Tensor]:
+    """Reduce each value into the first bank, or into bank `i + 1` where `routes[i]` is set."""
+    shape, length = banks[0].shape, banks[0].shape[axis]
+    # The CPU kernel walks each line along the axis, so it is several times quicker with rows merged into that axis.
+    row_shape = () if index.shape == values.shape else shape[axis + 1 :]
+    row = product(row_shape)
+    slot = index
+    if routes or row != 1:
+        dtype = INT32 if at_most(length * row * len(banks), 2**31 - 1) else INT64
+        slot = home = emit.lookup(emit.iota(length, row, dtype), index)
+        for bank, route in enumerate(routes, start=1):
+            slot = emit.where(route, home + length * row * bank, slot)
+        if row != 1:
+            slot = slot + emit.reshape(emit.iota(row, dtype=dtype), row_shape)
+    data, slot = emit.concat(banks, axis), emit.expand(slot, values.shape)
+
+    def merged(x: Tensor) -> Tensor:
+        return emit.reshape(x, (*x.shape[:axis], x.shape[axis] * row)) if row_shape else x
+
+    filled = emit.scatter_elements(merged(data), axis, merged(slot), merged(values), reduction.scatter_attribute)
+    filled = emit.reshape(filled, data.shape)
+    return [emit.sliced(filled, axis, length * bank, length * (bank + 1), length) for bank in range(len(banks))]
+
+
+# A min, max or mul scatter erases NaN on the CPU, and on CUDA never returns once its target holds
+# one. So the values that could make a NaN go to banks of their own, where they cannot.
+
+
+def _extreme(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
+    identity, nan = reduction.identity, emit.unary("IsNaN", values, BOOL)
+    empty = emit.full(base.shape, identity, base.dtype)
+    ordinary, marks = _into_banks([empty, empty], axis, index, [nan], emit.where(nan, -identity, values), reduction)
+    # A mark is the opposite infinity, so adding the identity makes NaN of it and of nothing else.
+    return reduction.pair(reduction.pair(base, ordinary), marks + identity)
+
+
+def _product(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
+    def kinds(x: Tensor) -> list[Tensor]:
+        return [x.equals(0), emit.unary("Abs", x).equals(math.inf), emit.unary("IsNaN", x, BOOL)]
+
+    zero, infinite, nan = kinds(base)
+    special, ones = zero | infinite | nan, emit.full(base.shape, 1, base.dtype)
+    routes = kinds(values)
+    banks = [emit.where(special, 1, base), ones, ones, ones]
+    ordinary, zeros, infinities, marks = _into_banks(
+        banks, axis, index, routes, emit.where(routes[2], 0, values), reduction
+    )
+    factor = emit.where(~special, 1, base) * zeros * infinities * (marks / marks)
+    # Beside a zero or an infinity only the sign of the rest counts, even if it overflowed or underflowed.
+    sign = emit.where(ordinary + emit.unary("Reciprocal", ordinary) < 0, -1, ones)
+    return factor * emit.where(~factor.equals(1), sign, ordinary)

@@ -1,0 +1,1 @@
+"""The OpInfo harness: run `python -m opinfo --help`."""

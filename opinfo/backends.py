@@ -1,0 +1,102 @@
+"""The runtimes. Each takes a model and its inputs, and returns the first output and any remarks."""
+
+from __future__ import annotations
+
+import json
+import math
+import sys
+import tempfile
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from numpy.typing import NDArray
+
+from onnx_ops import runtime
+
+Feed = Mapping[str, NDArray[Any]]
+Answer = tuple[list[NDArray[Any]], list[str]]
+
+_LARGEST_SHAPE_VECTOR = 8
+
+
+def cpu(model: onnx.ModelProto, feed: Feed) -> Answer:
+    return runtime.run(runtime.session(model.SerializeToString(), "cpu", threads=2), feed), []
+
+
+def cuda(model: onnx.ModelProto, feed: Feed) -> Answer:
+    """Remarks name the nodes that handled more than a shape on the CPU, which ONNX Runtime allows silently."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = runtime.onnxruntime().SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        session = runtime.session(model.SerializeToString(), "cuda", threads=1, options=options)
+        outputs = runtime.run(session, feed)
+        events = [event.get("args", {}) for event in json.loads(Path(session.end_profiling()).read_text())]
+    fallbacks = {
+        f"{event['op_name']}({dtype}) ran on the CPU"
+        for event in events
+        if event.get("provider") == "CPUExecutionProvider"
+        for tensor in event["input_type_shape"]
+        for dtype, shape in tensor.items()
+        if math.prod(shape) > _LARGEST_SHAPE_VECTOR
+    }
+    return outputs, sorted(fallbacks)
+
+
+def tensorrt(model: onnx.ModelProto, feed: Feed) -> Answer:
+    """Build an engine, which needs no GPU. The values come from ONNX Runtime."""
+    import tensorrt_rtx_libs  # noqa: F401  (loads the libraries that the bindings need)
+
+    # isort: split
+    import tensorrt_rtx_bindings as trt
+
+    logger = trt.Logger(trt.Logger.INTERNAL_ERROR if "-v" not in sys.argv else trt.Logger.WARNING)
+    builder = trt.Builder(logger)
+    network = builder.create_network(1 << int(trt.NetworkDefinitionCreationFlag.STRONGLY_TYPED))
+    parser = trt.OnnxParser(network, logger)
+    if not parser.parse(model.SerializeToString()):
+        raise RuntimeError(f"TensorRT's parser refused: {parser.get_error(0)}")
+    config, profile = builder.create_builder_config(), builder.create_optimization_profile()
+    config.num_compute_capabilities = 1
+    config.set_compute_capability(trt.ComputeCapability.SM89, 0)
+    for tensor in map(network.get_input, range(network.num_inputs)):
+        given = feed[tensor.name]
+        if tensor.is_shape_tensor:
+            profile.set_shape_input(tensor.name, *[given.ravel().tolist()] * 3)
+        elif -1 in tuple(tensor.shape):
+            profile.set_shape(tensor.name, *[given.shape] * 3)
+    config.add_optimization_profile(profile)
+    if builder.build_serialized_network(network, config) is None:
+        raise RuntimeError("TensorRT's builder refused")
+    return cpu(model, feed)
+
+
+def tvm(model: onnx.ModelProto, feed: Feed) -> Answer:
+    import tvm
+    from tvm import relax
+    from tvm.relax.frontend.onnx import from_onnx
+
+    module = from_onnx(model, keep_params_in_input=False)
+    machine = relax.VirtualMachine(tvm.compile(module, target="llvm"), tvm.cpu())
+    result = machine["main"](*(tvm.runtime.tensor(feed[entry.name]) for entry in model.graph.input))
+    return [output.numpy() for output in (result if len(model.graph.output) > 1 else [result])], []
+
+
+def openvino(model: onnx.ModelProto, feed: Feed) -> Answer:
+    # OpenVINO reports usage on import, unless its telemetry package cannot be imported.
+    sys.modules["openvino_telemetry"] = None  # type: ignore[assignment]
+    import openvino
+
+    core = openvino.Core()
+    compiled = core.compile_model(
+        core.read_model(model.SerializeToString()), "CPU", {"INFERENCE_PRECISION_HINT": "f32"}
+    )
+    results = compiled([feed[next(name for name in port.names if name in feed)] for port in compiled.inputs])
+    return [np.array(results[port]) for port in compiled.outputs], []
+
+
+BACKENDS: dict[str, Callable[[onnx.ModelProto, Feed], Answer]] = {
+    backend.__name__: backend for backend in (cpu, cuda, tensorrt, tvm, openvino)
+}

@@ -1,0 +1,94 @@
+"""The samples: PyTorch's own from `op_db`, and ours where those are thin."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import zlib
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from opinfo import arrangements
+
+REAL_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
+COMPLEX_DTYPES = ("complex64", "complex128")
+
+_REDUCING = {"index_add", "index_put", "index_reduce", "put", "scatter", "scatter_add", "scatter_reduce"}
+_REDUCING |= {"_unsafe_masked_index_put_accumulate"}
+_MOVING = {"__getitem__", "index", "index_copy", "index_fill", "index_select", "gather", "take", "take_along_dim"}
+_MOVING |= {"masked_fill", "masked_scatter", "masked_select", "nonzero", "_unsafe_masked_index"}
+_MOVING |= {"narrow", "narrow_copy", "select", "slice", "select_scatter", "slice_scatter", "diagonal_scatter"}
+_MOVING |= {"as_strided", "as_strided_scatter"}
+OPS = tuple(sorted(_REDUCING | _MOVING, key=lambda name: name.strip("_")))
+
+
+@dataclasses.dataclass(frozen=True)
+class Sample:
+    op: str
+    source: str  # "opinfo", "ours" or "errors"
+    function: Callable[..., Any]
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+    @property
+    def tensors(self) -> list[torch.Tensor]:
+        return [x for x in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(x, torch.Tensor)]
+
+    def __call__(self, *tensors: torch.Tensor) -> Any:
+        """The op on these tensors in place of the sample's own."""
+        given = iter(tensors)
+        args, kwargs = pytree.tree_map_only(torch.Tensor, lambda _: next(given), (self.args, self.kwargs))
+        result = self.function(*args, **kwargs)
+        return torch.stack(result) if isinstance(result, tuple) else result  # nonzero(as_tuple=True)
+
+    @property
+    def reduces(self) -> bool:
+        return self.op in _REDUCING
+
+    @property
+    def has_known_shape(self) -> bool:
+        """Whether the result's shape follows from the arguments' shapes."""
+        masked = any(x.dtype in (torch.bool, torch.uint8) for x in self.tensors[1:])
+        return self.op not in ("nonzero", "masked_select") and not (self.op in ("index", "__getitem__") and masked)
+
+    def __str__(self) -> str:
+        arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
+        return f"{self.op}(\n  " + ",\n  ".join(arguments) + "\n)"
+
+
+@functools.cache
+def samples(op: str, dtype_name: str) -> list[Sample]:
+    """Every sample of the op in that dtype, the same in each process."""
+    dtype = getattr(torch, dtype_name)
+    torch.manual_seed(zlib.crc32(op.encode()))
+    found = [sample for info in _infos(op) if dtype in info.supported_dtypes("cpu") for sample in _drawn(info, dtype)]
+    found += [Sample(op, "ours", function, args, {}) for function, args in arrangements.calls(op, dtype)]
+    if dtype == torch.float32:
+        errors = [
+            error.sample_input for info in _infos(op) if info.error_inputs_func for error in info.error_inputs("cpu")
+        ]
+        # An exported graph has no `out` argument.
+        found += [_sample(_infos(op)[0], "errors", given) for given in errors if "out" not in given.kwargs]
+    return found
+
+
+def _infos(op: str) -> list[Any]:
+    from torch.testing._internal.common_methods_invocations import op_db  # takes seconds
+
+    # The inputs of the "partial_views" variant share storage that a model's inputs cannot carry.
+    return [info for info in op_db if info.name == op and info.variant_test_name != "partial_views"]
+
+
+def _drawn(info: Any, dtype: torch.dtype) -> Iterator[Sample]:
+    # Reference inputs, where an op has them, begin with its sample inputs.
+    for given in info.reference_inputs("cpu", dtype):
+        yield _sample(info, "opinfo", given)
+
+
+def _sample(info: Any, source: str, given: Any) -> Sample:
+    args = pytree.tree_map_only(torch.Tensor, lambda x: x.contiguous().clone(), (given.input, *given.args))
+    function = (lambda x, key: x[key]) if info.name == "__getitem__" else info.op
+    return Sample(info.name, source, function, args, dict(given.kwargs))

@@ -1,0 +1,19 @@
+import onnxruntime
+import pytest
+import torch
+
+onnxruntime.set_default_logger_severity(4)
+torch.set_num_threads(1)
+
+HAS_CUDA = torch.cuda.is_available() and "CUDAExecutionProvider" in onnxruntime.get_available_providers()
+needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU and onnxruntime-gpu")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session", params=["cpu", pytest.param("cuda", marks=needs_cuda)])
+def provider(request):
+    return request.param

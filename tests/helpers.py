@@ -1,0 +1,93 @@
+import copy
+import dataclasses
+
+import onnx
+import torch
+from torch.utils import _pytree as pytree
+
+import onnx_ops
+from onnx_ops import runtime, targets
+from onnx_ops.exporter.arrays import as_real, to_array, to_tensor
+from opinfo.routes import Direct
+from tools.measure import Program
+
+T = torch.tensor
+ALL = slice(None)
+INF, NAN = float("inf"), float("nan")
+ORT_TARGETS = ("portable", "cpu", "cuda")
+
+
+def forcing(*strategies, target="portable"):
+    return dataclasses.replace(targets.TARGETS[target], forced=frozenset(strategies))
+
+
+def assign(x, key, value):
+    y = x.clone()
+    y[key] = value
+    return y
+
+
+def export(program, runs, target="portable", route="table", **options):
+    """Export on the first run. Every dimension that differs between the runs is dynamic."""
+    dynamic = tuple(
+        {axis: torch.export.Dim.DYNAMIC for axis in range(same[0].ndim) if len({x.shape[axis] for x in same}) > 1}
+        for same in zip(*runs, strict=True)
+    )
+    options |= {"input_names": [f"input_{i}" for i in range(len(dynamic))], "verbose": False}
+    options["dynamic_shapes"] = (dynamic,) if any(dynamic) else None
+    module, example = Program(program).eval(), copy.deepcopy(runs[0])
+    if route == "export":
+        exported = onnx_ops.export(module, example, target=target, **options)
+    else:
+        table = onnx_ops.translation_table(target) if route == "table" else None
+        exported = torch.onnx.export(module, example, custom_translation_table=table, **options)
+    model = exported.model_proto
+    onnx.checker.check_model(model, full_check=True)
+    return model
+
+
+def run(model, inputs, provider="cpu", threads=4):
+    feed = {f"input_{i}": to_array(x) for i, x in enumerate(inputs)}
+    return [to_tensor(x) for x in runtime.run(runtime.session(model.SerializeToString(), provider, threads), feed)]
+
+
+def assert_matches(model, program, runs, provider="cpu"):
+    for inputs in runs:
+        with torch.no_grad():
+            expected = [as_real(x) for x in pytree.tree_leaves(program(*copy.deepcopy(inputs)))]
+        for got, want in zip(run(model, inputs, provider)[: len(expected)], expected, strict=True):
+            close = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}.get(want.dtype)
+            torch.testing.assert_close(got, want, rtol=close, atol=close, equal_nan=True)
+
+
+def check(program, runs, target="portable", provider="cpu", route="table", **options):
+    model = export(program, runs, target, route, **options)
+    assert_matches(model, program, runs, provider)
+    return model
+
+
+def direct(program, *inputs, target="portable", provider="cpu", dynamic=False, threads=2, inspect=None):
+    """Run eager code with its indexing ops replaced by our functions."""
+
+    def run_model(model, feed):
+        onnx.checker.check_model(model, full_check=True)
+        if inspect:
+            inspect(model, feed)
+        return runtime.run(runtime.session(model.SerializeToString(), provider, threads), feed)[0]
+
+    mode = Direct(target, dynamic, run_model)
+    result = mode(program, *inputs)
+    assert mode.calls
+    return result
+
+
+def nodes(graph):
+    for node in graph.node:
+        yield node
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                yield from nodes(attribute.g)
+
+
+def op_types(model):
+    return [node.op_type for node in nodes(model.graph)]

@@ -1,0 +1,121 @@
+"""Values as PyTorch gives them, in every way of reducing and writing."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+from onnx_ops import runtime
+from tests.helpers import INF, NAN, ORT_TARGETS, T, assign, check, direct, forcing
+
+WAYS = pytest.mark.parametrize("way", ["reduce by scatter", "reduce by buckets", "reduce by scan"])
+SPECIAL = [NAN, INF, -INF, 0.0, -0.0, 1.5, -2.0]
+
+
+def rows(x, index, values, reduce, include_self=True):
+    return x.scatter_reduce(0, index[:, None].expand_as(values), values, reduce, include_self=include_self)
+
+
+def assert_no_nan_in_spinning_scatters(model, feed):
+    """CUDA's min, max and mul scatters spin forever on a NaN, so check on the CPU that none can meet one.
+
+    Without NaN going in, one could only come from a zero and an infinity that meet, in some order.
+    """
+    for node in model.graph.node:
+        attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+        if attributes.get("reduction") in (b"mul", b"max", b"min"):
+            probe = onnx.ModelProto.FromString(model.SerializeToString())
+            probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.input)
+            arrays = runtime.run(runtime.session(probe.SerializeToString()), feed)[1:]
+            data, index, updates = (torch.from_numpy(np.array(x)) for x in arrays)
+            assert not data.isnan().any() and not updates.isnan().any()
+            if attributes["reduction"] == b"mul":
+                zero, infinite, ordinary = (
+                    kind(data).int().scatter_add(attributes["axis"], index.long(), kind(updates).int()) > 0
+                    for kind in (lambda x: x == 0, torch.isinf, lambda x: x.isfinite() & (x != 0) & (x != 1))
+                )
+                assert (zero.int() + infinite.int() + ordinary.int() <= 1).all()
+
+
+@WAYS
+@pytest.mark.parametrize("reduce", ["sum", "mean", "prod", "amax", "amin"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16, torch.bfloat16])
+def test_every_triple_of_special_values(way, reduce, dtype, provider):
+    old, first, second = torch.cartesian_prod(*[T(SPECIAL, dtype=dtype)] * 3).unbind(1)
+    x = torch.cat([old, T(SPECIAL, dtype=dtype)])[:, None].repeat(1, 2)  # the last rows are left alone
+    index, values = torch.arange(len(old)).repeat(2), torch.cat([first, second])[:, None].repeat(1, 2)
+    options = {"target": forcing(way), "provider": provider, "inspect": assert_no_nan_in_spinning_scatters}
+    programs = [lambda x, own=own: rows(x, index, values, reduce, own) for own in (True, False)]
+    if reduce != "sum":
+        programs += [
+            lambda x, own=own: x.index_reduce(0, index, values, reduce, include_self=own) for own in (True, False)
+        ]
+    else:
+        programs += [lambda x: x.index_add(0, index, values)]
+    for program in programs:
+        torch.testing.assert_close(direct(program, x, **options), program(x), equal_nan=True)
+
+
+@pytest.mark.parametrize("first, expected", [(0.0, 0.0), (-INF, INF)])
+def test_a_product_that_overflows_or_underflows_after_a_zero_or_infinity(first, expected, provider):
+    index, values = T([0, 0, 0]), T([first, -1e30, 1e30] if first == 0 else [first, -1e-30, 1e-30])
+    program = lambda x: x.scatter_reduce(0, index, values, "prod")  # noqa: E731
+    got = direct(program, T([1.0]), provider=provider, inspect=assert_no_nan_in_spinning_scatters)
+    assert got.tolist() == program(T([1.0])).tolist() == [expected]
+
+
+@pytest.mark.parametrize("way", ["reduce by scatter", "reduce by scan"])
+@pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin"])
+def test_int64_never_passes_through_a_float(way, reduce, provider):
+    x, index = T([[2**60 + 1], [-(2**60) - 3], [7]]), T([0, 1, 0, 1])
+    values = T([[2**60 + 3], [-(2**59) - 1], [2**31], [-(2**60) - 4]])
+    program = lambda x: x.scatter_reduce(0, index[:, None], values, reduce)  # noqa: E731
+    assert torch.equal(direct(program, x, target=forcing(way, "elements by plan"), provider=provider), program(x))
+
+
+def test_an_integer_mean_floors(provider):
+    got = direct(lambda x: x.index_reduce(0, T([0, 1]), T([-4, 4]), "mean"), T([-1, 1]), provider=provider)
+    assert got.tolist() == [-3, 2]
+
+
+@pytest.mark.parametrize("target", [*ORT_TARGETS, "tensorrt"])
+def test_negative_zero_keeps_its_sign(target, provider):
+    def program(x, mask, value):
+        return x.masked_fill(mask, -0.0), x.masked_fill(mask, 0.0), assign(x, mask, value), assign(x, mask, -0.0)
+
+    def reciprocals(*inputs):
+        return [1 / result for result in program(*inputs)]
+
+    x, mask = T([-0.0, 0.0, -0.0, 1.0]), T([False, False, True, True])
+    check(reciprocals, [(x, mask, T(-0.0)), (x, mask, T(0.0)), (x, mask, T(2.0))], target, provider)
+
+
+def test_alpha_close_to_one_survives_the_optimizer():
+    run = torch.zeros(2, dtype=torch.float64), T([1, 1]), T([1e6, 1e6], dtype=torch.float64)
+    check(lambda x, i, v: x.index_add(0, i, v, alpha=1.000005), [run])
+
+
+@pytest.mark.parametrize("target", ORT_TARGETS)
+@pytest.mark.parametrize("threads", [1, 2, 8])
+def test_no_race_on_duplicates(target, threads):
+    index, values = torch.randint(3, (4000,)), torch.randint(-9, 9, (4000, 256)).float()
+    programs = [
+        lambda x: x.index_add(0, index, values),
+        lambda x: x.index_put((index,), values, accumulate=True),
+        lambda x: x.index_reduce(0, index, values, "amax"),
+        lambda x: x.index_copy(0, index, values),  # the last row wins, whole
+    ]
+    for program in programs:
+        assert torch.equal(
+            direct(program, torch.zeros(3, 256), target=target, threads=threads), program(torch.zeros(3, 256))
+        )
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("length, count", [(7, 5000), (300, 5001), (5000, 300), (1, 70_000)])
+def test_sorting_at_every_ratio_of_updates_to_rows(length, count, dynamic, provider):
+    index = torch.where(torch.rand(count) < 0.5, 0, torch.randint(-length, length, (count,)))
+    values, x = torch.randint(-9, 9, (2, count, 8)).float(), torch.ones(2, length, 8)
+    program = lambda x: torch.ops.aten.index_put(x, [None, index], values, True)  # noqa: E731
+    for way in ("reduce by buckets", "reduce by scan"):
+        assert torch.equal(direct(program, x, target=forcing(way), dynamic=dynamic, provider=provider), program(x))

@@ -1,0 +1,1 @@
+"""The benchmark: run `python -m tools.benchmark --help`."""

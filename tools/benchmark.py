@@ -1,0 +1,152 @@
+"""Time onnx_ops, torchlib and eager PyTorch in one process, and print Markdown tables."""
+
+from __future__ import annotations
+
+import argparse
+import dataclasses
+import json
+import logging
+import statistics
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import onnx
+import torch
+
+from onnx_ops import runtime
+from onnx_ops.targets import TARGETS, Target
+from tools.measure import Figures, exported, measure
+from tools.models import MODELS
+from tools.workloads import WORKLOADS, Case, Workload, aggregations
+
+Table = Mapping[str, Mapping[str, Figures]]
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    workloads: Mapping[str, Workload]
+    scale: float = 1
+    dynamic: bool = False
+    dtype: torch.dtype = torch.float32
+
+    def case(self, name: str) -> Case:
+        torch.manual_seed(0)
+        body, inputs = self.workloads[name](self.scale)
+        return body, tuple(x.to(self.dtype) if x.is_floating_point() else x for x in inputs)
+
+
+VARIANTS = {
+    "static": Variant(WORKLOADS),
+    "dynamic": Variant(WORKLOADS, dynamic=True),
+    "float16": Variant(WORKLOADS, dtype=torch.float16),
+    "large": Variant(WORKLOADS, scale=10),
+    "tiny": Variant(WORKLOADS, scale=0.001),
+    **{spread: Variant(aggregations(spread)) for spread in ("even", "hubs", "few")},
+    "models": Variant(MODELS),
+}
+
+
+def _target(spelling: str) -> Target:
+    name, *forced = spelling.split("+")
+    return dataclasses.replace(TARGETS[name], forced=frozenset(forced))
+
+
+def _timed_export(case: Case, target: Target | None, dynamic: bool) -> tuple[onnx.ModelProto | None, float]:
+    start = time.perf_counter()
+    try:
+        return exported(case, target, dynamic), time.perf_counter() - start
+    except torch.onnx.OnnxExporterError:
+        return None, time.perf_counter() - start
+
+
+def speedup(row: Mapping[str, Figures], name: str) -> float | None:
+    """How many times faster than torchlib, if both are right."""
+    ours, theirs = row[name], row["torchlib"]
+    return theirs.ms / ours.ms if ours.ms and theirs.ms and ours.status == theirs.status == "ok" else None
+
+
+def _time_cell(row: Mapping[str, Figures], name: str) -> str:
+    figures, ratio = row[name], speedup(row, name) if name not in ("torchlib", "copy") else None
+    if figures.ms is None:
+        return figures.status
+    ms = f"{figures.ms:.3g}" if figures.ms < 1000 else f"{figures.ms:.0f}"
+    return ms + (f" ({ratio:.2f}x)" if ratio else "" if figures.status == "ok" else " **wrong**")
+
+
+def _cost_cell(figures: Figures) -> str:
+    graph = f" / {figures.nodes} / {figures.file_kb:.0f}" if figures.nodes else ""
+    return figures.status if figures.peak_mb is None else f"{figures.peak_mb:.0f}{graph}"
+
+
+def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
+    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
+
+
+def report(table: Table, ours: Sequence[str]) -> str:
+    timed, costed = ["torchlib", *ours, "eager", "copy"], ["torchlib", *ours, "eager"]
+    times = [[name, *(_time_cell(row, column) for column in timed)] for name, row in table.items()]
+    ratios = [[ratio for row in table.values() if (ratio := speedup(row, name))] for name in [*ours, "eager"]]
+    means = [f"{statistics.geometric_mean(found):.2f}x" if found else "" for found in ratios]
+    times.append([f"geometric mean of {len(ratios[0])}", "", *means, ""])
+    costs = [[name, *(_cost_cell(row[column]) for column in costed)] for name, row in table.items()]
+    both = [row for row in table.values() if row["torchlib"].nodes]
+    seconds = {name: sum(row[name].export_s or 0 for row in both) for name in ["torchlib", *ours]}
+    exports = ", ".join(f"{name} {seconds[name] / seconds['torchlib']:.2f}x" for name in ours if both)
+    return "\n\n".join(
+        [
+            _markdown(["ms (speed over torchlib)", *timed], times),
+            _markdown(["peak MB / nodes / file kB", *costed], costs),
+            f"Export time over torchlib's: {exports}",
+        ]
+    )
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
+    parser.add_argument("--provider", choices=runtime.PROVIDERS, default="cpu")
+    parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=list(VARIANTS))
+    parser.add_argument(
+        "--target", nargs="+", help='default: portable and the provider; "cpu+splice" forces a strategy'
+    )
+    parser.add_argument("-k", nargs="+", default=[""], help="only workloads whose name contains one of these")
+    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--profile", action="store_true", help="print the time of each operator")
+    parser.add_argument("--json", type=Path, help="also save the figures, for tools.chart")
+    args = parser.parse_args(argv)
+    ours = args.target or ["portable", args.provider]
+    if unknown := [name for name in ours if name.split("+")[0] not in TARGETS]:
+        parser.error(f"unknown target {unknown[0]!r}: choose from {', '.join(TARGETS)}")
+    warnings.simplefilter("ignore")
+    logging.disable(logging.CRITICAL)
+    runtime.onnxruntime().set_default_logger_severity(4)
+    torch.set_num_threads(args.threads)
+    torch.set_grad_enabled(False)
+    for dynamic in (False, True):  # the first export of each kind pays for imports
+        exported(VARIANTS["tiny"].case("read_rows"), "portable", dynamic)
+
+    contenders = {"torchlib": None, **{name: _target(name) for name in ours}}
+    tables: dict[str, dict[str, dict[str, Figures]]] = {}
+    for title in args.variant:
+        variant, table = VARIANTS[title], tables.setdefault(title, {})
+        for name in (name for name in variant.workloads if any(text in name for text in args.k)):
+            case = variant.case(name)
+            _timed_export(case, None, variant.dynamic)  # fills PyTorch's caches, or the first contender would pay
+            models = {column: _timed_export(case, target, variant.dynamic) for column, target in contenders.items()}
+            table[name] = measure(case, models, args.provider, args.profile)
+            for column, figures in table[name].items():
+                if figures.profile:
+                    print(
+                        f"{name}, {column}:",
+                        ", ".join(f"{op} {ms:.3f}" for op, ms in list(figures.profile.items())[:12]),
+                    )
+        if table:
+            print(f"\n## {title}\n\n{report(table, ours)}\n", flush=True)
+        if args.json:
+            args.json.write_text(json.dumps(tables, default=dataclasses.asdict))
+    return int(any(row[name].status != "ok" for table in tables.values() for row in table.values() for name in ours))
+
+
+if __name__ == "__main__":
+    raise SystemExit(main())

@@ -1,0 +1,176 @@
+"""Checking and timing one program: ours for each target, torchlib's, eager PyTorch and a plain copy."""
+
+from __future__ import annotations
+
+import collections
+import copy
+import ctypes
+import dataclasses
+import json
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import onnx
+import torch
+from torch.utils import _pytree as pytree
+
+import onnx_ops
+from onnx_ops import runtime
+from onnx_ops.exporter.arrays import to_array, to_tensor
+from onnx_ops.targets import Target
+from tools.workloads import Case
+
+_ROUNDS = 7
+_SECONDS_A_TURN = 0.03
+
+
+@dataclasses.dataclass
+class Figures:
+    status: str = "ok"  # or "wrong" or "fails"
+    ms: float | None = None
+    peak_mb: float | None = None
+    nodes: int | None = None
+    file_kb: float | None = None
+    export_s: float | None = None
+    profile: dict[str, float] | None = None
+
+
+class Program(torch.nn.Module):
+    def __init__(self, body: Callable[..., Any]) -> None:
+        super().__init__()
+        self.body = body
+
+    def forward(self, *inputs: torch.Tensor) -> Any:
+        return self.body(*inputs)
+
+
+def exported(case: Case, target: str | Target | None, dynamic: bool) -> onnx.ModelProto:
+    """The case through `torch.onnx.export`, with torchlib's translations if there is no target."""
+    body, inputs = case
+    shapes = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in inputs)
+    program = torch.onnx.export(
+        Program(body).eval(),
+        inputs,
+        input_names=[f"input_{i}" for i in range(len(inputs))],
+        dynamic_shapes=(shapes,) if dynamic else None,
+        custom_translation_table=onnx_ops.translation_table(target) if target else None,
+        verbose=False,
+    )
+    assert program is not None
+    return program.model_proto
+
+
+class _Loaded:
+    """A session whose inputs and outputs stay on the device."""
+
+    def __init__(
+        self, model: onnx.ModelProto, inputs: tuple[torch.Tensor, ...], device: str, profile: str = ""
+    ) -> None:
+        options = runtime.onnxruntime().SessionOptions()
+        options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle pools slow the next contender
+        options.enable_profiling, options.profile_file_prefix = bool(profile), profile
+        self.session = runtime.session(model.SerializeToString(), device, torch.get_num_threads(), options)
+        self.binding, self.device = self.session.io_binding(), device
+        for entry in self.session.get_inputs():
+            tensor = inputs[int(entry.name.removeprefix("input_"))]
+            dtype = to_array(tensor.new_empty(0)).dtype
+            self.binding.bind_input(entry.name, device, 0, dtype, tuple(tensor.shape), tensor.data_ptr())
+
+    def __call__(self) -> None:
+        for entry in self.session.get_outputs():
+            self.binding.bind_output(entry.name, self.device)
+        self.session.run_with_iobinding(self.binding)
+
+    def matches(self, expected: list[torch.Tensor]) -> bool:
+        self()
+        outputs = map(to_tensor, self.binding.copy_outputs_to_cpu())
+        return all(_close(got, want) for got, want in zip(outputs, expected, strict=False))
+
+
+def _close(got: torch.Tensor, want: torch.Tensor) -> bool:
+    # Relative to the largest value, as sums of many terms are taken in different orders.
+    tolerance = (1e-2 if got.dtype == torch.float16 else 1e-4) * max(float(want.abs().max()) if want.numel() else 0, 1)
+    return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=0, atol=tolerance)
+
+
+def _peak_mb(run: Callable[[], Any], device: str) -> float:
+    """How far a first run raises the memory in use. On the CPU this reads Linux's high-water mark."""
+    if device == "cuda":
+        torch.cuda.empty_cache()
+        free = torch.cuda.mem_get_info()[0]
+        run()
+        return (free - torch.cuda.mem_get_info()[0]) / 1e6
+
+    def high_water() -> int:
+        return int(re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0])
+
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = high_water()
+    run()
+    return (high_water() - before) / 1e3
+
+
+def _profile(model: onnx.ModelProto, inputs: tuple[torch.Tensor, ...], device: str, runs: int = 5) -> dict[str, float]:
+    """Milliseconds a run by operator, from ONNX Runtime's profiler. A Loop includes its body."""
+    with tempfile.TemporaryDirectory() as folder:
+        loaded = _Loaded(model, inputs, device, f"{folder}/profile")
+        for _ in range(runs + 1):
+            loaded()
+        events = json.loads(Path(loaded.session.end_profiling()).read_text())
+    warm = min(event["ts"] + event["dur"] for event in events if event["name"] == "model_run")
+    totals: dict[str, float] = collections.defaultdict(float)
+    for event in events:
+        if event["cat"] == "Node" and event["ts"] > warm:
+            totals[event["args"]["op_name"]] += event["dur"] / runs / 1e3
+    return dict(sorted(totals.items(), key=lambda item: -item[1]))
+
+
+def measure(
+    case: Case, models: Mapping[str, tuple[onnx.ModelProto | None, float]], device: str, profile: bool
+) -> dict[str, Figures]:
+    """Figures for each model, which comes with the seconds that its export took, for "eager" and for "copy"."""
+    body, inputs = Program(copy.deepcopy(case[0])).eval(), case[1]
+    expected = pytree.tree_leaves(body(*(x.float() if x.dtype == torch.float16 else x for x in inputs)))
+    body, inputs = body.to(device), tuple(x.to(device).contiguous() for x in inputs)
+    # A read must produce its output, and a reduction must at least see all its values.
+    source = torch.empty(max(x.nbytes for x in [*pytree.tree_leaves(body(*inputs)), *inputs[1:]]), dtype=torch.uint8)
+    source, sink = source.zero_().to(device), torch.zeros_like(source, device=device)
+    runs: dict[str, Callable[[], Any]] = {"eager": lambda: body(*inputs), "copy": lambda: sink.copy_(source)}
+    figures = {"eager": Figures(peak_mb=_peak_mb(runs["eager"], device)), "copy": Figures()}
+    for name, (model, seconds) in models.items():
+        figures[name] = row = Figures("fails", export_s=seconds)
+        if model is None:
+            continue
+        row.nodes, row.file_kb = len(model.graph.node), model.ByteSize() / 1e3
+        try:
+            loaded = _Loaded(model, inputs, device)
+            row.peak_mb = _peak_mb(loaded, device)
+            row.status = "ok" if all(loaded.matches(expected) for _ in range(3)) else "wrong"
+        except Exception as error:
+            print(f"  {name} fails: {str(error)[:200]}")
+            continue
+        runs[name] = loaded
+        row.profile = _profile(model, inputs, device) if profile else None
+    for name, ms in _interleaved(runs, torch.cuda.synchronize if device == "cuda" else lambda: None).items():
+        figures[name].ms = ms
+    return figures
+
+
+def _interleaved(runs: Mapping[str, Callable[[], Any]], wait: Callable[[], Any]) -> dict[str, float]:
+    """Median milliseconds. The contenders take turns, so that noise reaches them all."""
+    times = collections.defaultdict(list)
+    for _ in range(_ROUNDS):
+        for name, run in runs.items():
+            turn_ends, turn = time.perf_counter() + _SECONDS_A_TURN, []
+            while (start := time.perf_counter()) < turn_ends:
+                run()
+                wait()
+                turn.append(time.perf_counter() - start)
+            times[name].append(statistics.median(turn))
+    return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}
