@@ -20,7 +20,7 @@ _KERNEL_GAPS: Widening = {
     "Where": {T.BOOL: T.UINT8, T.INT8: T.INT32, T.INT16: T.INT32, T.BFLOAT16: T.FLOAT},
     "Expand": {T.BFLOAT16: T.FLOAT},
     "ConstantOfShape": {T.BFLOAT16: T.FLOAT},
-    "GatherND": _SMALL_INTEGERS,
+    "GatherND": {**_SMALL_INTEGERS, T.INT32: T.INT64},
     "arithmetic": {T.BOOL: T.INT32, **_SMALL_INTEGERS, **_HALVES},
 }
 
@@ -31,9 +31,9 @@ class Target:
 
     name: str
 
-    # Speed. ScatterElements and GatherElements need an index per element, which a GPU handles in
-    # parallel and a CPU slowly. ScatterND moves whole rows, but gives a GPU one thread for each.
-    moves_rows: bool = True
+    # Speed. A GPU handles an index for each element in parallel, and pays most for each further node.
+    # A CPU wants whole rows moved, but ScatterND gives a GPU only one thread for each row.
+    minds_cpu: bool = True
     widest_row: int | None = 256
     sorts_duplicates: bool = False
 
@@ -58,10 +58,10 @@ TARGETS = {
     for target in (
         Target("portable"),
         Target("cpu", widest_row=None, sorts_duplicates=True),
-        Target("cuda", moves_rows=False),
+        Target("cuda", minds_cpu=False),
         Target(
             "tensorrt",
-            moves_rows=False,
+            minds_cpu=False,
             widening={
                 **_KERNEL_GAPS,
                 "Where": {**_KERNEL_GAPS["Where"], T.BOOL: T.INT32},

@@ -1,6 +1,8 @@
-import onnxruntime
 import pytest
-import torch
+import torch  # before onnxruntime, which then finds the CUDA libraries that torch loaded
+
+# isort: split
+import onnxruntime
 
 onnxruntime.set_default_logger_severity(4)
 torch.set_num_threads(1)

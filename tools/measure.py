@@ -21,7 +21,7 @@ from torch.utils import _pytree as pytree
 
 import onnx_ops
 from onnx_ops import runtime
-from onnx_ops.exporter.arrays import to_array, to_tensor
+from onnx_ops.exporter.arrays import to_array
 from onnx_ops.targets import Target
 from tools.workloads import Case
 
@@ -75,20 +75,20 @@ class _Loaded:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle pools slow the next contender
         options.enable_profiling, options.profile_file_prefix = bool(profile), profile
         self.session = runtime.session(model.SerializeToString(), device, torch.get_num_threads(), options)
-        self.binding, self.device = self.session.io_binding(), device
+        self.binding = self.session.io_binding()
         for entry in self.session.get_inputs():
             tensor = inputs[int(entry.name.removeprefix("input_"))]
             dtype = to_array(tensor.new_empty(0)).dtype
             self.binding.bind_input(entry.name, device, 0, dtype, tuple(tensor.shape), tensor.data_ptr())
+        for entry in self.session.get_outputs():
+            self.binding.bind_output(entry.name, device)
 
     def __call__(self) -> None:
-        for entry in self.session.get_outputs():
-            self.binding.bind_output(entry.name, self.device)
         self.session.run_with_iobinding(self.binding)
 
     def matches(self, expected: list[torch.Tensor]) -> bool:
         self()
-        outputs = map(to_tensor, self.binding.copy_outputs_to_cpu())
+        outputs = map(torch.from_dlpack, self.binding.get_outputs())
         return all(_close(got, want) for got, want in zip(outputs, expected, strict=False))
 
 
@@ -135,13 +135,16 @@ def measure(
     case: Case, models: Mapping[str, tuple[onnx.ModelProto | None, float]], device: str, profile: bool
 ) -> dict[str, Figures]:
     """Figures for each model, which comes with the seconds that its export took, for "eager" and for "copy"."""
-    body, inputs = Program(copy.deepcopy(case[0])).eval(), case[1]
+    body, inputs = Program(copy.deepcopy(case[0])).eval().to(device), tuple(x.to(device).contiguous() for x in case[1])
     expected = pytree.tree_leaves(body(*(x.float() if x.dtype == torch.float16 else x for x in inputs)))
-    body, inputs = body.to(device), tuple(x.to(device).contiguous() for x in inputs)
     # A read must produce its output, and a reduction must at least see all its values.
     source = torch.empty(max(x.nbytes for x in [*pytree.tree_leaves(body(*inputs)), *inputs[1:]]), dtype=torch.uint8)
     source, sink = source.zero_().to(device), torch.zeros_like(source, device=device)
-    runs: dict[str, Callable[[], Any]] = {"eager": lambda: body(*inputs), "copy": lambda: sink.copy_(source)}
+    wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None  # sessions wait unasked
+    runs: dict[str, Callable[[], Any]] = {
+        "eager": lambda: (body(*inputs), wait()),
+        "copy": lambda: (sink.copy_(source), wait()),
+    }
     figures = {"eager": Figures(peak_mb=_peak_mb(runs["eager"], device)), "copy": Figures()}
     for name, (model, seconds) in models.items():
         figures[name] = row = Figures("fails", export_s=seconds)
@@ -157,12 +160,12 @@ def measure(
             continue
         runs[name] = loaded
         row.profile = _profile(model, inputs, device) if profile else None
-    for name, ms in _interleaved(runs, torch.cuda.synchronize if device == "cuda" else lambda: None).items():
+    for name, ms in _interleaved(runs).items():
         figures[name].ms = ms
     return figures
 
 
-def _interleaved(runs: Mapping[str, Callable[[], Any]], wait: Callable[[], Any]) -> dict[str, float]:
+def _interleaved(runs: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     """Median milliseconds. The contenders take turns, so that noise reaches them all."""
     times = collections.defaultdict(list)
     for _ in range(_ROUNDS):
@@ -170,7 +173,6 @@ def _interleaved(runs: Mapping[str, Callable[[], Any]], wait: Callable[[], Any])
             turn_ends, turn = time.perf_counter() + _SECONDS_A_TURN, []
             while (start := time.perf_counter()) < turn_ends:
                 run()
-                wait()
                 turn.append(time.perf_counter() - start)
             times[name].append(statistics.median(turn))
     return {name: 1e3 * statistics.median(seconds) for name, seconds in times.items()}

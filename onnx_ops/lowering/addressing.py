@@ -32,9 +32,9 @@ def scaled(index: Index, length: Dim, stride: Dim = 1) -> Tensor:
 
 def spread(positions: Tensor, length: Dim, axis: int, shape: Shape) -> Tensor:
     """1-d positions along `axis`, repeated to one for each element of `shape`."""
-    if positions.dtype == INT64 and at_most(length, 2**31 - 1) and at_most(2**16, product(shape)):
+    if positions.dtype == INT64 and at_most(length, 2**31 - 1) and at_most(2**21, product(shape)):
         positions = emit.lookup(emit.iota(length, dtype=INT32), positions)  # halves the bytes written
-    return emit.expand(emit.placed(positions, axis, len(shape)), shape)
+    return emit.expand(emit.aligned(positions, axis, len(shape)), shape)
 
 
 def batch_offsets(plan: Plan) -> tuple[Tensor, Dim]:
@@ -58,7 +58,8 @@ def linearized(plan: Plan) -> tuple[Tensor, int, Tensor]:
     terms = {axis: scaled(index, shape[axis], strides[axis]) for axis, index in plan.indices.items()}
     terms |= {axis: emit.iota(shape[axis], strides[axis]) for axis in plan.kept if axis < depth}
     offsets = functools.reduce(operator.add, (_aligned(plan, depth, axis, term) for axis, term in terms.items()))
-    return emit.reshape(plan.data, (product(shape[:depth]), *shape[depth:])), 0, offsets
+    view = emit.reshape(plan.data, (product(shape[:depth]), *shape[depth:]))
+    return view, 0, emit.reshape(offsets, _grid(plan, depth))
 
 
 def coordinates(plan: Plan, depth: int) -> Tensor:
@@ -79,8 +80,8 @@ def _grid(plan: Plan, depth: int) -> Shape:
 def _aligned(plan: Plan, depth: int, axis: int, term: Tensor) -> Tensor:
     rank = len(_grid(plan, depth))
     if axis in plan.indices:
-        return emit.placed(term, plan.position + len(plan.batch) - term.rank, rank)
-    return emit.placed(term, plan.result_axis(axis), rank)
+        return emit.aligned(term, plan.position + len(plan.batch) - term.rank, rank)
+    return emit.aligned(term, plan.result_axis(axis), rank)
 
 
 def varying_axes(positions: Tensor, rank: int) -> list[int]:

@@ -9,7 +9,7 @@ import numpy as np
 from onnxscript import ir
 
 from onnx_ops.lowering import emit
-from onnx_ops.lowering.expression import BOOL, INT64, Tensor, binary, cast
+from onnx_ops.lowering.expression import BOOL, INT64, Tensor, binary, cast, constant
 
 # By aten's name: the elementwise operator, the reducing operator, and ScatterElements' attribute.
 _OPERATORS = {
@@ -58,9 +58,10 @@ class Reduction:
         """Reduce one axis of a floating-point tensor."""
         result = emit.reduced(_OPERATORS[self.name][1], x, axis)
         if self.operator in ("Max", "Min"):
-            # ReduceMax and ReduceMin can drop a NaN. A sum of magnitudes is NaN only if one of them is.
-            magnitude = emit.reduced("ReduceSum", emit.unary("Abs", x), axis)
-            return emit.where(emit.unary("IsNaN", magnitude, BOOL), math.nan, result)
+            # These may drop a NaN, and on CUDA they stop short of infinity. The sum of 1024 / |x|
+            # is NaN only if an element is, and zero only if all are infinite.
+            probe = emit.reduced("ReduceSum", emit.unary("Abs", constant(1024, x.dtype) / x), axis)
+            return result * emit.where(probe > 0, 1, emit.unary("Reciprocal", probe))
         return result
 
     def finish(self, old: Tensor, total: Tensor, count: Tensor) -> Tensor:

@@ -27,6 +27,7 @@ from onnx_ops.lowering.expression import (
     constant,
     measure,
     padded,
+    product,
     replaced,
     vector,
 )
@@ -102,6 +103,11 @@ def placed(x: Tensor, axis: int, rank: int) -> Tensor:
     return reshape(x, (1,) * axis + x.shape + (1,) * (rank - axis - x.rank))
 
 
+def aligned(x: Tensor, axis: int, rank: int) -> Tensor:
+    """As `placed`, for an operator that broadcasts and so needs no leading unit axes."""
+    return placed(x, 0, rank - axis)
+
+
 def expand(x: Tensor, shape: Shape) -> Tensor:
     if x.shape == shape:
         return x
@@ -110,9 +116,8 @@ def expand(x: Tensor, shape: Shape) -> Tensor:
     small = reshape(x.compact, padded(x.compact.shape, len(shape)))
     if small.shape == shape:
         return small
-    wide, dims = widened("Expand", small), vector(shape)
-    count = Tensor(x.dtype, shape).numel
-    if at_most(count, _LARGEST_FOLDED) and not at_most(count, _LARGEST_STORED):
+    wide, dims = widened("Expand", x.compact), vector(shape)
+    if at_most(product(shape), _LARGEST_FOLDED) and not at_most(product(shape), _LARGEST_STORED):
         dims = dims + full((1,), 0)
     result = cast(Tensor(wide.dtype, shape, "Expand", (wide, dims)), x.dtype)
     return dataclasses.replace(result, unexpanded=small)
@@ -194,6 +199,12 @@ def scatter_nd(x: Tensor, coordinates: Tensor, values: Tensor) -> Tensor:
 def running_total(x: Tensor) -> Tensor:
     """The inclusive prefix sums of a 1-d tensor."""
     return Tensor(INT64, x.shape, "CumSum", (cast(x, INT64), constant(0)))
+
+
+def total(x: Tensor) -> Size:
+    """The sum of a 1-d tensor. On CUDA, ReduceSum rounds integers and refuses an empty axis."""
+    sums = running_total(concat([cast(x, INT64), constant([0])], 0))
+    return Size.fresh(sliced(sums, 0, -1, END, 1))
 
 
 def reduced(op: str, x: Tensor, axis: int) -> Tensor:

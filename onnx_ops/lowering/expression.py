@@ -159,8 +159,16 @@ def vector(dims: Iterable[Dim]) -> Tensor:
     dims = tuple(dims)
     if all(isinstance(dim, int) for dim in dims):
         return constant(dims)
-    parts = tuple(dim.vector if isinstance(dim, Size) else constant([dim]) for dim in dims)
-    return parts[0] if len(parts) == 1 else Tensor(INT64, (len(dims),), "Concat", parts, {"axis": 0})
+    parts: list[Tensor] = []
+    for part in (dim.vector if isinstance(dim, Size) else constant([dim]) for dim in dims):
+        before = parts[-1] if parts else None
+        if before and before.op == part.op == "Shape" and before.inputs == part.inputs:
+            start, end = before.attributes["start"], part.attributes["end"]
+            if before.attributes["end"] == part.attributes["start"]:  # neighbouring axes share one node
+                parts[-1] = Tensor(INT64, (end - start,), "Shape", part.inputs, {"start": start, "end": end})
+                continue
+        parts.append(part)
+    return parts[0] if len(parts) == 1 else Tensor(INT64, (len(dims),), "Concat", tuple(parts), {"axis": 0})
 
 
 def measure(x: Tensor, axis: int) -> Tensor:

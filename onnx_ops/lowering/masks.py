@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 
 from onnx_ops import targets
 from onnx_ops.lowering import emit, indices
@@ -10,6 +11,7 @@ from onnx_ops.lowering.combine import Reduction
 from onnx_ops.lowering.expression import (
     INT64,
     Dim,
+    Shape,
     Tensor,
     as_tensor,
     at_most,
@@ -25,8 +27,11 @@ from onnx_ops.lowering.expression import (
 from onnx_ops.lowering.plan import Index
 from onnx_ops.lowering.read import take
 from onnx_ops.lowering.reduce import accumulate
-from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
-from onnx_ops.lowering.write import SHORT_ROW, fitted, write
+from onnx_ops.lowering.strategy import Strategy, cheapest
+from onnx_ops.lowering.write import fitted, write
+
+_LONGEST_COUNT = 512  # on CUDA, CumSum takes quadratic time
+_PIECE = 32
 
 
 def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
@@ -42,8 +47,8 @@ def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     wide, value = emit.widened("Where", data), emit.widened("Where", value)
     if value.numel == 1:
         value = emit.reshape(value, ())
-    probe = emit.widened("arithmetic", value)
-    sign = emit.where(probe.equals(0) & (emit.unary("Reciprocal", probe) < 0), -1, as_tensor(1, wide.dtype))
+    inverse = emit.unary("Reciprocal", emit.widened("arithmetic", value))
+    sign = emit.where(inverse.equals(-math.inf), -1, as_tensor(1, wide.dtype))
     return emit.expand(cast(emit.where(mask, value * sign, wide * sign) * sign, data.dtype), shape)
 
 
@@ -56,11 +61,12 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if data.numel == 0:
         return data
     rows = indices.row_mask(mask)
-    row_shape = data.shape[rows.rank :]
-    rows = emit.flatten(rows)
+    row_shape = _in_pieces(data.shape[rows.rank :])
+    masked_rank, rows = rows.rank, emit.flatten(rows)
     view = emit.reshape(data, (rows.numel, *row_shape))
-    if source.rank > len(row_shape) and source.shape[source.rank - len(row_shape) :] == row_shape:
-        available = product(source.shape[: source.rank - len(row_shape)])
+    lead = source.rank - (data.rank - masked_rank)
+    if lead > 0 and source.shape[lead:] == data.shape[masked_rank:]:
+        available = product(source.shape[:lead])
     else:
         available = source.numel // larger(product(row_shape), 1)
         source = emit.cropped(emit.flatten(source), (available * product(row_shape),))
@@ -76,12 +82,20 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         used = emit.cropped(source, plan.shape)
         return write(plan, Tensor(used.dtype, plan.shape, "Reshape", (used, vector(plan.shape)), {"allowzero": 1}))
 
-    counting_pays = not at_most(product(row_shape), SHORT_ROW) or at_most(rows.numel, SMALL)
     result = cheapest(
-        Strategy("mask by counting", by_counting, fast=counting_pays),
+        Strategy("mask by counting", by_counting, fast=at_most(rows.numel, _LONGEST_COUNT)),
         Strategy("mask by positions", by_positions, targets.current().has_nonzero),
     )
     return emit.reshape(result, data.shape)
+
+
+def _in_pieces(row_shape: Shape) -> Shape:
+    """A row's shape, with a last axis that is too wide for the target cut into pieces."""
+    widest = targets.current().widest_row
+    if not (widest and row_shape and isinstance(width := row_shape[-1], int) and width > widest):
+        return row_shape
+    piece = math.gcd(width, _PIECE)
+    return (*row_shape[:-1], width // piece, piece)
 
 
 def put_without_nonzero(data: Tensor, key: indices.Key, values: Tensor, reduction: Reduction | None) -> Tensor:
@@ -92,7 +106,7 @@ def put_without_nonzero(data: Tensor, key: indices.Key, values: Tensor, reductio
     view, entries = indices.merge_masked_axes(data, key)
     masks = {axis: entry for axis, entry in entries.items() if indices.is_mask(entry)}
     others = {axis: entry for axis, entry in entries.items() if axis not in masks}
-    counts = {axis: emit.size_of(emit.reduced("ReduceSum", cast(mask, INT64), 0)) for axis, mask in masks.items()}
+    counts = {axis: emit.total(mask) for axis, mask in masks.items()}
     # A plan of the true shapes, which checks the arguments and is never emitted.
     true = indices.plan_of(
         view,

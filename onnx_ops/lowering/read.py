@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+from onnx_ops import targets
 from onnx_ops.lowering import addressing, emit
-from onnx_ops.lowering.expression import Tensor, at_most, product, replaced
+from onnx_ops.lowering.expression import Size, Tensor, at_most, exceeds, product, replaced
 from onnx_ops.lowering.plan import Plan
 from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
 
@@ -15,14 +16,15 @@ def read(plan: Plan) -> Tensor:
     if 0 in plan.shape:
         return emit.full(plan.shape, 0, plan.data.dtype)
     leading = plan.adjacent and plan.first == 0 and len(plan.indices) > 1
-    tables_pay = all(
-        index.trusted or at_most(plan.data.shape[axis], _LONGEST_TABLE) for axis, index in plan.indices.items()
-    )
+    lengths = [plan.data.shape[axis] for axis, index in plan.indices.items() if not index.trusted]
+    tables_cost = any(exceeds(n, _LONGEST_TABLE) or (isinstance(n, Size) and plan.row == 1) for n in lengths)
     has_kernel = emit.widened("GatherND", plan.data) is plan.data
     grid = _is_grid(plan)
     return cheapest(
-        Strategy("read by axes", lambda: _by_axes(plan), grid, grid and _grid_grows(plan)),
-        Strategy("read by tuples", lambda: _by_tuples(plan), leading, has_kernel and not tables_pay and plan.row == 1),
+        Strategy(
+            "read by axes", lambda: _by_axes(plan), grid, grid and targets.current().minds_cpu and _grid_grows(plan)
+        ),
+        Strategy("read by tuples", lambda: _by_tuples(plan), leading, has_kernel and tables_cost),
         Strategy("read by offsets", lambda: take(*addressing.linearized(plan))),
     )
 
@@ -36,7 +38,9 @@ def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
         index = addressing.spread(flat, data.shape[axis], axis, replaced(data.shape, axis, *flat.shape))
         return emit.reshape(emit.gather_elements(data, axis, index), shape)
 
-    fast = product(data.shape[axis + 1 :]) == 1 and positions.numel != 1 and not at_most(product(shape), SMALL)
+    # Several axes of positions need a Reshape of the result, which only a larger one repays.
+    large = not at_most(product(shape), SMALL if positions.rank == 1 else 32 * SMALL)
+    fast = targets.current().minds_cpu and product(data.shape[axis + 1 :]) == 1 and positions.numel != 1 and large
     return cheapest(
         Strategy("take elements", by_elements, fast=fast),
         Strategy("take rows", lambda: emit.gather(data, axis, positions)),

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from onnx_ops import targets
 from onnx_ops.lowering import emit
 from onnx_ops.lowering.combine import Reduction
 from onnx_ops.lowering.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, product
@@ -12,16 +13,22 @@ from onnx_ops.lowering.expression import BOOL, INT32, INT64, Shape, Tensor, at_m
 def scatter_reduce(data: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
     """The index has the shape of the values, or size 1 on every other axis, along which they span the data."""
     base, values = emit.widened("arithmetic", data), emit.widened("arithmetic", values)
-    count_shape = data.shape if index.shape == values.shape else _line(data, axis)
+    tally_shape = data.shape if index.shape == values.shape else _line(data, axis)
     ones = emit.full(index.shape, 1, INT32)
-    counts = emit.scatter_elements(emit.full(count_shape, 0, INT32), axis, index, ones, "add")
+    counts = emit.scatter_elements(emit.full(tally_shape, 0, INT32), axis, index, ones, "add")
+    if reduction.name == "mean":
+        hit = counts > 0
+    else:
+        hit = emit.scatter_elements(
+            emit.full(tally_shape, False, BOOL), axis, index, emit.full(index.shape, True, BOOL)
+        )
     if not reduction.include_self:
-        base = emit.where(counts > 0, reduction.identity, base)
+        base = emit.where(hit, reduction.identity, base)
     if reduction.operator == "Add" or not data.dtype.is_floating_point():
         (total,) = _into_banks([base], axis, index, [], values, reduction)
     else:
         total = (_product if reduction.name == "prod" else _extreme)(base, axis, index, values, reduction)
-    counts = counts + 1 if reduction.include_self else emit.where(counts > 0, counts, 1)
+    counts = counts + 1 if reduction.include_self else emit.where(hit, counts, 1)
     return cast(reduction.averaged(total, counts), data.dtype)
 
 
@@ -35,7 +42,8 @@ def _into_banks(
     """Reduce each value into the first bank, or into bank `i + 1` where `routes[i]` is set."""
     shape, length = banks[0].shape, banks[0].shape[axis]
     # The CPU kernel walks each line along the axis, so it is several times quicker with rows merged into that axis.
-    row_shape = () if index.shape == values.shape else shape[axis + 1 :]
+    merges = targets.current().minds_cpu and index.shape != values.shape and not routes
+    row_shape = shape[axis + 1 :] if merges else ()
     row = product(row_shape)
     slot = index
     if routes or row != 1:

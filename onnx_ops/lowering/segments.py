@@ -18,7 +18,6 @@ from onnx_ops.lowering.expression import (
     Tensor,
     as_tensor,
     binary,
-    cast,
     constant,
     larger,
     product,
@@ -43,7 +42,7 @@ def by_buckets(keys: Tensor, length: Dim, values: Tensor, axis: int, reduction: 
     order = _argsort(keys, length)
     starts = _run_starts(emit.lookup(keys, order))
     counts = _next(starts, keys.numel) - starts
-    by_count = _argsort(counts, emit.size_of(emit.reduced("ReduceMax", emit.concat([counts, constant([0])], 0), 0)) + 1)
+    by_count = _sorted_rows(counts)[1]
     starts, counts = emit.lookup(starts, by_count), emit.lookup(counts, by_count)
 
     block_rows = larger(_BLOCK_ELEMENTS // larger(product(replaced(values.shape, axis)), 1), 1)
@@ -160,4 +159,4 @@ def _bits(bound: Dim) -> Dim:
     """How many bits the numbers in [0, bound) need."""
     if isinstance(bound, int):
         return max(bound - 1, 0).bit_length()
-    return emit.size_of(emit.reduced("ReduceSum", cast(bound > _POWERS, INT64), 0))
+    return emit.total(bound > _POWERS)

@@ -50,7 +50,7 @@ def overwrite(data: Tensor, axis: int, first: Dim, step: Dim, values: Tensor) ->
     # Splicing copies the rest twice, which pays when a scatter would crawl through short or huge rows.
     target, row = targets.current(), product(data.shape[axis + 1 :])
     large_share = not exceeds(length, 16 * count)
-    crawls = at_most(row, SHORT_ROW) and target.moves_rows
+    crawls = at_most(row, SHORT_ROW) and target.minds_cpu
     fast = at_most(data.numel, SMALL) or (large_share and crawls and not isinstance(length, Size))
     return cheapest(
         Strategy("splice", by_splicing, step == 1 and at_most(first + count, length), fast),

@@ -5,12 +5,14 @@ from __future__ import annotations
 from onnx_ops import targets
 from onnx_ops.errors import require
 from onnx_ops.lowering import addressing, emit
-from onnx_ops.lowering.expression import Shape, Size, Tensor, at_most, exceeds, may_match, padded, product, replaced
+from onnx_ops.lowering.expression import Shape, Tensor, at_most, may_match, padded, product, replaced
 from onnx_ops.lowering.plan import Plan
 from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
 
 # ScatterND pays for each tuple about what ScatterElements pays for this many elements.
 SHORT_ROW = 4
+# Writing one element in this many costs little beside the copy of the data, however it is done.
+_NEGLIGIBLE_SHARE = 256
 
 
 def fitted(values: Tensor, shape: Shape) -> Tensor:
@@ -31,19 +33,26 @@ def write(plan: Plan, values: Tensor) -> Tensor:
         return plan.data
     batch_axes = range(plan.position, plan.position + len(plan.batch))
     conflict_free = plan.distinct or all(values.shape[axis] == 1 for axis in batch_axes)
-    if len(plan.indices) > 1:
-        # Offsets need a Reshape of the result, which is one more copy when that is a graph output.
-        fast = (conflict_free and not exceeds(_row_length(plan), 256)) or _has_long_rows(plan)
-    else:
-        fast = _has_long_rows(plan) and not at_most(product(plan.shape), SMALL)
     return cheapest(
-        Strategy("write rows", lambda: _by_rows(plan, values, conflict_free), fast=fast),
+        Strategy("write rows", lambda: _by_rows(plan, values, conflict_free), fast=_rows_pay(plan, conflict_free)),
         Strategy("write elements", lambda: _by_elements(plan, values)),
     )
 
 
-def _has_long_rows(plan: Plan) -> bool:
-    return targets.current().moves_rows and not at_most(plan.row, SHORT_ROW)
+def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
+    target = targets.current()
+    long_rows = target.minds_cpu and not at_most(plan.row, SHORT_ROW)
+    narrow = not target.widest_row or at_most(product(plan.data.shape[_depth(plan) :]), target.widest_row)
+    if len(plan.indices) > 1:
+        # Offsets need a Reshape of the result, which is one more copy when that is a graph output.
+        return long_rows or (conflict_free and narrow)
+    count, length = product(plan.batch), plan.data.shape[plan.first]
+    if at_most(product(plan.shape), SMALL) or at_most(_NEGLIGIBLE_SHARE * count, length):
+        return False
+    if count == 1 and plan.first > 0:
+        # One slice is few rows, whose width a GPU feels most. An axis of dynamic length is usually long.
+        return long_rows and narrow and isinstance(length, int)
+    return long_rows
 
 
 def _depth(plan: Plan) -> int:
@@ -55,10 +64,6 @@ def _depth(plan: Plan) -> int:
             break
         depth += 1
     return depth
-
-
-def _row_length(plan: Plan) -> int | Size:
-    return product(plan.data.shape[_depth(plan) :])
 
 
 def _by_rows(plan: Plan, values: Tensor, conflict_free: bool) -> Tensor:
