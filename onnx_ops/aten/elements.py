@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from onnx_ops import targets
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
@@ -102,7 +104,7 @@ def _gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
     _check_within(index, data, axis)
     plan = element_plan(data, axis, index)
     result = cheapest(
-        Strategy("elements by plan", lambda: read(plan), fast=moves_whole_rows(plan)),
+        Strategy("elements by plan", lambda: read(plan), fast=moves_whole_rows(plan) and targets.current().minds_cpu),
         Strategy("elements directly", lambda: emit.gather_elements(data, axis, wrapped(index, data.shape[axis]))),
     )
     return emit.reshape(result, shape)
@@ -122,13 +124,29 @@ def _scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, reduction: Redu
     def by_plan() -> Tensor:
         return reduce.accumulate(plan, values, reduction) if reduction else write(plan, values)
 
+    # An expanded index that covers only part of each row, or may, still moves rows within that part.
+    partial = [
+        other
+        for other in range(axis + 1, data.rank)
+        if index.compact.shape[other] == 1 and index.shape[other] not in (1, data.shape[other])
+    ]
+
+    def in_a_part() -> Tensor:
+        other = partial[0]
+        used, length = index.shape[other], data.shape[other]
+        part = _scatter(emit.sliced(data, other, 0, used, used), axis, index, values, reduction)
+        whole = emit.concat([part, emit.sliced(data, other, used, emit.END, length - used)], other)
+        return dataclasses.replace(whole, shape=data.shape)
+
     def directly() -> Tensor:
         positions = wrapped(index, data.shape[axis])
         if reduction:
             return scatter_reduce(data, axis, positions, values, reduction)
         return emit.scatter_elements(data, axis, positions, values)
 
+    rows_pay = reduction is not None and (targets.current().sorts_duplicates or reduction.name != "sum")
     result = cheapest(
+        Strategy("elements in a part", in_a_part, bool(partial), rows_pay),
         Strategy("elements by plan", by_plan, fast=moves_whole_rows(plan)),
         Strategy("elements directly", directly, targets.current().has_reducing_scatter or not reduction),
     )

@@ -103,7 +103,7 @@ def aten_diagonal_scatter(self: Tensor, src: Tensor, offset: int = 0, dim1: int 
     require(rows != columns, "dim1 and dim2 must differ")
     starts = {rows: max(-offset, 0), columns: max(offset, 0)}
     count = larger(smaller(self.shape[rows] - starts[rows], self.shape[columns] - starts[columns]), 0)
-    plan = plan_of(self, {axis: Index(emit.iota(count) + starts[axis], True, True) for axis in sorted(starts)})
+    plan = plan_of(self, {axis: Index(emit.iota(count, start=starts[axis]), True, True) for axis in sorted(starts)})
     values = _copied(src, self, (*(self.shape[axis] for axis in plan.kept), count))
     order = list(range(values.rank - 1))
     order.insert(plan.position, values.rank - 1)
@@ -150,7 +150,8 @@ def _strided_plan(self: Tensor, size: Sequence[SymInt], stride: Sequence[SymInt]
     last = first + sum((count - 1) * step for count, step in zip(counts, steps, strict=True))
     require(0 in counts or not at_most(self.numel, last), "the view reaches past the end of the tensor")
     terms = [
-        emit.placed(emit.iota(*pair), axis, len(counts)) for axis, pair in enumerate(zip(counts, steps, strict=True))
+        emit.placed(emit.iota(count) * step, axis, len(counts))
+        for axis, (count, step) in enumerate(zip(counts, steps, strict=True))
     ]
     positions = functools.reduce(operator.add, terms[1:], terms[0] + first) if terms else as_tensor(first)
     return Plan(emit.flatten(self), {0: Index(positions)}, 0)

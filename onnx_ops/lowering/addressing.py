@@ -27,7 +27,7 @@ def scaled(index: Index, length: Dim, stride: Dim = 1) -> Tensor:
     """
     if index.trusted:
         return cast(index.positions, INT64) * stride
-    return emit.lookup(emit.iota(length, stride), index.positions)
+    return emit.lookup(emit.strided(length, stride), index.positions)
 
 
 def spread(positions: Tensor, length: Dim, axis: int, shape: Shape) -> Tensor:
@@ -56,7 +56,7 @@ def linearized(plan: Plan) -> tuple[Tensor, int, Tensor]:
     depth = plan.last + 1
     strides = [product(shape[axis + 1 : depth]) for axis in range(depth)]
     terms = {axis: scaled(index, shape[axis], strides[axis]) for axis, index in plan.indices.items()}
-    terms |= {axis: emit.iota(shape[axis], strides[axis]) for axis in plan.kept if axis < depth}
+    terms |= {axis: emit.strided(shape[axis], strides[axis]) for axis in plan.kept if axis < depth}
     offsets = functools.reduce(operator.add, (_aligned(plan, depth, axis, term) for axis, term in terms.items()))
     view = emit.reshape(plan.data, (product(shape[:depth]), *shape[depth:]))
     return view, 0, emit.reshape(offsets, _grid(plan, depth))

@@ -25,6 +25,7 @@ from onnx_ops.lowering.expression import (
     broadcast,
     cast,
     constant,
+    larger,
     measure,
     padded,
     product,
@@ -54,15 +55,19 @@ def full(shape: Shape, value: float, dtype: ir.DataType = INT64) -> Tensor:
     return cast(Tensor(wide, shape, "ConstantOfShape", (vector(shape),), {"value": fill}), dtype)
 
 
-def iota(count: Dim, step: Dim = 1, dtype: ir.DataType = INT64) -> Tensor:
-    """0, step, 2 * step and so on."""
-    if isinstance(step, Size) or step == 0:
-        return iota(count, 1, dtype) * step
-    if at_most(count, 1):
-        return constant([0] * (count == 1), dtype)
+def iota(count: Dim, step: Dim = 1, dtype: ir.DataType = INT64, start: Dim = 0) -> Tensor:
+    """start, start + step and so on. The step must be positive."""
+    if isinstance(start, int) and at_most(count, 1):
+        return constant([start] * (count == 1), dtype)
+    stop = start + count * step
     # Starting from `full` keeps the sequence, and all that is computed from it, out of the file.
-    start = constant(0, dtype) if isinstance(count, Size) else reshape(full((1,), 0, dtype), ())
-    return Tensor(dtype, (count,), "Range", (start, as_tensor(count * step, dtype), constant(step, dtype)))
+    first = reshape(full((1,), start, dtype), ()) if isinstance(stop, int) and isinstance(start, int) else start
+    return Tensor(dtype, (count,), "Range", tuple(as_tensor(x, dtype) for x in (first, stop, step)))
+
+
+def strided(count: Dim, stride: Dim, dtype: ir.DataType = INT64) -> Tensor:
+    """The offsets along an axis. A stride of 0, which Range refuses, means that none will be used."""
+    return iota(count, larger(stride, 1), dtype)
 
 
 def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
@@ -71,6 +76,8 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         return x
     if 0 in shape:
         return full(shape, 0, x.dtype)  # the optimizer turns a Reshape to (n, 0) into an invalid one
+    if x.op == "Unsqueeze" and x.inputs[0] is not None:
+        return reshape(x.inputs[0], shape)
     if x.op == "Reshape" and x.inputs[0] is not None and x.inputs[0].shape == shape:
         return x.inputs[0]
     if [dim for dim in x.shape if dim != 1] == [dim for dim in shape if dim != 1] and len(shape) > x.rank:

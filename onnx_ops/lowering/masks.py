@@ -11,7 +11,6 @@ from onnx_ops.lowering.combine import Reduction
 from onnx_ops.lowering.expression import (
     INT64,
     Dim,
-    Shape,
     Tensor,
     as_tensor,
     at_most,
@@ -31,7 +30,6 @@ from onnx_ops.lowering.strategy import Strategy, cheapest
 from onnx_ops.lowering.write import fitted, write
 
 _LONGEST_COUNT = 512  # on CUDA, CumSum takes quadratic time
-_PIECE = 32
 
 
 def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
@@ -61,11 +59,11 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     if data.numel == 0:
         return data
     rows = indices.row_mask(mask)
-    row_shape = _in_pieces(data.shape[rows.rank :])
-    masked_rank, rows = rows.rank, emit.flatten(rows)
+    row_shape = data.shape[rows.rank :]
+    rows = emit.flatten(rows)
     view = emit.reshape(data, (rows.numel, *row_shape))
-    lead = source.rank - (data.rank - masked_rank)
-    if lead > 0 and source.shape[lead:] == data.shape[masked_rank:]:
+    lead = source.rank - len(row_shape)
+    if lead > 0 and source.shape[lead:] == row_shape:
         available = product(source.shape[:lead])
     else:
         available = source.numel // larger(product(row_shape), 1)
@@ -76,26 +74,28 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         origin = emit.where(rows, emit.running_total(rows) + (rows.numel - 1), emit.iota(rows.numel))
         return take(emit.concat([view, source], 0), 0, origin)
 
+    def by_origins() -> Tensor:
+        positions = emit.true_positions(rows)
+        origin = emit.scatter_elements(
+            emit.iota(rows.numel), 0, positions, emit.iota(positions.numel, start=rows.numel)
+        )
+        return take(emit.concat([view, source], 0), 0, origin)
+
     def by_positions() -> Tensor:
         plan = indices.key_plan(view, [rows])
         # The Reshape fails if the source is too short, where a single row would be broadcast.
         used = emit.cropped(source, plan.shape)
         return write(plan, Tensor(used.dtype, plan.shape, "Reshape", (used, vector(plan.shape)), {"allowzero": 1}))
 
+    target = targets.current()
+    # No scatter of wide rows is quick on both a CPU and a GPU, but a gather is.
+    suits_no_scatter = target.minds_cpu and not at_most(product(row_shape), target.widest_row or product(row_shape))
     result = cheapest(
         Strategy("mask by counting", by_counting, fast=at_most(rows.numel, _LONGEST_COUNT)),
-        Strategy("mask by positions", by_positions, targets.current().has_nonzero),
+        Strategy("mask by origins", by_origins, target.has_nonzero, suits_no_scatter),
+        Strategy("mask by positions", by_positions, target.has_nonzero),
     )
     return emit.reshape(result, data.shape)
-
-
-def _in_pieces(row_shape: Shape) -> Shape:
-    """A row's shape, with a last axis that is too wide for the target cut into pieces."""
-    widest = targets.current().widest_row
-    if not (widest and row_shape and isinstance(width := row_shape[-1], int) and width > widest):
-        return row_shape
-    piece = math.gcd(width, _PIECE)
-    return (*row_shape[:-1], width // piece, piece)
 
 
 def put_without_nonzero(data: Tensor, key: indices.Key, values: Tensor, reduction: Reduction | None) -> Tensor:

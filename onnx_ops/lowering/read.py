@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.lowering import addressing, emit
-from onnx_ops.lowering.expression import Size, Tensor, at_most, exceeds, product, replaced
+from onnx_ops.lowering.expression import Tensor, at_most, exceeds, product, replaced
 from onnx_ops.lowering.plan import Plan
 from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
 
@@ -17,13 +17,11 @@ def read(plan: Plan) -> Tensor:
         return emit.full(plan.shape, 0, plan.data.dtype)
     leading = plan.adjacent and plan.first == 0 and len(plan.indices) > 1
     lengths = [plan.data.shape[axis] for axis, index in plan.indices.items() if not index.trusted]
-    tables_cost = any(exceeds(n, _LONGEST_TABLE) or (isinstance(n, Size) and plan.row == 1) for n in lengths)
+    tables_cost = any(not at_most(n, _LONGEST_TABLE) for n in lengths)
     has_kernel = emit.widened("GatherND", plan.data) is plan.data
     grid = _is_grid(plan)
     return cheapest(
-        Strategy(
-            "read by axes", lambda: _by_axes(plan), grid, grid and targets.current().minds_cpu and _grid_grows(plan)
-        ),
+        Strategy("read by axes", lambda: _by_axes(plan), grid, grid and not _grid_shrinks(plan)),
         Strategy("read by tuples", lambda: _by_tuples(plan), leading, has_kernel and tables_cost),
         Strategy("read by offsets", lambda: take(*addressing.linearized(plan))),
     )
@@ -58,9 +56,9 @@ def _is_grid(plan: Plan) -> bool:
     return plan.adjacent and rank > 1 and varying == [[axis] for axis in range(rank)]
 
 
-def _grid_grows(plan: Plan) -> bool:
-    """Whether no step of reading by axes is larger than the result."""
-    return all(at_most(plan.data.shape[axis], plan.batch[axis - plan.first]) for axis in list(plan.indices)[:-1])
+def _grid_shrinks(plan: Plan) -> bool:
+    """Whether a step of reading by axes is known to be larger than the result."""
+    return any(exceeds(plan.data.shape[axis], plan.batch[axis - plan.first]) for axis in list(plan.indices)[:-1])
 
 
 def _by_axes(plan: Plan) -> Tensor:

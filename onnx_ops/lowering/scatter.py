@@ -48,7 +48,7 @@ def _into_banks(
     slot = index
     if routes or row != 1:
         dtype = INT32 if at_most(length * row * len(banks), 2**31 - 1) else INT64
-        slot = home = emit.lookup(emit.iota(length, row, dtype), index)
+        slot = home = emit.lookup(emit.strided(length, row, dtype), index)
         for bank, route in enumerate(routes, start=1):
             slot = emit.where(route, home + length * row * bank, slot)
         if row != 1:

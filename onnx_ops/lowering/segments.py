@@ -103,7 +103,7 @@ def _argsort(keys: Tensor, bound: Dim) -> Tensor:
 
     merged_ends = flipped(emit.running_total(flipped(by_row, rows, cells)), cells, rows)
     place = emit.iota(cell.numel) + emit.lookup(merged_ends - emit.running_total(by_row), cell)
-    origin = emit.flatten(origin + emit.placed(emit.iota(rows, width), 0, 2))
+    origin = emit.flatten(origin + emit.placed(emit.strided(rows, width), 0, 2))
     return emit.sliced(emit.scatter_elements(origin, 0, place, origin), 0, 0, count, count)
 
 

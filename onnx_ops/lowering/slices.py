@@ -39,7 +39,7 @@ def overwrite(data: Tensor, axis: int, first: Dim, step: Dim, values: Tensor) ->
         return values
 
     def by_index() -> Tensor:
-        positions = emit.iota(count, step) + first
+        positions = emit.iota(count, step, start=first)
         return write(Plan(data, {axis: Index(positions, distinct=True)}, axis), values)
 
     def by_splicing() -> Tensor:
