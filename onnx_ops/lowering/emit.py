@@ -102,7 +102,15 @@ def _added_axes(before: Shape, after: Shape) -> list[int] | None:
 
 
 def flatten(x: Tensor) -> Tensor:
-    return reshape(x, [x.numel])
+    if isinstance(x.numel, int) or x.rank == 1:
+        return reshape(x, [x.numel])
+    return measured(Tensor(x.dtype, (x.numel,), "Reshape", (x, constant([-1]))))
+
+
+def measured(x: Tensor) -> Tensor:
+    """A 1-d tensor whose length is read off it, where it would be computed. TVM has no arithmetic on shapes."""
+    (length,) = x.shape
+    return dataclasses.replace(x, shape=(Size(length.name, measure(x, 0)),)) if isinstance(length, Size) else x
 
 
 def placed(x: Tensor, axis: int, rank: int) -> Tensor:

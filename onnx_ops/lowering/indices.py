@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 from onnxscript import ir
@@ -17,10 +18,12 @@ from onnx_ops.lowering.expression import (
     Dim,
     Tensor,
     cast,
+    constant,
     exceeds,
     may_match,
     product,
     replaced,
+    vector,
 )
 from onnx_ops.lowering.plan import Index, Plan
 
@@ -84,7 +87,36 @@ def key_plan(data: Tensor, key: Key) -> Plan:
         else integer_index(entry, view.shape[axis])
         for axis, entry in entries.items()
     }
-    return plan_of(view, indices)
+    plan = plan_of(view, indices)
+    masked = [axis for axis, entry in entries.items() if is_mask(entry)]
+    if all(indices[axis].positions.numel == plan.batch[-1] for axis in masked):
+        return plan
+    return plan_of(view, indices | _broadcast_masks(plan, masked))
+
+
+def _broadcast_masks(plan: Plan, masked: list[int]) -> dict[int, Index]:
+    """The masks' positions at the length of the batch, which is often static.
+
+    TVM cannot broadcast a length that depends on the data, and misreads comparisons of Shape's own output.
+    """
+    lengths = {
+        axis: emit.reshape(vector(index.positions.shape[-1:]), ())
+        for axis, index in plan.indices.items()
+        if index.positions.rank
+    }
+    count = plan.batch[-1]
+    if isinstance(count, int):
+        common, steps = constant(count), emit.iota(count)
+    else:
+        common = functools.reduce(lambda a, b: emit.where(a.equals(1), b, a), lengths.values())
+        steps = emit.measured(emit.iota(emit.size_of(common)))
+
+    def stretched(axis: int) -> Index:
+        # The alternative is 0 for a single position, and out of range for any other mismatch.
+        picks = emit.where(lengths[axis].equals(common), steps, (lengths[axis] - 1) * 2)
+        return Index(emit.lookup(plan.indices[axis].positions, picks), trusted=True)
+
+    return {axis: stretched(axis) for axis in masked}
 
 
 def row_mask(mask: Tensor) -> Tensor:

@@ -85,10 +85,11 @@ def _last_values(plan: Plan, values: Tensor) -> Tensor:
 def along_one_axis(plan: Plan, values: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
     """The write as a view of the data, an axis, 1-d positions along it, and values expanded to match."""
     view, axis, offsets = addressing.linearized(plan)
-    shape = replaced(view.shape, axis, offsets.numel)
+    positions = emit.flatten(offsets)
+    shape = replaced(view.shape, axis, positions.numel)
     if values.numel == 1:
-        return view, axis, emit.flatten(offsets), emit.expand(emit.reshape(values, ()), shape)
-    return view, axis, emit.flatten(offsets), emit.reshape(emit.expand(values, plan.shape), shape)
+        return view, axis, positions, emit.expand(emit.reshape(values, ()), shape)
+    return view, axis, positions, emit.reshape(emit.expand(values, plan.shape), shape)
 
 
 def _by_elements(plan: Plan, values: Tensor) -> Tensor:
