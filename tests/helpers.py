@@ -1,5 +1,7 @@
 import copy
 import dataclasses
+import subprocess
+import sys
 
 import onnx
 import torch
@@ -91,3 +93,9 @@ def nodes(graph):
 
 def op_types(model):
     return [node.op_type for node in nodes(model.graph)]
+
+
+def python_without(module, code):
+    """Run code in an interpreter where importing `module` fails."""
+    command = [sys.executable, "-c", f"import sys; sys.modules[{module!r}] = None\n{code}"]
+    return subprocess.run(command, capture_output=True, text=True)

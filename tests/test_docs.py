@@ -1,0 +1,36 @@
+"""The examples in the README, the docs and examples/ run as written."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import python_without
+
+ROOT = Path(__file__).parent.parent
+
+
+def blocks(name):
+    found = re.findall(r"```python\n(.*?)```", (ROOT / name).read_text(), re.DOTALL)
+    assert found
+    return found
+
+
+@pytest.mark.parametrize("code", blocks("docs/functions.md"), ids=lambda code: code.splitlines()[-1])
+def test_standalone_examples_need_no_torch(code):
+    done = python_without("torch", code)
+    assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/exporting.md"])
+def test_export_examples(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    exec("\n".join(blocks(page)), {})
+    assert list(tmp_path.glob("*.onnx"))
+
+
+def test_the_example_script(capsys):
+    runpy.run_path(str(ROOT / "examples" / "compare.py"), run_name="__main__")
+    errors = re.findall(r"onnx_ops.* error (\S+)", capsys.readouterr().out)
+    assert len(errors) == 4 and all(float(error) < 1e-4 for error in errors)

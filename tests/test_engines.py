@@ -1,0 +1,112 @@
+"""TensorRT, TVM and OpenVINO. Each needs the extra of its name."""
+
+import importlib.util
+
+import pytest
+import torch
+
+from onnx_ops import TranslationError
+from onnx_ops.exporter.arrays import to_array, to_tensor
+from opinfo.backends import BACKENDS
+from tests.helpers import ALL, INF, NAN, T, assign, check, export, nodes
+from tests.programs import cases, founding, reported
+
+
+def needs(module, extra):
+    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs the {extra} extra")
+
+
+TENSORRT = needs("tensorrt_rtx_bindings", "tensorrt")
+TVM, OPENVINO = needs("tvm", "tvm"), needs("openvino", "openvino")
+ENGINES = [
+    pytest.param(name, marks=mark) for name, mark in (("tensorrt", TENSORRT), ("tvm", TVM), ("openvino", OPENVINO))
+]
+
+
+def check_engine(engine, program, runs, route="table"):
+    model = export(program, runs, "tensorrt" if engine == "tensorrt" else "portable", route)
+    for inputs in runs:
+        outputs, _ = BACKENDS[engine](model, {f"input_{i}": to_array(x) for i, x in enumerate(inputs)})
+        expected = program(*inputs)
+        for got, want in zip(outputs, expected if isinstance(expected, tuple) else [expected], strict=True):
+            torch.testing.assert_close(to_tensor(got), want, equal_nan=True)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("case", cases(founding))
+def test_founding_programs(case, engine):
+    program, runs = case()
+    runs = runs[:1]
+    if engine == "tensorrt" and runs[0][0].dtype == torch.float64:
+        with pytest.raises(TranslationError, match=r"lacks the type of float64"):
+            check_engine(engine, program, runs, "export")
+        runs = [(runs[0][0].float(), *runs[0][1:])]
+    check_engine(engine, program, runs)
+
+
+def dynamic_writes(x, index, values, mask):
+    spread = index[:, None].expand_as(values) % x.shape[0]
+    return (
+        x[index],
+        x.index_put((index,), values, accumulate=True),
+        x.index_put((index[:1],), values[0]),
+        x.scatter_reduce(0, spread, values, "mean", include_self=False),
+        x.scatter(0, spread, 2.0),
+        x.select_scatter(values[0], 0, -1),
+        x.slice_scatter(values[:2], 0, -2),
+        assign(x, mask, values[0]),
+        assign(x, (mask, 1), 3.0),
+        x.masked_scatter(mask[:, None], x * 2),
+    )
+
+
+DYNAMIC_RUNS = [
+    (torch.randn(n, 4), torch.arange(k) % 5 - 2, torch.randn(k, 4), torch.arange(n) % 2 == 0)
+    for n, k in ((5, 9), (7, 3))
+]
+
+
+@TENSORRT
+def test_tensorrt_builds_dynamic_shapes():
+    check_engine("tensorrt", dynamic_writes, DYNAMIC_RUNS)
+
+
+@TENSORRT
+def test_tensorrt_builds_a_start_known_only_at_run_time():
+    def program(x, start):
+        return x.narrow(1, start, 2), assign(x, (ALL, start), 1.0)
+
+    check_engine("tensorrt", program, [(torch.randn(3, n), T(start)) for n, start in ((6, 2), (5, -2))], "export")
+
+
+@TENSORRT
+@pytest.mark.parametrize(
+    "case",
+    [
+        reported.case_mask_assign_beside_index_tensor,
+        reported.case_mask_assign_beside_constant_column,
+        reported.case_mask_assign_into_bool_tensor,
+        reported.case_slice_bounds_from_one_element_tensors,
+        reported.case_index_put_accumulate_bfloat16,
+        reported.case_scatter_reduce_amax_integer_matrix,
+    ],
+)
+def test_tensorrt_builds_or_is_refused_at_export(case):
+    if case is reported.case_mask_assign_beside_constant_column:  # it also reads through the mask
+        with pytest.raises(TranslationError, match=r"aten::index.*depends on the data"):
+            check_engine("tensorrt", *case(), "export")
+    else:
+        check_engine("tensorrt", *case())
+
+
+def test_the_tensorrt_target_avoids_what_the_parser_refuses():
+    model = check(dynamic_writes, DYNAMIC_RUNS, "tensorrt")
+    for node in nodes(model.graph):
+        assert node.op_type not in ("NonZero", "Compress", "TopK")
+        assert "reduction" not in [attribute.name for attribute in node.attribute]
+
+
+def test_combining_duplicates_keeps_special_values_in_their_row():
+    values = T([1.0, INF, 2.0, NAN, 1e30, 3.0])[:, None].repeat(1, 2)
+    run = torch.zeros(5, 2), T([4, 0, 4, 1, 2, 3]), values
+    check(lambda x, index, values: x.index_add(0, index, values), [run], "tensorrt")

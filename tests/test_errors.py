@@ -1,0 +1,96 @@
+"""Bad arguments fail at translation, and bad indices at run time on the CPU."""
+
+import numpy as np
+import pytest
+import torch
+from onnxscript import BOOL, FLOAT, INT64
+
+import onnx_ops
+from onnx_ops import TranslationError, to_model
+from onnx_ops.targets import TARGETS
+from tests.helpers import T, direct, export, forcing
+from tests.test_random_programs import STRATEGIES
+
+aten = torch.ops.aten
+
+
+@pytest.mark.parametrize(
+    "function, args, cause",
+    [
+        (onnx_ops.aten_index, (FLOAT[3, 4], [INT64[2], INT64[3]]), r"shapes \[2\] and \[3\] do not broadcast"),
+        (onnx_ops.aten_index, (FLOAT[3, 4], [None, None, INT64[1]]), "too many indices"),
+        (onnx_ops.aten_index, (FLOAT[3, 4], [BOOL[4]]), r"mask bool\[4\] does not match"),
+        (onnx_ops.aten_index, (FLOAT[3, 4], [FLOAT[2]]), "must be int64 or int32"),
+        (onnx_ops.aten_index_put, (FLOAT[3, 4], [INT64[2]], FLOAT[3, 4]), "do not broadcast"),
+        (onnx_ops.aten_index_put, (FLOAT[3, 4], [INT64[2]], INT64[2, 4]), "must have the dtype"),
+        (onnx_ops.aten_index_add, (FLOAT[3, 4], 0, INT64[2], FLOAT[2, 1]), "must have the shape"),
+        (onnx_ops.aten_gather, (FLOAT[3, 4], 2, INT64[3, 4]), r"dim must be in \[-2, 1\]"),
+        (onnx_ops.aten_scatter, (FLOAT[3, 4], 0, INT64[2, 4], FLOAT[1, 4]), "larger than"),
+        (onnx_ops.aten_scatter_reduce, (FLOAT[3, 4], 0, INT64[2, 4], FLOAT[2, 4], "median"), "reduce must be one of"),
+        (onnx_ops.aten_narrow, (FLOAT[3, 4], 1, 3, 2), "does not fit"),
+        (onnx_ops.aten_select_scatter, (FLOAT[3, 4], FLOAT[4], 0, 3), "out of range"),
+        (onnx_ops.aten_slice_scatter, (FLOAT[3, 4], FLOAT[3, 4], 0, None, None, 0), "step must be positive"),
+    ],
+)
+def test_the_error_names_the_op_the_shapes_and_the_cause(function, args, cause):
+    op = function.__name__.replace("aten_", "aten::")
+    with pytest.raises(TranslationError, match=rf"{op}\.\w+\(self=float32\[3, 4\].*{cause}"):
+        to_model(function, *args)
+
+
+def test_an_unknown_target_lists_the_known_ones():
+    with pytest.raises(ValueError, match="unknown target 'gpu': choose from portable, cpu, cuda, tensorrt"):
+        onnx_ops.translation_table("gpu")
+
+
+@pytest.mark.parametrize("route", ["table", "export"])
+def test_an_export_error_names_the_users_line(route):
+    class Filter(torch.nn.Module):
+        def forward(self, x, mask):
+            return x[mask]
+
+    with pytest.raises(Exception) as raised:
+        export(Filter(), [(torch.randn(3, 4), T([True, False, True]))], "tensorrt", route)
+    error = raised.value
+    while route == "table" and error.__cause__:
+        error = error.__cause__
+    assert isinstance(error, TranslationError)
+    assert "aten::index.Tensor(self=float32[3, 4], indices=[bool[3]])" in str(error)
+    assert f"{__file__}:{Filter.forward.__code__.co_firstlineno + 1}: return x[mask]" in str(error)
+
+
+OUT_OF_RANGE = {
+    "index": lambda x, i: aten.index(x, [T([1]), i]),
+    "separated": lambda x, i: aten.index(x.transpose(0, 1).contiguous(), [i, None, T([1])]),
+    "grid": lambda x, i: aten.index(x, [T([[1], [0]]), i.repeat(2)]),
+    "index_put": lambda x, i: aten.index_put(x, [T([1]), i], T(1.0)),
+    "accumulate": lambda x, i: aten.index_put(x, [T([1, 1]), i.repeat(2)], T(1.0), True),
+    "beside a mask": lambda x, i: aten.index_put(x, [T([False, True, True]), i], T(1.0)),
+    "index_reduce": lambda x, i: x.index_reduce(1, i.repeat(2), torch.ones(3, 2, 8), "amax"),
+    "index_copy": lambda x, i: x.index_copy(1, i.repeat(2), torch.ones(3, 2, 8)),
+    "gather": lambda x, i: x.gather(1, i.view(1, 1, 1)),
+    "scatter_reduce": lambda x, i: x.scatter_reduce(1, i.view(1, 1, 1), x, "prod"),
+    "narrow": lambda x, i: x.narrow(1, i.sum(), 1),
+}
+
+
+@pytest.mark.parametrize("bad", [4, -5, 2**32 + 1])
+@pytest.mark.parametrize("name", OUT_OF_RANGE)
+def test_an_index_out_of_range_never_reaches_a_neighbour(name, bad):
+    x, program = torch.randn(3, 4, 8), OUT_OF_RANGE[name]
+    for target in (*TARGETS, *map(forcing, STRATEGIES)):
+        torch.testing.assert_close(direct(program, x, T([3]), target=target), program(x, T([3])))
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            direct(program, x, T([bad]), target=target)
+
+
+@pytest.mark.parametrize("way", ["mask by counting", "mask by origins", "mask by positions"])
+def test_a_source_that_is_too_short_fails(way):
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        onnx_ops.aten_masked_scatter(np.zeros(3), np.ones(3, bool), np.ones(1), target=forcing(way))
+
+
+@pytest.mark.parametrize("selected", [0, 2, 4])
+def test_a_mask_that_does_not_broadcast_to_its_neighbour_fails(selected):
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        onnx_ops.aten_index(np.zeros((5, 5)), [np.arange(5) < selected, np.arange(3)])

@@ -1,0 +1,72 @@
+"""The OpInfo harness: a share of its matrix, and its own behaviour."""
+
+import os
+import time
+
+import pytest
+
+from onnx_ops.targets import TARGETS
+from opinfo import report
+from opinfo.__main__ import main
+from opinfo.judge import CRASH, MATCH, WRONG, Job, Result, judge
+from opinfo.runner import run_jobs
+from tests.conftest import HAS_CUDA
+
+
+def harness(line):
+    return main([*line.split(), "--workers", "1"])
+
+
+def test_every_float32_sample_through_the_functions(provider):
+    assert harness(f"--route direct --dtype float32 --provider {provider}") == 0
+
+
+def test_a_share_of_every_dtype_and_target(provider):
+    assert harness(f"--route direct --every 29 --target {' '.join(TARGETS)} --provider {provider}") == 0
+
+
+def test_a_share_through_the_exporter(provider):
+    assert harness(f"--route table --dtype float32 --samples opinfo --every 13 --provider {provider}") == 0
+
+
+def test_complex_samples_and_tensor_starts_through_export(capsys):
+    ops = "--op narrow index_add index_put scatter masked_select"
+    assert harness(f"--route export --dtype complex64 --samples opinfo --shapes static --every 3 {ops}") == 0
+    assert "untraceable" not in capsys.readouterr().out
+
+
+def test_a_wrong_answer_is_reported_with_its_graph_and_command(monkeypatch):
+    from opinfo import backends
+
+    def off_by_one(model, feed):
+        return [backends.cpu(model, feed)[0][0] + 1], []
+
+    monkeypatch.setitem(backends.BACKENDS, "cpu", off_by_one)
+    (result,) = judge(Job("index", "float32", "direct", "static", "cpu", "portable", (0,)))
+    text = report.failure(result)
+    assert result.outcome == WRONG and "tensor(" in text and "= Gather" in text
+    monkeypatch.undo()
+    assert harness(text.split("Repeat with: python -m opinfo")[1]) == 0
+
+
+def unreliable(job):
+    if 1 in job.numbers:
+        os.abort()
+    if 3 in job.numbers:
+        time.sleep(600)
+    return [Result(job, MATCH)]
+
+
+@pytest.mark.parametrize("numbers, patience, cause", [((0, 1, 2), 300, "ended with code"), ((3,), 1, "no answer")])
+def test_a_crash_or_a_hang_is_a_result(numbers, patience, cause):
+    job = Job("index", "float32", "direct", "static", "cpu", "portable", numbers)
+    results = list(run_jobs([job], 1, patience, unreliable))
+    assert [result.outcome for result in results] == [CRASH if number % 2 else MATCH for number in numbers]
+    assert any(cause in result.cause for result in results)
+
+
+@pytest.mark.skipif(HAS_CUDA, reason="needs a machine without the CUDA provider")
+def test_a_missing_provider_fails_loudly(capsys):
+    with pytest.raises(SystemExit, match="2"):
+        harness("--provider cuda")
+    assert "cannot use cuda" in capsys.readouterr().err

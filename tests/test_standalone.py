@@ -1,0 +1,67 @@
+"""The functions with no exporter. docs/functions.md holds an example of each way, which test_docs runs."""
+
+import ml_dtypes
+import numpy as np
+import onnx
+import onnxscript
+import pytest
+from onnxscript import FLOAT, INT64, GraphBuilder, ir
+
+import onnx_ops
+from onnx_ops import runtime
+from tests.helpers import nodes
+
+
+def run(model, **feed):
+    onnx.checker.check_model(model, full_check=True)
+    return runtime.run(runtime.session(model.SerializeToString()), feed)[0]
+
+
+def test_they_are_onnxscript_functions_of_opset_18():
+    assert isinstance(onnx_ops.aten_index, onnxscript.TracedOnnxFunction)
+    model = onnx_ops.to_model(onnx_ops.aten_index_add, FLOAT["n", 64], 0, INT64["k"], FLOAT["k", 64], target="cpu")
+    assert [(entry.domain, entry.version) for entry in model.opset_import] == [("", 18)]
+    assert {node.domain for node in nodes(model.graph)} == {""}
+
+
+@pytest.mark.parametrize("dtype", [np.bool_, np.int16, ml_dtypes.bfloat16, np.float64])
+def test_arrays_keep_their_type_and_are_not_written(dtype):
+    x = np.zeros((3, 2), dtype).T  # not contiguous
+    y = onnx_ops.aten_index_fill(x, np.int64(1), np.array([-1]), 1)
+    assert (y.dtype, y.astype(int).tolist(), x.any()) == (dtype, [[0, 0, 1]] * 2, False)
+
+
+def test_a_start_known_only_at_run_time():
+    model = onnx_ops.to_model(onnx_ops.aten_narrow, FLOAT["n"], 0, INT64, 2)
+    assert run(model, self=np.arange(5, dtype="f"), start=np.array(-3)).tolist() == [2, 3]
+
+
+def test_several_looping_calls_share_one_graph():
+    graph = ir.Graph([], [], nodes=[], name="g", opset_imports={"": 21})
+    builder = GraphBuilder(graph)
+    x, index = builder.input("x", ir.DataType.FLOAT, ["n", 8]), builder.input("index", ir.DataType.INT64, ["n"])
+    for target in ("cpu", "cpu", "tensorrt", "tensorrt"):
+        x = builder.op.Neg(onnx_ops.aten_index_add(x, 0, index, x, target=target))
+    builder.add_output(x, "y")
+    y = run(ir.to_proto(ir.Model(graph, ir_version=10)), x=np.ones((2, 8), "f"), index=np.array([1, 1]))
+    assert y[:, 0].tolist() == [1, 31]
+
+
+def test_a_function_with_a_loop_can_be_called_twice():
+    add = onnx_ops.to_function(onnx_ops.aten_index_add, FLOAT["n", 8], 0, INT64["k"], FLOAT["k", 8], target="cpu")
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18, "onnx_ops" : 1]>
+        main (float[n, 8] x, int64[n] index) => (float[n, 8] z) {
+            y = onnx_ops.aten_index_add(x, index, x)
+            z = onnx_ops.aten_index_add(y, index, y)
+        }
+    """)
+    model.functions.append(add)
+    assert run(model, x=np.ones((2, 8), "f"), index=np.array([1, 1]))[:, 0].tolist() == [1, 7]
+
+
+def test_lists_are_not_taken_for_tensors():
+    with pytest.raises(onnx_ops.TranslationError, match="index must be a tensor"):
+        onnx_ops.aten_index_select(np.zeros(3), 0, [0, 1])
+    with pytest.raises(TypeError, match="NumPy arrays"):
+        onnx_ops.aten_nonzero([1, 0])

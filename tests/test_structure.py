@@ -1,0 +1,74 @@
+"""The shape of the graphs, which is what makes them fast."""
+
+import math
+
+import onnx
+import pytest
+import torch
+
+from tests.helpers import ALL, ORT_TARGETS, assign, export, nodes, op_types
+from tools.workloads import WORKLOADS
+
+
+def workload(name, target="portable", scale=0.25):
+    program, inputs = WORKLOADS[name](scale)
+    return export(program, [inputs], target)
+
+
+def largest_intermediate(model):
+    values = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
+    return max((math.prod(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in values), default=0)
+
+
+@pytest.mark.parametrize("name", ["read_rows", "read_middle_axis"])
+def test_a_single_index_is_one_gather(name):
+    assert op_types(workload(name)) == ["Gather"]
+
+
+@pytest.mark.parametrize("value", [0.0, -1e9, float("-inf")])
+def test_a_masked_constant_write_is_one_where(value):
+    model = export(lambda x, mask: assign(x, mask, value), [(torch.randn(4, 5), torch.rand(4, 5) < 0.5)])
+    assert op_types(model) == ["Where"]
+
+
+@pytest.mark.parametrize("target", ORT_TARGETS)
+def test_a_cache_is_read_by_one_scatter_alone(target):
+    runs = [(torch.randn(2, 4, 512, 64), torch.arange(n), torch.randn(2, 4, n, 64)) for n in (3, 5)]
+    for model in (
+        export(lambda cache, at, new: assign(cache, (ALL, ALL, at), new), runs[:1], target),
+        export(lambda cache, at, new: cache.index_copy(2, at, new), runs, target),
+    ):
+        readers = [node.op_type for node in model.graph.node if "input_0" in node.input]
+        assert readers in (["ScatterElements"], ["ScatterND"])
+        assert "Transpose" not in op_types(model)
+
+
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_graphs_are_small_linear_and_free_of_races(name):
+    program, inputs = WORKLOADS[name](0.25)
+    model = export(program, [inputs])
+    assert len(model.graph.node) <= 25
+    assert sum(tensor.ByteSize() for tensor in model.graph.initializer) < 4096
+    assert "Transpose" not in op_types(model)
+    assert largest_intermediate(model) <= 2 * max(x.numel() for x in (*inputs, program(*inputs)))
+    assert not any(reduces(node) for node in nodes(model.graph) if node.op_type == "ScatterND")
+
+
+def reduces(node):
+    return any(attribute.name == "reduction" and attribute.s != b"none" for attribute in node.attribute)
+
+
+@pytest.mark.parametrize("name", ["gather_expanded_index", "masked_scatter_tokens", "scatter_add_expanded_index"])
+def test_expanded_indices_and_masks_are_never_materialized(name):
+    program, inputs = WORKLOADS[name](0.25)
+    model = export(program, [inputs], "cpu")
+    values = onnx.shape_inference.infer_shapes(model).graph.value_info
+    types = (onnx.TensorProto.INT64, onnx.TensorProto.INT32, onnx.TensorProto.BOOL)
+    shapes = [value.type.tensor_type.shape.dim for value in values if value.type.tensor_type.elem_type in types]
+    assert max(math.prod(dim.dim_value for dim in shape) for shape in shapes) < 8 * inputs[1].numel()
+
+
+@pytest.mark.parametrize("name", ["index_add_rows", "scatter_max_expanded_index"])
+def test_only_the_cpu_target_sorts(name):
+    assert "TopK" in op_types(workload(name, "cpu"))
+    assert "TopK" not in op_types(workload(name, "portable"))
