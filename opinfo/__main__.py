@@ -10,7 +10,6 @@ import sys
 from collections.abc import Sequence
 
 import numpy as np
-from onnxscript import FLOAT
 
 import onnx_ops
 from onnx_ops.targets import TARGETS
@@ -70,9 +69,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if set(args.dtype) & set(COMPLEX_DTYPES) and set(args.route) & {"direct", "table"}:
         parser.error("complex dtypes need --route export")
+    x = np.zeros(2, np.float32)
     try:
-        probe = onnx_ops.to_model(onnx_ops.aten_slice, FLOAT[2], 0, 1)
-        BACKENDS[args.provider](probe, {"self": np.zeros(2, np.float32)})
+        probe = onnx_ops.to_model(onnx_ops.aten_slice, x, 0, 1)
+        BACKENDS[args.provider](probe, {"self": x})
     except (ImportError, RuntimeError) as error:
         parser.exit(2, f"cannot use {args.provider}: {error}\n")
     jobs = _jobs(args)

@@ -57,7 +57,7 @@ def _as_array(tensor: torch.Tensor) -> Any:
 
 def _symbolic(name: str, array: Any) -> Any:
     """Every axis gets a symbol of its own, so a lowering can assume nothing about any size."""
-    scalar_type = onnx_types.tensor_type_registry[ir.DataType.from_numpy(array.dtype)]
+    scalar_type: Any = onnx_types.tensor_type_registry[ir.DataType.from_numpy(array.dtype)]
     if array.size == 0 and array.dtype == "uint8":
         return array  # PyTorch accepts such an index only because it is empty
     return scalar_type[tuple(f"{name}_{axis}" for axis in range(array.ndim))] if array.ndim else scalar_type

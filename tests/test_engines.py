@@ -45,7 +45,7 @@ def test_founding_programs(case, engine):
 
 
 def dynamic_writes(x, index, values, mask):
-    spread = index[:, None].expand_as(values) % x.shape[0]
+    spread = index.abs()[:, None].expand_as(values)
     return (
         x[index],
         x.index_put((index,), values, accumulate=True),

@@ -67,7 +67,13 @@ def test_narrow_from_a_tensor_holds_for_other_sizes_and_checks_its_range():
 def test_complex_values_move_and_add(dtype):
     def program(x, index, values):
         mask = torch.view_as_real(x)[:, 0, 0] > 0
-        return x[index], x[mask], x.index_add(0, index, values, alpha=2 - 1j), assign(x, (ALL, 1), 3j)
+        return (
+            x[index],
+            x[mask],
+            x.index_add(0, index, values, alpha=2 - 1j),
+            assign(x, (ALL, 1), 3j),
+            x.nonzero(as_tuple=True),
+        )
 
     sizes = ((4, 5), (6, 2))
     check_export(

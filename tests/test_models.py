@@ -10,7 +10,7 @@ LAYERS = {
     "gcn": lambda nn: nn.GCNConv(8, 8),
     "sage_mean": lambda nn: nn.SAGEConv(8, 8),
     "sage_max": lambda nn: nn.SAGEConv(8, 8, aggr="max"),
-    "gat": lambda nn: nn.GATConv(8, 4, heads=2),
+    "gat": lambda nn: nn.GATConv(8, 4, heads=2, add_self_loops=False),  # torch.export cannot trace its self loops
     "gin": lambda nn: nn.GINConv(torch.nn.Linear(8, 8)),
 }
 

@@ -27,7 +27,7 @@ def test_a_single_index_is_one_gather(name):
 
 @pytest.mark.parametrize("value", [0.0, -1e9, float("-inf")])
 def test_a_masked_constant_write_is_one_where(value):
-    model = export(lambda x, mask: assign(x, mask, value), [(torch.randn(4, 5), torch.rand(4, 5) < 0.5)])
+    model = export(lambda x, mask: assign(x, mask, value), [(torch.randn(400, 50), torch.rand(400, 50) < 0.5)])
     assert op_types(model) == ["Where"]
 
 

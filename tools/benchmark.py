@@ -11,6 +11,7 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Literal
 
 import onnx
 import torch
@@ -28,7 +29,7 @@ Table = Mapping[str, Mapping[str, Figures]]
 class Variant:
     workloads: Mapping[str, Workload]
     scale: float = 1
-    dynamic: bool = False
+    dynamic: Literal["no", "lengths", "all"] = "no"
     dtype: torch.dtype = torch.float32
 
     def case(self, name: str) -> Case:
@@ -36,10 +37,21 @@ class Variant:
         body, inputs = self.workloads[name](self.scale)
         return body, tuple(x.to(self.dtype) if x.is_floating_point() else x for x in inputs)
 
+    def dynamic_axes(self, name: str) -> list[list[int]] | None:
+        """The "lengths" are each input's first axis and those that grow with the scale. Feature sizes stay static."""
+        if self.dynamic == "no":
+            return None
+        small, large = (self.workloads[name](scale)[1] for scale in (0.02, 0.04))
+        return [
+            [axis for axis in range(a.ndim) if self.dynamic == "all" or axis == 0 or a.shape[axis] != b.shape[axis]]
+            for a, b in zip(small, large, strict=True)
+        ]
+
 
 VARIANTS = {
     "static": Variant(WORKLOADS),
-    "dynamic": Variant(WORKLOADS, dynamic=True),
+    "dynamic": Variant(WORKLOADS, dynamic="lengths"),
+    "symbolic": Variant(WORKLOADS, dynamic="all"),
     "float16": Variant(WORKLOADS, dtype=torch.float16),
     "large": Variant(WORKLOADS, scale=10),
     "tiny": Variant(WORKLOADS, scale=0.001),
@@ -53,10 +65,12 @@ def _target(spelling: str) -> Target:
     return dataclasses.replace(TARGETS[name], forced=frozenset(forced))
 
 
-def _timed_export(case: Case, target: Target | None, dynamic: bool) -> tuple[onnx.ModelProto | None, float]:
+def _timed_export(
+    case: Case, target: Target | None, axes: list[list[int]] | None
+) -> tuple[onnx.ModelProto | None, float]:
     start = time.perf_counter()
     try:
-        return exported(case, target, dynamic), time.perf_counter() - start
+        return exported(case, target, axes), time.perf_counter() - start
     except torch.onnx.OnnxExporterError:
         return None, time.perf_counter() - start
 
@@ -123,17 +137,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     runtime.onnxruntime().set_default_logger_severity(4)
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
-    for dynamic in (False, True):  # the first export of each kind pays for imports
-        exported(VARIANTS["tiny"].case("read_rows"), "portable", dynamic)
+    for axes in (None, [[0], [0]]):  # the first export of each kind pays for imports
+        exported(VARIANTS["tiny"].case("read_rows"), "portable", axes)
 
     contenders = {"torchlib": None, **{name: _target(name) for name in ours}}
     tables: dict[str, dict[str, dict[str, Figures]]] = {}
     for title in args.variant:
         variant, table = VARIANTS[title], tables.setdefault(title, {})
         for name in (name for name in variant.workloads if any(text in name for text in args.k)):
-            case = variant.case(name)
-            _timed_export(case, None, variant.dynamic)  # fills PyTorch's caches, or the first contender would pay
-            models = {column: _timed_export(case, target, variant.dynamic) for column, target in contenders.items()}
+            case, axes = variant.case(name), variant.dynamic_axes(name)
+            _timed_export(case, None, axes)  # fills PyTorch's caches, or the first contender would pay
+            models = {column: _timed_export(case, target, axes) for column, target in contenders.items()}
             table[name] = measure(case, models, args.provider, args.profile)
             for column, figures in table[name].items():
                 if figures.profile:

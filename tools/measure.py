@@ -11,7 +11,7 @@ import re
 import statistics
 import tempfile
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -25,7 +25,8 @@ from onnx_ops.exporter.arrays import to_array
 from onnx_ops.targets import Target
 from tools.workloads import Case
 
-_ROUNDS = 7
+_FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
+_SECONDS_A_CASE = 3
 _SECONDS_A_TURN = 0.03
 
 
@@ -49,15 +50,15 @@ class Program(torch.nn.Module):
         return self.body(*inputs)
 
 
-def exported(case: Case, target: str | Target | None, dynamic: bool) -> onnx.ModelProto:
+def exported(case: Case, target: str | Target | None, dynamic_axes: Sequence[Iterable[int]] | None) -> onnx.ModelProto:
     """The case through `torch.onnx.export`, with torchlib's translations if there is no target."""
     body, inputs = case
-    shapes = tuple(dict.fromkeys(range(x.ndim), torch.export.Dim.AUTO) for x in inputs)
+    shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic_axes or ())
     program = torch.onnx.export(
         Program(body).eval(),
         inputs,
         input_names=[f"input_{i}" for i in range(len(inputs))],
-        dynamic_shapes=(shapes,) if dynamic else None,
+        dynamic_shapes=(shapes,) if shapes else None,
         custom_translation_table=onnx_ops.translation_table(target) if target else None,
         verbose=False,
     )
@@ -140,7 +141,7 @@ def measure(
     # A read must produce its output, and a reduction must at least see all its values.
     source = torch.empty(max(x.nbytes for x in [*pytree.tree_leaves(body(*inputs)), *inputs[1:]]), dtype=torch.uint8)
     source, sink = source.zero_().to(device), torch.zeros_like(source, device=device)
-    wait: Callable[[], None] = torch.cuda.synchronize if device == "cuda" else lambda: None  # sessions wait unasked
+    wait: Callable[[], Any] = torch.cuda.synchronize if device == "cuda" else lambda: None  # sessions wait unasked
     runs: dict[str, Callable[[], Any]] = {
         "eager": lambda: (body(*inputs), wait()),
         "copy": lambda: (sink.copy_(source), wait()),
@@ -168,7 +169,10 @@ def measure(
 def _interleaved(runs: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
     """Median milliseconds. The contenders take turns, so that noise reaches them all."""
     times = collections.defaultdict(list)
-    for _ in range(_ROUNDS):
+    enough = time.perf_counter() + _SECONDS_A_CASE
+    for done in range(_MOST_ROUNDS):
+        if done >= _FEWEST_ROUNDS and time.perf_counter() > enough:
+            break
         for name, run in runs.items():
             turn_ends, turn = time.perf_counter() + _SECONDS_A_TURN, []
             while (start := time.perf_counter()) < turn_ends:

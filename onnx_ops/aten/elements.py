@@ -144,7 +144,7 @@ def _scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, reduction: Redu
             return scatter_reduce(data, axis, positions, values, reduction)
         return emit.scatter_elements(data, axis, positions, values)
 
-    rows_pay = reduction is not None and (targets.current().sorts_duplicates or reduction.name != "sum")
+    rows_pay = reduction is not None and (targets.current().minds_cpu or reduction.name != "sum")
     result = cheapest(
         Strategy("elements in a part", in_a_part, bool(partial), rows_pay),
         Strategy("elements by plan", by_plan, fast=moves_whole_rows(plan)),

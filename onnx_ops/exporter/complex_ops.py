@@ -12,6 +12,7 @@ from onnx_ops.errors import require
 
 aten = torch.ops.aten
 _DATA = ("self", "src", "source", "values", "value", "fill")
+_NONZERO = (aten.nonzero.default, aten.nonzero_numpy.default, aten.argwhere.default)
 # What Python's indexing and assignment also turn into, and torchlib translates only for real tensors.
 _COMPANIONS = (
     *(aten.alias.default, aten.copy.default, aten.diagonal.default, aten.expand.default, aten.unsqueeze.default),
@@ -20,7 +21,7 @@ _COMPANIONS = (
 
 
 def decompositions(overloads: list[Any]) -> dict[Any, Callable[..., Any]]:
-    return {overload: functools.partial(_decompose, overload) for overload in (*overloads, *_COMPANIONS)}
+    return {overload: functools.partial(_decompose, overload) for overload in (*overloads, *_NONZERO, *_COMPANIONS)}
 
 
 def take_inputs_as_pairs(program: torch.export.ExportedProgram) -> None:
@@ -33,7 +34,7 @@ def take_inputs_as_pairs(program: torch.export.ExportedProgram) -> None:
             with graph.inserting_after(inputs[-1]):
                 restored = graph.call_function(aten.view_as_complex.default, (node,))
             node.replace_all_uses_with(restored, lambda user, restored=restored: user is not restored)
-            with tensor.fake_mode:
+            with tensor.fake_mode:  # type: ignore[attr-defined]
                 pairs = torch.empty(*tensor.shape, 2, dtype=tensor.dtype.to_real(), device=tensor.device)
             restored.meta["val"], node.meta["val"] = tensor, pairs
     program.graph_module.recompile()
@@ -57,7 +58,7 @@ def _decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
     if overload == aten.masked_select.default:
         shape = torch.broadcast_shapes(x.shape, given["mask"].shape)
         return _as_complex(aten.index.Tensor(pairs.expand(*shape, 2)[None], [given["mask"].expand(shape)[None]]))
-    if overload == aten.nonzero.default:
+    if overload in _NONZERO:
         return overload((pairs[..., 0] != 0) | (pairs[..., 1] != 0))
 
     parts = {name: _parts(given[name], x.dtype) for name in _DATA if name in given}

@@ -80,7 +80,8 @@ def _capture(model: torch.nn.Module, args: Any, options: dict[str, Any]) -> Expo
     if options.get("dynamic_shapes") is None and options.get("dynamic_axes"):
         options["dynamic_shapes"] = _shapes_of_axes(args, kwargs, options)
     shapes = pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, options.get("dynamic_shapes"))
-    with shape_config.patch(backed_size_oblivious=True):  # as the exporter does, for example sizes of 0 and 1
+    # As the exporter does, for example sizes of 0 and 1.
+    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
         return torch.export.export(
             model, args, kwargs, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
         )

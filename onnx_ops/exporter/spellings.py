@@ -114,7 +114,7 @@ def _split(x: torch.Tensor, items: list[Any]) -> tuple[torch.Tensor, list[torch.
     return view, [item for item in axes if item is not ...]
 
 
-def _index(x: torch.Tensor, indices: list[torch.Tensor | None]) -> Any:
+def _index(x: torch.Tensor, indices: list[Any]) -> Any:
     if not _has_mask_in_company(indices):
         return NotImplemented
     columns = [part for index in indices for part in (index.nonzero().unbind(1) if _is_mask(index) else [index])]
@@ -139,7 +139,7 @@ def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> Any:
     first = torch.where(start < 0, start + size, start).long()
     # The exporter drops assertions and Slice clamps, so a lookup is what rejects a start that does not fit.
     valid = torch.arange(size - length + 1, device=input.device)
-    position = valid.index_select(0, torch.where(first < 0, size + 1, first).reshape(1)).item()
+    position: Any = valid.index_select(0, torch.where(first < 0, size + 1, first).reshape(1)).item()
     torch._check(position >= 0)
     torch._check(position + length <= size)
     return input.narrow(dim, position, length)

@@ -14,6 +14,10 @@ aten = torch.ops.aten
 OPS = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
+def _name(node: Node) -> str:
+    return "aten::as_strided" if node.target == OPS[0] else "aten::as_strided_scatter"
+
+
 def _viewed(node: Node) -> Node | None:
     """The tensor of which this node is a view."""
     source = node.args[0] if node.op == "call_function" and node.args else None
@@ -69,7 +73,7 @@ def require_plain_layout(node: Node | None) -> None:
     if node is not None and not _is_plain(node.all_input_nodes[0]):
         tensor = node.all_input_nodes[0].meta["val"]
         raise TranslationError(
-            f"{node.target.name()}(self={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}): the result "
+            f"{_name(node)}(self={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}): the result "
             f"depends on the storage of a tensor with strides {list(tensor.stride())}: export with onnx_ops.export"
         )
 
@@ -77,7 +81,7 @@ def require_plain_layout(node: Node | None) -> None:
 def make_layouts_explicit(module: torch.fx.GraphModule) -> None:
     """Give each strided op of a functional graph a contiguous 1-d copy of the storage that it addresses."""
     for node in list(module.graph.nodes):
-        if node.target in OPS and not _is_plain(node.args[0]):
+        if node.target in OPS and not _is_plain(node.all_input_nodes[0]):
             with module.graph.inserting_before(node):
                 _address_storage(module.graph, node)
     module.recompile()
@@ -91,12 +95,12 @@ def _address_storage(graph: torch.fx.Graph, node: Node) -> None:
         return made
 
     names = ["self", *["src"] * (node.target == OPS[1]), "size", "stride", "storage_offset"]
-    given = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
+    given: dict[str, Any] = dict(zip(names, node.args, strict=False)) | dict(node.kwargs)
     view = given["self"]
     owner = _owner(view)
     tensor, order = view.meta["val"], _storage_order(owner.meta["val"])
-    require(order is not None, f"{node.target.name()}: the example input behind {list(tensor.shape)} has gaps")
-    require(tensor.dtype == owner.meta["val"].dtype, f"{node.target.name()}: the tensor is a view of another dtype")
+    require(order is not None, f"{_name(node)}: the example input behind {list(tensor.shape)} has gaps")
+    require(tensor.dtype == owner.meta["val"].dtype, f"{_name(node)}: the tensor is a view of another dtype")
     packed = call(aten.permute.default, owner, order)
     storage = call(aten.view.default, call(aten.clone.default, packed, memory_format=torch.contiguous_format), [-1])
 
@@ -107,7 +111,7 @@ def _address_storage(graph: torch.fx.Graph, node: Node) -> None:
     own_offset = known(tensor.storage_offset(), aten.sym_storage_offset.default, view)
     offset = own_offset if given.get("storage_offset") is None else given["storage_offset"]
     if not statically_known_true(origin == 0):
-        require(isinstance(offset, int) and offset >= origin, f"{node.target.name()}: it reads outside its input")
+        require(isinstance(offset, int) and offset >= origin, f"{_name(node)}: it reads outside its input")
         offset, own_offset = offset - origin, own_offset - origin
     if node.target == OPS[0]:
         result = call(OPS[0], storage, given["size"], given["stride"], offset)

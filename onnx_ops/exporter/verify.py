@@ -6,7 +6,7 @@ import copy
 import dataclasses
 import os
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +53,7 @@ class Report:
 
 
 def verify(
-    model: torch.nn.Module | torch.export.ExportedProgram,
+    model: Callable[..., Any] | torch.export.ExportedProgram,
     exported: torch.onnx.ONNXProgram | str | os.PathLike[str],
     inputs: Sequence[tuple[Any, ...]],
     *,

@@ -28,7 +28,7 @@ def tensors(values: Sequence[ir.Value]) -> dict[ir.Value, Tensor]:
 def _tensor(value: ir.Value, sizes: dict[str, Size]) -> Tensor:
     require(value.dtype is not None and value.shape is not None, f"the type and rank of {value.name!r} must be known")
     assert value.dtype is not None and value.shape is not None
-    leaf = Tensor(value.dtype, (), value=value)
+    leaf = Tensor(value.dtype, (), value=value, literal=_is_literal(value))
     source = _broadcast_source(value)
     small = source and _tensor(source[1], sizes).compact
     small = small and emit.reshape(small, padded(small.shape, len(value.shape)))
@@ -68,8 +68,14 @@ def _broadcast_source(value: ir.Value) -> tuple[ir.Node, ir.Value] | None:
     return (node, small) if small and small.shape is not None and small.dtype is not None else None
 
 
+def _is_literal(value: ir.Value) -> bool:
+    while (node := value.producer()) and node.op_type in ("Identity", "Cast") and node.inputs[0]:
+        value = node.inputs[0]
+    return ir.convenience.get_const_tensor(value) is not None or "lifted_tensor" in (value.name or "")
+
+
 def _is_all_ones(value: ir.Value | None) -> bool:
-    known = value and ir.convenience.get_const_tensor(value)
+    known = ir.convenience.get_const_tensor(value) if value else None
     return known is not None and bool((known.numpy() == 1).all())
 
 

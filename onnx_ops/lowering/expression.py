@@ -30,6 +30,8 @@ class Tensor:
     value: ir.Value | None = None
     # A tensor of the same rank of which this one is a broadcast.
     unexpanded: Tensor | None = None
+    # The exporter will replace this value with a constant, though it does not show which.
+    literal: bool = False
 
     @property
     def rank(self) -> int:

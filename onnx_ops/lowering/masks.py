@@ -9,6 +9,7 @@ from onnx_ops import targets
 from onnx_ops.lowering import emit, indices
 from onnx_ops.lowering.combine import Reduction
 from onnx_ops.lowering.expression import (
+    INT32,
     INT64,
     Dim,
     Tensor,
@@ -26,10 +27,10 @@ from onnx_ops.lowering.expression import (
 from onnx_ops.lowering.plan import Index
 from onnx_ops.lowering.read import take
 from onnx_ops.lowering.reduce import accumulate
-from onnx_ops.lowering.strategy import Strategy, cheapest
-from onnx_ops.lowering.write import fitted, write
+from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
+from onnx_ops.lowering.write import SHORT_ROW, fitted, write
 
-_LONGEST_COUNT = 512  # on CUDA, CumSum takes quadratic time
+_LONGEST_COUNT = 4096  # on CUDA, CumSum takes quadratic time
 
 
 def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
@@ -48,6 +49,14 @@ def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     inverse = emit.unary("Reciprocal", emit.widened("arithmetic", value))
     sign = emit.where(inverse.equals(-math.inf), -1, as_tensor(1, wide.dtype))
     return emit.expand(cast(emit.where(mask, value * sign, wide * sign) * sign, data.dtype), shape)
+
+
+def fill_by_gather(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    """`fill` for a value that is constant along the last axis. Unlike Where on a CPU, it never branches."""
+    axis, length = data.rank - 1, data.shape[-1]
+    origin = binary("Max", cast(mask, INT32) * length, emit.iota(length, dtype=INT32))
+    extended = emit.concat([data, emit.expand(value, replaced(data.shape, axis, 1))], axis)
+    return emit.gather_elements(extended, axis, emit.expand(origin, data.shape))
 
 
 def _is_negative_zero(value: Tensor) -> bool:
@@ -70,16 +79,16 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         source = emit.cropped(emit.flatten(source), (available * product(row_shape),))
     source = emit.reshape(source, (available, *row_shape))
 
+    def gathered(origin: Tensor) -> Tensor:
+        return take(emit.concat([view, source], 0), 0, emit.reshape(origin, data.shape[: data.rank - len(row_shape)]))
+
     def by_counting() -> Tensor:
-        origin = emit.where(rows, emit.running_total(rows) + (rows.numel - 1), emit.iota(rows.numel))
-        return take(emit.concat([view, source], 0), 0, origin)
+        return gathered(emit.where(rows, emit.running_total(rows) + (rows.numel - 1), emit.iota(rows.numel)))
 
     def by_origins() -> Tensor:
         positions = emit.true_positions(rows)
-        origin = emit.scatter_elements(
-            emit.iota(rows.numel), 0, positions, emit.iota(positions.numel, start=rows.numel)
-        )
-        return take(emit.concat([view, source], 0), 0, origin)
+        sources = emit.iota(positions.numel, start=rows.numel)
+        return gathered(emit.scatter_elements(emit.iota(rows.numel), 0, positions, sources))
 
     def by_positions() -> Tensor:
         plan = indices.key_plan(view, [rows])
@@ -88,11 +97,15 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         return write(plan, Tensor(used.dtype, plan.shape, "Reshape", (used, vector(plan.shape)), {"allowzero": 1}))
 
     target = targets.current()
-    # No scatter of wide rows is quick on both a CPU and a GPU, but a gather is.
-    suits_no_scatter = target.minds_cpu and not at_most(product(row_shape), target.widest_row or product(row_shape))
+    # No scatter of long rows is quick on both a CPU and a GPU, but a gather is.
+    gather_pays = target.minds_cpu and not at_most(product(row_shape), SHORT_ROW)
     result = cheapest(
-        Strategy("mask by counting", by_counting, fast=at_most(rows.numel, _LONGEST_COUNT)),
-        Strategy("mask by origins", by_origins, target.has_nonzero, suits_no_scatter),
+        Strategy(
+            "mask by counting",
+            by_counting,
+            fast=at_most(rows.numel, _LONGEST_COUNT) and (gather_pays or at_most(data.numel, 32 * SMALL)),
+        ),
+        Strategy("mask by origins", by_origins, target.has_nonzero, gather_pays),
         Strategy("mask by positions", by_positions, target.has_nonzero),
     )
     return emit.reshape(result, data.shape)

@@ -36,8 +36,7 @@ def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
         index = addressing.spread(flat, data.shape[axis], axis, replaced(data.shape, axis, *flat.shape))
         return emit.reshape(emit.gather_elements(data, axis, index), shape)
 
-    # Several axes of positions need a Reshape of the result, which only a larger one repays.
-    large = not at_most(product(shape), SMALL if positions.rank == 1 else 32 * SMALL)
+    large = not at_most(product(shape), SMALL)
     fast = targets.current().minds_cpu and product(data.shape[axis + 1 :]) == 1 and positions.numel != 1 and large
     return cheapest(
         Strategy("take elements", by_elements, fast=fast),

@@ -26,7 +26,7 @@ def through_evaluator(op: str, inputs: Sequence[ir.Value | None], attributes: di
     node = outputs[0].producer()
     for name in set(node.attributes) - set(attributes):
         del node.attributes[name]
-    return outputs  # type: ignore[no-any-return]
+    return outputs
 
 
 def into_graph(graph: ir.Graph, prefix: str) -> Sink:
@@ -67,7 +67,7 @@ class _Recorder:
         if tensor.value is not None:
             return tensor.value
         if tensor not in self.values:
-            inputs = tuple(x and self.value(x) for x in tensor.inputs)
+            inputs = tuple(self.value(x) if x else None for x in tensor.inputs)
             self.values[tensor] = self._outputs(tensor, inputs)[tensor.output]
         return self.values[tensor]
 

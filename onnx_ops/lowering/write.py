@@ -51,7 +51,7 @@ def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
         return False
     if count == 1 and plan.first > 0:
         # One slice is few rows, whose width a GPU feels most. An axis of dynamic length is usually long.
-        return long_rows and narrow and isinstance(length, int)
+        return long_rows and narrow and (isinstance(length, int) or not target.widest_row)
     return long_rows
 
 
