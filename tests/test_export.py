@@ -1,5 +1,6 @@
 """`onnx_ops.export` and `onnx_ops.dynamo_export`."""
 
+import numpy as np
 import onnx
 import pytest
 import torch
@@ -61,6 +62,16 @@ def test_narrow_from_a_tensor_holds_for_other_sizes_and_checks_its_range():
     for start in (5, -7, -1):
         with pytest.raises(Exception, match="ONNXRuntimeError"):
             run(model, (torch.randn(3, 6), T(start)))
+
+
+def test_narrow_with_a_tensor_length_or_as_a_copy():
+    runs = [(torch.randn(2, 8), T(start), T(length)) for start, length in ((1, 2), (-4, 3))]
+    check_export(lambda x, start, length: (x.narrow(1, start, length), x.narrow_copy(1, start, 2)), runs)
+
+
+def test_a_mask_beside_a_list_or_an_array():
+    runs = [(torch.randn(3, 4), T(mask)) for mask in ([YES, NO, YES], [NO, YES, NO])]
+    check_export(lambda x, mask: (x[mask, [0, 3]], x[mask, np.array([2, 1])]), runs)
 
 
 @pytest.mark.parametrize("dtype", [torch.complex64, torch.complex128])

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -44,7 +45,7 @@ def _is_position(item: Any) -> bool:
 
 
 def _is_advanced(item: Any) -> bool:
-    return isinstance(item, torch.Tensor | list | tuple | range | bool) and not _is_position(item)
+    return isinstance(item, torch.Tensor | np.ndarray | list | tuple | range | bool) and not _is_position(item)
 
 
 def _has_awkward_mask(items: list[Any]) -> bool:
@@ -136,6 +137,10 @@ def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> Any:
     if not (_is_position(start) and not start.is_floating_point()):
         return NotImplemented
     size = input.shape[dim]
+    if isinstance(length, torch.Tensor):
+        length = length.item()
+        torch._check(length >= 0)
+        torch._check(length <= size)
     first = torch.where(start < 0, start + size, start).long()
     # The exporter drops assertions and Slice clamps, so a lookup is what rejects a start that does not fit.
     valid = torch.arange(size - length + 1, device=input.device)
@@ -145,11 +150,18 @@ def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> Any:
     return input.narrow(dim, position, length)
 
 
+def _narrow_copy(*args: Any, **kwargs: Any) -> Any:
+    view = _narrow(*args, **kwargs)
+    return view if view is NotImplemented else view.clone()
+
+
 _RULES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__getitem__: _getitem,
     torch.Tensor.__setitem__: _setitem,
     torch.narrow: _narrow,
     torch.Tensor.narrow: _narrow,
+    torch.narrow_copy: _narrow_copy,
+    torch.Tensor.narrow_copy: _narrow_copy,
     aten.narrow: _narrow,
     aten.narrow.Tensor: _narrow,
     aten.index: _index,
