@@ -12,7 +12,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.errors import TranslationError, require
 from onnx_ops.lowering import arguments as graph_values
-from onnx_ops.lowering.expression import Tensor, constant
+from onnx_ops.lowering.expression import Tensor, constant, exceeds
 
 Arguments = Mapping[str, Any]
 
@@ -52,7 +52,9 @@ def lower(op: str, lowering: Callable[..., Tensor], arguments: Arguments, target
 
             arguments = mapped(converted, arguments)
             _check_types(lowering, arguments)
-            return lowering(**arguments)
+            result = lowering(**arguments)
+            _check_sizes(result)
+            return result
         except TranslationError as error:
             call = ", ".join(f"{name}={argument!r}" for name, argument in arguments.items())
             raise TranslationError(f"{op}({call}): {error}") from None
@@ -70,3 +72,18 @@ def _check_types(lowering: Callable[..., Tensor], arguments: Arguments) -> None:
         if isinstance(tensor, Tensor):
             require(tensor.dtype not in _UNSUPPORTED, f"{tensor} is not a real number type")
             require(tensor.dtype not in target.missing_types, f"target {target.name!r} lacks the type of {tensor}")
+
+
+def _check_sizes(result: Tensor) -> None:
+    target = targets.current()
+    if not target.size_limit:
+        return
+    axes, elements = target.size_limit
+    pending, seen = [result], {result}
+    while pending:
+        tensor = pending.pop()
+        fits = tensor.rank <= axes and not exceeds(tensor.numel, elements)
+        require(fits, f"it needs a {tensor}, but target {target.name!r} allows {axes} axes and {elements} elements")
+        inputs = set(filter(None, tensor.inputs)) - seen
+        seen |= inputs
+        pending += inputs

@@ -40,6 +40,7 @@ class Target:
     # Ability.
     widening: Widening = dataclasses.field(default_factory=lambda: _KERNEL_GAPS)
     missing_types: frozenset[ir.DataType] = frozenset()
+    size_limit: tuple[int, int] | None = None  # the most axes and the most elements of any tensor
     has_nonzero: bool = True
     has_reducing_scatter: bool = True
     has_negative_indices: bool = True
@@ -68,7 +69,8 @@ TARGETS = {
                 "ScatterElements": {T.BOOL: T.INT32},
                 "ScatterND": {T.BOOL: T.INT32},
             },
-            missing_types=frozenset({T.DOUBLE, T.INT8, T.UINT8, T.INT16}),
+            missing_types=frozenset({T.DOUBLE, T.INT8, T.UINT8, T.INT16, T.UINT16, T.UINT32, T.UINT64}),
+            size_limit=(8, 2**31 - 1),
             has_nonzero=False,
             has_reducing_scatter=False,
             has_negative_indices=False,

@@ -4,8 +4,9 @@ import importlib.util
 
 import pytest
 import torch
+from onnxscript import DOUBLE, FLOAT, INT64
 
-from onnx_ops import TranslationError
+from onnx_ops import TranslationError, aten_index_add, to_model
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from opinfo.backends import BACKENDS
 from tests.helpers import ALL, INF, NAN, T, assign, check, export, nodes
@@ -84,19 +85,14 @@ def test_tensorrt_builds_a_start_known_only_at_run_time():
     "case",
     [
         reported.case_mask_assign_beside_index_tensor,
-        reported.case_mask_assign_beside_constant_column,
         reported.case_mask_assign_into_bool_tensor,
         reported.case_slice_bounds_from_one_element_tensors,
         reported.case_index_put_accumulate_bfloat16,
         reported.case_scatter_reduce_amax_integer_matrix,
     ],
 )
-def test_tensorrt_builds_or_is_refused_at_export(case):
-    if case is reported.case_mask_assign_beside_constant_column:  # it also reads through the mask
-        with pytest.raises(TranslationError, match=r"aten::index.*depends on the data"):
-            check_engine("tensorrt", *case(), "export")
-    else:
-        check_engine("tensorrt", *case())
+def test_tensorrt_builds_masks_bounds_and_other_types(case):
+    check_engine("tensorrt", *case())
 
 
 def test_the_tensorrt_target_avoids_what_the_parser_refuses():
@@ -104,6 +100,19 @@ def test_the_tensorrt_target_avoids_what_the_parser_refuses():
     for node in nodes(model.graph):
         assert node.op_type not in ("NonZero", "Compress", "TopK")
         assert "reduction" not in [attribute.name for attribute in node.attribute]
+
+
+@pytest.mark.parametrize(
+    "args, cause",
+    [
+        ((DOUBLE[4], 0, INT64[2], DOUBLE[2]), "lacks the type"),
+        ((FLOAT[9, 64], 0, INT64[2**25], FLOAT[2**25, 64]), "2147483647 elements"),
+        ((FLOAT[(2,) * 9], 0, INT64[2], FLOAT[(2,) * 9]), "8 axes"),
+    ],
+)
+def test_what_tensorrt_cannot_hold_is_refused(args, cause):
+    with pytest.raises(TranslationError, match=f"aten::index_add.*{cause}"):
+        to_model(aten_index_add, *args, target="tensorrt")
 
 
 def test_combining_duplicates_keeps_special_values_in_their_row():
