@@ -11,6 +11,8 @@ import onnx
 from numpy.typing import NDArray
 
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
+# TF32 matrix products, the default, are off by 1e-3, which would pass for a fault of the model.
+_OPTIONS = {PROVIDERS["cuda"]: {"use_tf32": 0}}
 
 
 def onnxruntime() -> Any:
@@ -30,7 +32,7 @@ def session(model: bytes | str, provider: str = "cpu", threads: int = 0, options
         raise RuntimeError(f"provider {provider!r} is not available: this runtime has {ort.get_available_providers()}")
     options = options or ort.SessionOptions()
     options.intra_op_num_threads = threads
-    loaded = ort.InferenceSession(model, options, providers=[name], enable_fallback=False)
+    loaded = ort.InferenceSession(model, options, providers=[(name, _OPTIONS.get(name, {}))], enable_fallback=False)
     if name not in loaded.get_providers():
         raise RuntimeError(f"provider {provider!r} failed to start")
     return loaded

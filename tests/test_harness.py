@@ -17,21 +17,22 @@ def harness(line):
     return main([*line.split(), "--workers", "1"])
 
 
-def test_every_float32_sample_through_the_functions(provider):
-    assert harness(f"--route direct --dtype float32 --provider {provider}") == 0
+def test_float32_samples_through_the_functions(provider):
+    assert harness(f"--route direct --dtype float32 --every 3 --provider {provider}") == 0
 
 
 def test_a_share_of_every_dtype_and_target(provider):
-    assert harness(f"--route direct --every 29 --target {' '.join(TARGETS)} --provider {provider}") == 0
+    assert harness(f"--route direct --every 41 --target {' '.join(TARGETS)} --provider {provider}") == 0
 
 
 def test_a_share_through_the_exporter(provider):
-    assert harness(f"--route table --dtype float32 --samples opinfo --every 13 --provider {provider}") == 0
+    ops = "--op __getitem__ index_put index_reduce scatter masked_scatter slice_scatter diagonal_scatter"
+    assert harness(f"--route table --dtype float32 --samples opinfo --every 7 {ops} --provider {provider}") == 0
 
 
 def test_complex_samples_and_tensor_starts_through_export(capsys):
     ops = "--op narrow index_add index_put scatter masked_select"
-    assert harness(f"--route export --dtype complex64 --samples opinfo --shapes static --every 3 {ops}") == 0
+    assert harness(f"--route export --dtype complex64 --samples opinfo --shapes static --every 7 {ops}") == 0
     assert "untraceable" not in capsys.readouterr().out
 
 

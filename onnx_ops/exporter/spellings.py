@@ -59,10 +59,22 @@ def _has_mask_in_company(items: list[Any]) -> bool:
 def _getitem(x: torch.Tensor, key: Any) -> Any:
     items = list(key) if isinstance(key, tuple) else [key]
     if not (_has_awkward_mask(items) or _has_mask_in_company(items) or _has_position_in_company(items)):
-        return NotImplemented
+        return x[tuple(map(_as_numbers, items))] if any(map(_holds_numbers, items)) else NotImplemented
     view, indices = _split(x, items)
     result = _index(view, indices)
     return aten.index.Tensor(view, indices) if result is NotImplemented else result
+
+
+def _holds_numbers(item: Any) -> bool:
+    bounds = (item.start, item.stop, item.step) if isinstance(item, slice) else ()
+    return _is_position(item) or any(isinstance(bound, torch.Tensor) for bound in bounds)
+
+
+def _as_numbers(item: Any) -> Any:
+    """torch 2.11 traces a position or a bound only once it has been read out of its tensor."""
+    if isinstance(item, slice):
+        return slice(*(x.item() if isinstance(x, torch.Tensor) else x for x in (item.start, item.stop, item.step)))
+    return item.item() if _is_position(item) else item
 
 
 def _has_position_in_company(items: list[Any]) -> bool:

@@ -89,7 +89,8 @@ def key_plan(data: Tensor, key: Key) -> Plan:
     }
     plan = plan_of(view, indices)
     masked = [axis for axis, entry in entries.items() if is_mask(entry)]
-    if all(indices[axis].positions.numel == plan.batch[-1] for axis in masked):
+    static = all(isinstance(x.numel, int) for x in (data, *entries.values()))
+    if not static or all(indices[axis].positions.numel == plan.batch[-1] for axis in masked):
         return plan
     return plan_of(view, indices | _broadcast_masks(plan, masked))
 

@@ -36,3 +36,8 @@ def case_narrow_tensor_start():
 
 def case_as_strided_of_a_transposed_tensor():
     return (lambda x: x.t().as_strided((3, 2), (1, 6))), [(torch.arange(24.0).view(4, 6),)]
+
+
+def case_index_with_zero_dim_tensor():
+    """The table alone is enough from torch 2.13."""
+    return (lambda x, i: x[i]), [(torch.randn(5, 3), T(i)) for i in (3, 0, -1)]

@@ -65,7 +65,7 @@ def case_detections_filtered_by_masks():
         boxes, best, label = boxes[keep], best[keep], label[keep]
         boxes[:, 0::2] = boxes[:, 0::2].clamp(0, 640)
         boxes[:, 1::2] = boxes[:, 1::2].clamp(0, 480)
-        label[(boxes[:, 2:] - boxes[:, :2]).prod(-1) < 16] = -1
+        label[(boxes[:, 2:] - boxes[:, :2]).prod(1) < 16] = -1
         return boxes, best, label
 
     def run(n, threshold):

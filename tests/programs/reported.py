@@ -49,10 +49,6 @@ def case_nonzero_of_zero_dim_tensor():
     return (lambda x: x.nonzero()), [(T(2.5),), (T(0.0),)]
 
 
-def case_index_with_zero_dim_tensor():
-    return (lambda x, i: x[i]), [(torch.randn(5, 3), T(i)) for i in (3, 0, -1)]
-
-
 def case_index_int32_beside_int64():
     return (lambda x, i, j: x[i, j]), [(torch.randn(4, 5), T([3, 0, 1], dtype=torch.int32), T([2, 2, 4]))]
 
