@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import multiprocessing
 import queue
@@ -16,8 +17,9 @@ Judge = Callable[[Job], list[Result]]
 
 def _serve(pipe: Connection, work: Judge) -> None:
     quiet_worker()
-    while True:
-        pipe.send(work(pipe.recv()))
+    with contextlib.suppress(EOFError):
+        while True:
+            pipe.send(work(pipe.recv()))
 
 
 class _Worker:
@@ -33,6 +35,8 @@ class _Worker:
         theirs.close()
 
     def stop(self) -> None:
+        self.pipe.close()
+        self.process.join(3)
         self.process.kill()
         self.process.join()
 

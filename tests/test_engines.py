@@ -2,6 +2,7 @@
 
 import importlib.util
 
+import onnx
 import pytest
 import torch
 from onnxscript import DOUBLE, FLOAT, INT64
@@ -43,6 +44,19 @@ def test_founding_programs(case, engine):
             check_engine(engine, program, runs, "export")
         runs = [(runs[0][0].float(), *runs[0][1:])]
     check_engine(engine, program, runs)
+
+
+@TVM
+@pytest.mark.xfail(raises=ValueError, reason="TVM's importer refuses arithmetic on the output of Shape")
+def test_tvm_multiplies_a_size():
+    model = onnx.parser.parse_model("""
+        <ir_version: 8, opset_import: ["" : 18]>
+        main (float[n] x) => (int64[1] square) {
+            size = Shape(x)
+            square = Mul(size, size)
+        }
+    """)
+    assert BACKENDS["tvm"](model, {"x": to_array(torch.zeros(3))})[0][0].tolist() == [9]
 
 
 def dynamic_writes(x, index, values, mask):

@@ -27,7 +27,7 @@ from tools.workloads import Case
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _SECONDS_A_CASE = 3
-_SECONDS_A_TURN = 0.03
+_SECONDS_A_TURN = {"cpu": 0.03, "cuda": 0.008}
 
 
 @dataclasses.dataclass
@@ -161,12 +161,12 @@ def measure(
             continue
         runs[name] = loaded
         row.profile = _profile(model, inputs, device) if profile else None
-    for name, ms in _interleaved(runs).items():
+    for name, ms in _interleaved(runs, _SECONDS_A_TURN[device]).items():
         figures[name].ms = ms
     return figures
 
 
-def _interleaved(runs: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
+def _interleaved(runs: Mapping[str, Callable[[], Any]], turn_seconds: float) -> dict[str, float]:
     """Median milliseconds. The contenders take turns, so that noise reaches them all."""
     times = collections.defaultdict(list)
     enough = time.perf_counter() + _SECONDS_A_CASE
@@ -174,7 +174,7 @@ def _interleaved(runs: Mapping[str, Callable[[], Any]]) -> dict[str, float]:
         if done >= _FEWEST_ROUNDS and time.perf_counter() > enough:
             break
         for name, run in runs.items():
-            turn_ends, turn = time.perf_counter() + _SECONDS_A_TURN, []
+            turn_ends, turn = time.perf_counter() + turn_seconds, []
             while (start := time.perf_counter()) < turn_ends:
                 run()
                 turn.append(time.perf_counter() - start)

@@ -65,7 +65,7 @@ def _clamped(self: Tensor, key: Key) -> Key:
 
 def select(self: Tensor, key: Key) -> Tensor:
     plan, shape = _plan(self, key)
-    return emit.reshape(read(plan), shape)
+    return emit.reshape(read(plan), shape) if len(shape) != 1 else emit.flatten(read(plan))
 
 
 def _lone_mask(key: Key) -> tuple[int, Tensor] | None:

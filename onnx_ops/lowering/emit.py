@@ -101,9 +101,10 @@ def _added_axes(before: Shape, after: Shape) -> list[int] | None:
     return None if remaining else added
 
 
-def flatten(x: Tensor) -> Tensor:
-    if isinstance(x.numel, int) or x.rank == 1:
-        return reshape(x, [x.numel])
+def flatten(x: Tensor, start: int = 0) -> Tensor:
+    """`x` with the axes from `start` on merged into one."""
+    if start or isinstance(x.numel, int) or x.rank == 1:
+        return reshape(x, (*x.shape[:start], product(x.shape[start:])))
     return measured(Tensor(x.dtype, (x.numel,), "Reshape", (x, constant([-1]))))
 
 

@@ -143,7 +143,8 @@ def as_tensor(operand: Operand, dtype: ir.DataType = INT64) -> Tensor:
         return operand
     if isinstance(operand, Size):
         origin = operand.vector.inputs[0] if operand.vector.op == "Unsqueeze" else None
-        return cast(origin or Tensor(INT64, (), "Squeeze", (operand.vector, constant([0]))), dtype)
+        # A Squeeze would share the size's buffer, which ONNX Runtime may free too early when it runs on CUDA.
+        return cast(origin or Tensor(INT64, (), "Gather", (operand.vector, constant(0))), dtype)
     return constant(operand, dtype)
 
 

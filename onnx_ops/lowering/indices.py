@@ -23,7 +23,6 @@ from onnx_ops.lowering.expression import (
     may_match,
     product,
     replaced,
-    vector,
 )
 from onnx_ops.lowering.plan import Index, Plan
 
@@ -98,13 +97,9 @@ def key_plan(data: Tensor, key: Key) -> Plan:
 def _broadcast_masks(plan: Plan, masked: list[int]) -> dict[int, Index]:
     """The masks' positions at the length of the batch, which is often static.
 
-    TVM cannot broadcast a length that depends on the data, and misreads comparisons of Shape's own output.
+    TVM cannot broadcast a length that depends on the data. Any integer indices must have static shapes.
     """
-    lengths = {
-        axis: emit.reshape(vector(index.positions.shape[-1:]), ())
-        for axis, index in plan.indices.items()
-        if index.positions.rank
-    }
+    lengths = {axis: Tensor(INT64, (), "Size", (plan.indices[axis].positions,)) for axis in masked}
     count = plan.batch[-1]
     if isinstance(count, int):
         common, steps = constant(count), emit.iota(count)

@@ -56,7 +56,7 @@ def _into_banks(
     data, slot = emit.concat(banks, axis), emit.expand(slot, values.shape)
 
     def merged(x: Tensor) -> Tensor:
-        return emit.reshape(x, (*x.shape[:axis], x.shape[axis] * row)) if row_shape else x
+        return emit.flatten(x, axis) if row_shape else x
 
     filled = emit.scatter_elements(merged(data), axis, merged(slot), merged(values), reduction.scatter_attribute)
     filled = emit.reshape(filled, data.shape)

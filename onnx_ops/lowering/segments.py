@@ -141,7 +141,7 @@ def _radix_argsort(keys: Tensor, bound: Dim) -> Tensor:
         shifted = emit.lookup(keys, order) / _power_of_two(step)
         bit = shifted - shifted / 2 * 2
         ones_so_far = emit.running_total(bit)
-        ones_after = emit.reduced("ReduceSum", bit, 0) - ones_so_far
+        ones_after = emit.sliced(ones_so_far, 0, -1, emit.END, 1) - ones_so_far
         place = emit.where(bit > 0, as_tensor(keys.numel - 1) - ones_after, places - ones_so_far)
         return emit.scatter_elements(order, 0, place, order)
 
