@@ -4,18 +4,24 @@ from __future__ import annotations
 
 import math
 
+from onnxscript import ir
+
 from onnx_ops import targets
 from onnx_ops.lowering import emit
 from onnx_ops.lowering.combine import Reduction
-from onnx_ops.lowering.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, product
+from onnx_ops.lowering.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, exceeds, product
 
 
 def scatter_reduce(data: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
     """The index has the shape of the values, or size 1 on every other axis, along which they span the data."""
     base, values = emit.widened("arithmetic", data), emit.widened("arithmetic", values)
     tally_shape = data.shape if index.shape == values.shape else _line(data, axis)
-    ones = emit.full(index.shape, 1, INT32)
-    counts = emit.scatter_elements(emit.full(tally_shape, 0, INT32), axis, index, ones, "add")
+    # CUDA adds floats natively, but integers in a retry loop that crawls on a hub.
+    exact = ir.DataType.FLOAT if at_most(index.shape[axis], 2**24 - 1) else ir.DataType.DOUBLE
+    counts = emit.scatter_elements(
+        emit.full(tally_shape, 0, exact), axis, index, emit.full(index.shape, 1, exact), "add"
+    )
+    counts = counts if data.dtype.is_floating_point() else cast(counts, INT64)
     if reduction.name == "mean":
         hit = counts > 0
     else:
@@ -43,6 +49,7 @@ def _into_banks(
     shape, length = banks[0].shape, banks[0].shape[axis]
     # The CPU kernel walks each line along the axis, so it is several times quicker with rows merged into that axis.
     merges = targets.current().minds_cpu and index.shape != values.shape and not routes
+    merges = merges and not exceeds(banks[0].numel, 16 * values.numel)  # undoing it may cost a copy of the data
     row_shape = shape[axis + 1 :] if merges else ()
     row = product(row_shape)
     slot = index
