@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import multiprocessing
 import queue
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from multiprocessing.connection import Connection
@@ -35,8 +36,6 @@ class _Worker:
         theirs.close()
 
     def stop(self) -> None:
-        self.pipe.close()
-        self.process.join(3)
         self.process.kill()
         self.process.join()
 
@@ -76,4 +75,8 @@ def run_jobs(jobs: Sequence[Job], workers: int, patience: float = 300, work: Jud
     finally:
         threads.shutdown(cancel_futures=True)
         for worker in pool:
+            worker.pipe.close()  # which tells it to end
+        deadline = time.monotonic() + 2
+        for worker in pool:
+            worker.process.join(max(deadline - time.monotonic(), 0))
             worker.stop()

@@ -8,7 +8,9 @@ import torch
 from onnx_ops import runtime
 from tests.helpers import INF, NAN, ORT_TARGETS, T, assign, check, direct, forcing
 
-WAYS = pytest.mark.parametrize("way", ["reduce by scatter", "reduce by buckets", "reduce by scan"])
+WAYS = pytest.mark.parametrize(
+    "way", ["reduce by scatter", "reduce in an excerpt", "reduce by buckets", "reduce by scan"]
+)
 SPECIAL = [NAN, INF, -INF, 0.0, -0.0, 1.5, -2.0]
 
 

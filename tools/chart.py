@@ -40,7 +40,7 @@ def main() -> None:
         panel.set_yticks(range(len(rows)), list(saved))
         panel.xaxis.set_major_formatter(ticker.StrMethodFormatter("{x:g}x"))
         panel.grid(alpha=0.3)
-        panel.legend(loc="upper right")
+        panel.legend(loc="upper center", bbox_to_anchor=(0.5, -0.09), ncols=3, frameon=False, fontsize="small")
     figure.savefig(args.output)
 
 

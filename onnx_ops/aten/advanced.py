@@ -119,7 +119,7 @@ def _put(self: Tensor, key: Key, values: Tensor, reduction: Reduction | None) ->
             "put by gather",
             lambda: filled(masks.fill_by_gather),
             fill_value is not None and on_last_axis and not exceeds(self.shape[-1], 2**31 - 1) and self.numel != 0,
-            not literal and not at_most(self.numel, SMALL),
+            targets.current().minds_cpu and not literal and not at_most(self.numel, SMALL),
         ),
         Strategy("put by where", lambda: filled(masks.fill), fill_value is not None),
         Strategy("put by plan", by_plan, targets.current().has_nonzero or not masked),

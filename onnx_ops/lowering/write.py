@@ -5,7 +5,7 @@ from __future__ import annotations
 from onnx_ops import targets
 from onnx_ops.errors import require
 from onnx_ops.lowering import addressing, emit
-from onnx_ops.lowering.expression import Shape, Tensor, at_most, may_match, padded, product, replaced
+from onnx_ops.lowering.expression import Dim, Shape, Tensor, at_most, may_match, padded, product, replaced
 from onnx_ops.lowering.plan import Plan
 from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
 
@@ -76,10 +76,14 @@ def _by_rows(plan: Plan, values: Tensor, conflict_free: bool) -> Tensor:
 def _last_values(plan: Plan, values: Tensor) -> Tensor:
     """Give every repeat of an index the value of the last, so that the order of writes cannot matter."""
     offsets, length = addressing.batch_offsets(plan)
+    shape = (*plan.shape[: plan.position], emit.flatten(offsets).numel, *plan.shape[plan.position + offsets.rank :])
+    return emit.gather(emit.reshape(values, shape), plan.position, last_writers(offsets, length))
+
+
+def last_writers(offsets: Tensor, length: Dim) -> Tensor:
+    """For each offset, the flat position of its last repeat. On a GPU it is some one repeat, the same for all."""
     flat = emit.flatten(offsets)
-    last_writer = emit.scatter_elements(emit.full((length,), 0), 0, flat, emit.iota(flat.numel))
-    shape = (*plan.shape[: plan.position], flat.numel, *plan.shape[plan.position + offsets.rank :])
-    return emit.gather(emit.reshape(values, shape), plan.position, emit.lookup(last_writer, offsets))
+    return emit.lookup(emit.scatter_elements(emit.full((length,), 0), 0, flat, emit.iota(flat.numel)), offsets)
 
 
 def along_one_axis(plan: Plan, values: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
