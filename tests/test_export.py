@@ -93,6 +93,12 @@ def test_complex_values_move_and_add(dtype):
     )
 
 
+@pytest.mark.parametrize(("shape", "mask_shape"), [((), ()), ((1, 1), (1,)), ((3,), (2, 1))])
+def test_complex_masked_select(shape, mask_shape):
+    x = torch.randn(shape, dtype=torch.complex64)
+    check_export(torch.masked_select, [(x, torch.full(mask_shape, chosen)) for chosen in (True, False)])
+
+
 def test_a_complex_product_is_refused():
     x = torch.randn(3, dtype=torch.complex64)
     with pytest.raises(onnx_ops.TranslationError, match=r"scatter.*complex64\[3\].*not multiplied"):

@@ -56,8 +56,7 @@ def _decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
     if overload.overloadpacket in (aten.index, aten._unsafe_index):
         return _as_complex(overload(pairs, *args[1:], **kwargs))
     if overload == aten.masked_select.default:
-        shape = torch.broadcast_shapes(x.shape, given["mask"].shape)
-        return _as_complex(aten.index.Tensor(pairs.expand(*shape, 2)[None], [given["mask"].expand(shape)[None]]))
+        return _as_complex(_selected_pairs(pairs, given["mask"]))
     if overload in _NONZERO:
         return overload((pairs[..., 0] != 0) | (pairs[..., 1] != 0))
 
@@ -67,6 +66,15 @@ def _decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
         parts["source"] = real * alpha.real - imaginary * alpha.imag, real * alpha.imag + imaginary * alpha.real
     results = [overload(**given | {name: both[which] for name, both in parts.items()}) for which in (0, 1)]
     return _as_complex(torch.stack(results, -1))
+
+
+def _selected_pairs(pairs: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+    shape = torch.broadcast_shapes(pairs.shape[:-1], mask.shape)
+    pairs, mask = pairs.expand(*shape, 2)[None], mask.expand(shape)[None]
+    if isinstance(mask.numel(), int) and mask.numel() == 1:
+        # PyTorch has recorded that masked_select may give two elements, and refuses a replacement that cannot.
+        pairs, mask = torch.cat([pairs, pairs]), torch.cat([mask, torch.zeros_like(mask)])
+    return aten.index.Tensor(pairs, [mask])
 
 
 def _parts(value: Any, dtype: torch.dtype) -> tuple[Any, Any]:
