@@ -8,6 +8,7 @@ from onnxscript import opset18
 
 import onnx_ops
 from tests.helpers import ALL, T, assign, check, export, op_types, run
+from tools.measure import Program
 
 aten = torch.ops.aten
 YES, NO = True, False
@@ -67,6 +68,13 @@ def test_narrow_from_a_tensor_holds_for_other_sizes_and_checks_its_range():
 def test_narrow_with_a_tensor_length_or_as_a_copy():
     runs = [(torch.randn(2, 8), T(start), T(length)) for start, length in ((1, 2), (-4, 3))]
     check_export(lambda x, start, length: (x.narrow(1, start, length), x.narrow_copy(1, start, 2)), runs)
+
+
+def test_take_along_dim_broadcasts_an_axis_that_was_left_to_the_tracer():
+    model, inputs = Program(lambda x, index: x.take_along_dim(index, 1)), (torch.randn(1, 5), torch.randint(5, (5, 2)))
+    every_axis = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+    exported = onnx_ops.export(model.eval(), inputs, dynamic_shapes=((every_axis, every_axis),), verbose=False)
+    assert onnx_ops.verify(model, exported, [inputs, (torch.randn(1, 7), torch.randint(7, (3, 4)))])
 
 
 def test_a_mask_beside_a_list_or_an_array():
