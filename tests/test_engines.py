@@ -46,6 +46,23 @@ def test_founding_programs(case, engine):
     check_engine(engine, program, runs)
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_graphs_that_only_large_inputs_get(engine):
+    def program(x, index, values, mask, picks):
+        cube = x.view(4, 10, 64)
+        return (
+            x.scatter_reduce(0, index[:, None].expand_as(values), values, "amax", include_self=False),
+            assign(values, mask, x[0, 0]),
+            cube.gather(1, picks[..., None].expand(-1, -1, 64)),
+            cube[picks[0] % 4, :, picks[1]],
+        )
+
+    torch.manual_seed(0)
+    x, index, values = torch.randn(40, 64), torch.randint(40, (200,)), torch.randn(200, 64)
+    runs = [(x, index, v, v > 0, torch.randint(10, (4, 6))) for v in (values, values.masked_fill(values > 3, NAN))]
+    check_engine(engine, program, runs)
+
+
 @TVM
 @pytest.mark.xfail(raises=ValueError, reason="TVM's importer refuses arithmetic on the output of Shape")
 def test_tvm_multiplies_a_size():

@@ -68,6 +68,15 @@ def test_expanded_indices_and_masks_are_never_materialized(name):
     assert max(math.prod(dim.dim_value for dim in shape) for shape in shapes) < 8 * inputs[1].numel()
 
 
+@pytest.mark.parametrize("name", WORKLOADS)
+def test_the_cuda_target_has_no_control_flow(name):
+    assert not {"If", "Loop"} & set(op_types(workload(name, "cuda", scale=0.02)))
+
+
+def test_a_gather_of_rows_in_batches_is_one_lookup():
+    assert op_types(workload("gather_expanded_index")) == ["Unsqueeze", "GatherND"]
+
+
 @pytest.mark.parametrize("name", ["index_add_rows", "scatter_max_expanded_index"])
 def test_only_the_cpu_target_sorts(name):
     assert "TopK" in op_types(workload(name, "cpu"))

@@ -1,5 +1,7 @@
 """Values as PyTorch gives them, in every way of reducing and writing."""
 
+import copy
+
 import numpy as np
 import onnx
 import pytest
@@ -18,18 +20,39 @@ def rows(x, index, values, reduce, include_self=True):
     return x.scatter_reduce(0, index[:, None].expand_as(values), values, reduce, include_self=include_self)
 
 
+def probed(model, feed, names):
+    probe = copy.deepcopy(model)
+    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    arrays = runtime.run(runtime.session(probe.SerializeToString()), feed)[1:]
+    return [torch.from_numpy(np.array(x)) for x in arrays]
+
+
+def with_branches_taken(model, feed):
+    """The model with each If replaced by the branch that these inputs take."""
+    flat = copy.deepcopy(model)
+    del flat.graph.node[:]
+    for node in model.graph.node:
+        if node.op_type == "If":
+            (condition,) = probed(model, feed, node.input)
+            taken = onnx.helper.get_node_attr_value(node, "then_branch" if condition else "else_branch")
+            flat.graph.node.extend(taken.node)
+            node = onnx.helper.make_node("Identity", [taken.output[0].name], node.output)
+        flat.graph.node.append(node)
+    for node in flat.graph.node:
+        node.ClearField("name")  # unique only within one graph
+    return flat
+
+
 def assert_no_nan_in_spinning_scatters(model, feed):
     """CUDA's min, max and mul scatters spin forever on a NaN, so check on the CPU that none can meet one.
 
     Without NaN going in, one could only come from a zero and an infinity that meet, in some order.
     """
+    model = with_branches_taken(model, feed)
     for node in model.graph.node:
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         if attributes.get("reduction") in (b"mul", b"max", b"min"):
-            probe = onnx.ModelProto.FromString(model.SerializeToString())
-            probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in node.input)
-            arrays = runtime.run(runtime.session(probe.SerializeToString()), feed)[1:]
-            data, index, updates = (torch.from_numpy(np.array(x)) for x in arrays)
+            data, index, updates = probed(model, feed, node.input)
             assert not data.isnan().any() and not updates.isnan().any()
             if attributes["reduction"] == b"mul":
                 zero, infinite, ordinary = (
@@ -58,6 +81,20 @@ def test_every_triple_of_special_values(way, reduce, dtype, provider):
         torch.testing.assert_close(direct(program, x, **options), program(x), equal_nan=True)
 
 
+@pytest.mark.parametrize("reduce", ["amax", "amin"])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
+def test_an_extreme_is_right_whatever_the_look_for_nan_finds(reduce, dynamic, dtype, provider):
+    x, target = T([[NAN, 1.0], [2.0, -INF], [INF, 3.0]], dtype=dtype), forcing("extreme after a look")
+    options = {"dynamic": dynamic, "provider": provider, "inspect": assert_no_nan_in_spinning_scatters}
+    for first in ([], [1.0], [NAN, 5.0], [5.0, NAN], [INF, -INF], [INF], [-INF]):
+        values = T([[value, 4.0] for value in first], dtype=dtype).view(-1, 2).repeat(2, 1)
+        index = T([0, 1]).repeat_interleave(len(first))
+        for own in (True, False):
+            program = lambda x: x.index_reduce(0, index, values, reduce, include_self=own)  # noqa: B023, E731
+            torch.testing.assert_close(direct(program, x, target=target, **options), program(x), equal_nan=True)
+
+
 @pytest.mark.parametrize("first, expected", [(0.0, 0.0), (-INF, INF)])
 def test_a_product_that_overflows_or_underflows_after_a_zero_or_infinity(first, expected, provider):
     index, values = T([0, 0, 0]), T([first, -1e30, 1e30] if first == 0 else [first, -1e-30, 1e-30])
@@ -80,9 +117,11 @@ def test_an_integer_mean_floors(provider):
     assert got.tolist() == [-3, 2]
 
 
-@pytest.mark.parametrize("target", [*ORT_TARGETS, "tensorrt"])
-def test_negative_zero_keeps_its_sign(target, provider):
+@pytest.mark.parametrize("target", [*ORT_TARGETS, "tensorrt", forcing("fill by gather")])
+@pytest.mark.parametrize("negation", [lambda mask: mask, lambda mask: ~mask, lambda mask: (mask != 1).view(4)])
+def test_negative_zero_keeps_its_sign(target, negation, provider):
     def program(x, mask, value):
+        mask = negation(mask)
         return x.masked_fill(mask, -0.0), x.masked_fill(mask, 0.0), assign(x, mask, value), assign(x, mask, -0.0)
 
     def reciprocals(*inputs):
@@ -90,6 +129,18 @@ def test_negative_zero_keeps_its_sign(target, provider):
 
     x, mask = T([-0.0, 0.0, -0.0, 1.0]), T([False, False, True, True])
     check(reciprocals, [(x, mask, T(-0.0)), (x, mask, T(0.0)), (x, mask, T(2.0))], target, provider)
+
+
+def test_several_large_extremes_of_inputs_and_constants(provider):
+    def program(x, index, values):
+        ones = torch.ones(values.shape)
+        results = [rows(x, index, v, reduce) for reduce in ("amax", "amin") for v in (values, ones)]
+        return *results, torch.cond(x.sum() > 0, lambda: rows(x, index, values, "amax"), lambda: x + 1)
+
+    runs = [(torch.rand(9, 64), torch.randint(9, (n,)), torch.randn(n, 64)) for n in (100, 120)]
+    runs[1][2][7, 3] = NAN
+    check(program, runs, provider=provider)
+    check(program, runs[1:], provider=provider)
 
 
 def test_alpha_close_to_one_survives_the_optimizer():

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import dataclasses
 
 from onnx_ops import targets
 from onnx_ops.aten import checks
@@ -10,11 +10,11 @@ from onnx_ops.aten.checks import Scalar
 from onnx_ops.errors import require
 from onnx_ops.lowering import emit, masks, reduce
 from onnx_ops.lowering.combine import Reduction
-from onnx_ops.lowering.expression import BOOL, INT64, Shape, Tensor, at_most, cast, exceeds, product
+from onnx_ops.lowering.expression import BOOL, INT64, Shape, Tensor, cast, product
 from onnx_ops.lowering.indices import Key, is_mask, key_plan, merge_masked_axes, row_mask
 from onnx_ops.lowering.plan import Plan
 from onnx_ops.lowering.read import read
-from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
+from onnx_ops.lowering.strategy import Strategy, cheapest
 from onnx_ops.lowering.write import fitted, write
 from onnx_ops.registry import aten_op
 
@@ -88,7 +88,6 @@ def _plan(self: Tensor, key: Key) -> tuple[Plan, Shape]:
 
 def _put(self: Tensor, key: Key, values: Tensor, reduction: Reduction | None) -> Tensor:
     lone = _lone_mask(key)
-    literal = values.literal or values.op == "Constant"  # for which the optimizer leaves a bare Where
     if lone and values.numel == 1 and not reduction:
         values = cast(values, self.dtype)  # PyTorch makes a masked_fill of this, which converts
     checks.same_dtype(self, values)
@@ -101,9 +100,12 @@ def _put(self: Tensor, key: Key, values: Tensor, reduction: Reduction | None) ->
             shape = per_element.shape
             fill_value = emit.reshape(per_element, (*shape[:axis], *(1,) * mask.rank, *shape[axis + 1 :]))
 
-    def filled(fill: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
+    def filled() -> Tensor:
         assert lone and fill_value
-        return fill(self, emit.placed(cast(lone[1].compact, BOOL), lone[0], self.rank), fill_value)
+        mask = emit.placed(cast(lone[1].compact, BOOL), lone[0], self.rank)
+        # This mask does not broadcast, so its dynamic sizes are those of the data under other names.
+        shape = tuple(1 if dim == 1 else whole for dim, whole in zip(mask.shape, self.shape, strict=True))
+        return masks.fill(self, dataclasses.replace(mask, shape=shape), fill_value)
 
     def by_plan() -> Tensor:
         plan, shape = _plan(self, key)
@@ -111,17 +113,8 @@ def _put(self: Tensor, key: Key, values: Tensor, reduction: Reduction | None) ->
         return emit.reshape(reduce.accumulate(plan, rows, reduction) if reduction else write(plan, rows), self.shape)
 
     masked = any(map(is_mask, key))
-    on_last_axis = bool(
-        lone and lone[1].rank and lone[0] + lone[1].rank == self.rank and lone[1].compact.shape[-1] != 1
-    )
     return cheapest(
-        Strategy(
-            "put by gather",
-            lambda: filled(masks.fill_by_gather),
-            fill_value is not None and on_last_axis and not exceeds(self.shape[-1], 2**31 - 1) and self.numel != 0,
-            targets.current().minds_cpu and not literal and not at_most(self.numel, SMALL),
-        ),
-        Strategy("put by where", lambda: filled(masks.fill), fill_value is not None),
+        Strategy("put by fill", filled, fill_value is not None),
         Strategy("put by plan", by_plan, targets.current().has_nonzero or not masked),
         Strategy("put by padding", lambda: masks.put_without_nonzero(self, key, values, reduction), masked),
     )

@@ -11,7 +11,7 @@ from onnx_ops.errors import require
 from onnx_ops.lowering import emit, reduce
 from onnx_ops.lowering.addressing import wrapped
 from onnx_ops.lowering.combine import Reduction
-from onnx_ops.lowering.expression import Tensor, broadcast, exceeds, replaced
+from onnx_ops.lowering.expression import INT64, Tensor, broadcast, cast, exceeds, replaced
 from onnx_ops.lowering.indices import axis_plan, element_plan, moves_whole_rows
 from onnx_ops.lowering.read import read
 from onnx_ops.lowering.scatter import scatter_reduce
@@ -103,8 +103,16 @@ def _gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
     data, index = checks.at_least_1d(self), checks.at_least_1d(index)
     _check_within(index, data, axis)
     plan = element_plan(data, axis, index)
+    rows_pay = moves_whole_rows(plan) and targets.current().minds_cpu
+    batched = axis > 0 and list(plan.indices) == [*range(axis + 1)] and index.shape[:axis] == data.shape[:axis]
+
+    def in_batches() -> Tensor:
+        positions = emit.expand(cast(plan.indices[axis].positions, INT64), plan.batch)
+        return emit.gather_nd(data, emit.placed(positions, 0, axis + 2), plan.shape, batch_axes=axis)
+
     result = cheapest(
-        Strategy("elements by plan", lambda: read(plan), fast=moves_whole_rows(plan) and targets.current().minds_cpu),
+        Strategy("elements in batches", in_batches, batched, rows_pay and emit.widened("GatherND", data) is data),
+        Strategy("elements by plan", lambda: read(plan), fast=rows_pay),
         Strategy("elements directly", lambda: emit.gather_elements(data, axis, wrapped(index, data.shape[axis]))),
     )
     return emit.reshape(result, shape)

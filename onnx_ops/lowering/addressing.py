@@ -7,8 +7,12 @@ import operator
 
 from onnx_ops import targets
 from onnx_ops.lowering import emit
-from onnx_ops.lowering.expression import INT32, INT64, Dim, Shape, Tensor, at_most, cast, padded, product
+from onnx_ops.lowering.expression import INT32, INT64, Dim, Shape, Tensor, at_most, cast, exceeds, padded, product
 from onnx_ops.lowering.plan import Index, Plan
+from onnx_ops.lowering.strategy import LARGE, SHORT_ROW
+
+# A table with one entry for this many elements of the data costs little to make.
+_TABLE_SHARE = 256
 
 
 def wrapped(positions: Tensor, length: Dim) -> Tensor:
@@ -32,7 +36,7 @@ def scaled(index: Index, length: Dim, stride: Dim = 1) -> Tensor:
 
 def spread(positions: Tensor, length: Dim, axis: int, shape: Shape) -> Tensor:
     """1-d positions along `axis`, repeated to one for each element of `shape`."""
-    if positions.dtype == INT64 and at_most(length, 2**31 - 1) and at_most(2**21, product(shape)):
+    if positions.dtype == INT64 and at_most(length, 2**31 - 1) and at_most(LARGE, product(shape)):
         positions = emit.lookup(emit.iota(length, dtype=INT32), positions)  # halves the bytes written
     return emit.expand(emit.aligned(positions, axis, len(shape)), shape)
 
@@ -55,11 +59,23 @@ def linearized(plan: Plan) -> tuple[Tensor, int, Tensor]:
         return emit.reshape(plan.data, (*shape[: plan.first], length, *shape[plan.last + 1 :])), plan.first, offsets
     depth = plan.last + 1
     strides = [product(shape[axis + 1 : depth]) for axis in range(depth)]
+    kept = [axis for axis in plan.kept if axis < depth]
     terms = {axis: scaled(index, shape[axis], strides[axis]) for axis, index in plan.indices.items()}
-    terms |= {axis: emit.strided(shape[axis], strides[axis]) for axis in plan.kept if axis < depth}
-    offsets = functools.reduce(operator.add, (_aligned(plan, depth, axis, term) for axis, term in terms.items()))
+    terms |= {axis: emit.strided(shape[axis], strides[axis]) for axis in kept}
+    terms = {axis: _aligned(plan, depth, axis, term) for axis, term in terms.items()}
+    if kept == [*range(1, len(kept) + 1)] and _one_table_pays(shape, len(kept) + 1):
+        # As in `x[i, :, j]`: the first index looks up the kept axes' offsets along with its own.
+        lead = shape[: len(kept) + 1]
+        table = emit.reshape(emit.strided(product(lead), strides[kept[-1]]), lead)
+        terms = {axis: terms[axis] for axis in plan.indices} | {0: emit.gather(table, 0, plan.indices[0].positions)}
+    offsets = functools.reduce(operator.add, terms.values())
     view = emit.reshape(plan.data, (product(shape[:depth]), *shape[depth:]))
     return view, 0, emit.reshape(offsets, _grid(plan, depth))
+
+
+def _one_table_pays(shape: Shape, depth: int) -> bool:
+    """Whether a table over the first `depth` axes has long rows, and is small beside the data."""
+    return not at_most(product(shape[1:depth]), SHORT_ROW) and not exceeds(_TABLE_SHARE, product(shape[depth:]))
 
 
 def coordinates(plan: Plan, depth: int) -> Tensor:

@@ -9,7 +9,7 @@ from onnxscript import ir
 
 from onnx_ops.errors import require
 from onnx_ops.lowering import emit
-from onnx_ops.lowering.expression import INT32, INT64, Dim, Size, Tensor, binary, measure, padded
+from onnx_ops.lowering.expression import BOOL, INT32, INT64, Dim, Size, Tensor, binary, measure, padded
 
 # Operators that an optimizer may remove, leaving their input in their place.
 _REMOVABLE = frozenset(
@@ -28,7 +28,8 @@ def tensors(values: Sequence[ir.Value]) -> dict[ir.Value, Tensor]:
 def _tensor(value: ir.Value, sizes: dict[str, Size]) -> Tensor:
     require(value.dtype is not None and value.shape is not None, f"the type and rank of {value.name!r} must be known")
     assert value.dtype is not None and value.shape is not None
-    leaf = Tensor(value.dtype, (), value=value, literal=_is_literal(value))
+    negated = value.dtype == BOOL and _may_become(value, "Not")
+    leaf = Tensor(value.dtype, (), value=value, lifted=_is_literal(value), negated=negated)
     source = _broadcast_source(value)
     small = source and _tensor(source[1], sizes).compact
     small = small and emit.reshape(small, padded(small.shape, len(value.shape)))
@@ -46,7 +47,7 @@ def _tensor(value: ir.Value, sizes: dict[str, Size]) -> Tensor:
     tensor = dataclasses.replace(leaf, shape=tuple(shape))
     if small and all(dim in (1, whole) for dim, whole in zip(small.shape, shape, strict=True)):
         return dataclasses.replace(tensor, unexpanded=small)
-    if tensor.rank == 1 and tensor.dtype in (INT32, INT64) and _may_become_range(value):
+    if tensor.rank == 1 and tensor.dtype in (INT32, INT64) and _may_become(value, "Range"):
         # ONNX Runtime fuses Range and Gather into a Slice, which misreads negative bounds and checks none.
         return binary("Max", tensor, tensor)
     return tensor
@@ -69,7 +70,7 @@ def _broadcast_source(value: ir.Value) -> tuple[ir.Node, ir.Value] | None:
 
 
 def _is_literal(value: ir.Value) -> bool:
-    while (node := value.producer()) and node.op_type in ("Identity", "Cast") and node.inputs[0]:
+    while (node := value.producer()) and node.op_type in ("Identity", "Cast", "Expand") and node.inputs[0]:
         value = node.inputs[0]
     return ir.convenience.get_const_tensor(value) is not None or "lifted_tensor" in (value.name or "")
 
@@ -79,11 +80,11 @@ def _is_all_ones(value: ir.Value | None) -> bool:
     return known is not None and bool((known.numpy() == 1).all())
 
 
-def _may_become_range(value: ir.Value) -> bool:
+def _may_become(value: ir.Value, operator: str) -> bool:
     pending, seen = [value], set()
     while pending:
         node = pending.pop().producer()
-        if node and node.op_type == "Range":
+        if node and node.op_type == operator:
             return True
         if node and node.op_type in _REMOVABLE and node not in seen:
             seen.add(node)

@@ -15,6 +15,7 @@ from onnx_ops.lowering.expression import (
     BOOL,
     INT64,
     Body,
+    Branch,
     Dim,
     Operand,
     Shape,
@@ -172,6 +173,8 @@ def cropped(x: Tensor, shape: Shape) -> Tensor:
 def where(condition: Tensor, then: Operand, otherwise: Operand) -> Tensor:
     """ONNX Runtime's CPU kernel turns -0.0 in `then` into 0.0, so data belongs in `otherwise`."""
     dtype = next((x.dtype for x in (then, otherwise) if isinstance(x, Tensor)), INT64)
+    if condition.negated and dtype.is_floating_point():
+        condition = condition & condition  # or the runtime would drop the Not and swap the branches
     a, b = (widened("Where", as_tensor(x, dtype)) for x in (then, otherwise))
     return cast(Tensor(a.dtype, broadcast(condition.shape, a.shape, b.shape), "Where", (condition, a, b)), dtype)
 
@@ -189,9 +192,9 @@ def lookup(table: Tensor, index: Tensor) -> Tensor:
     return reshape(gather_elements(table, 0, flatten(index)), index.shape)
 
 
-def gather_nd(x: Tensor, coordinates: Tensor, shape: Shape) -> Tensor:
-    wide = widened("GatherND", x)
-    return cast(Tensor(wide.dtype, shape, "GatherND", (wide, coordinates)), x.dtype)
+def gather_nd(x: Tensor, coordinates: Tensor, shape: Shape, batch_axes: int = 0) -> Tensor:
+    wide, attributes = widened("GatherND", x), {"batch_dims": batch_axes} if batch_axes else {}
+    return cast(Tensor(wide.dtype, shape, "GatherND", (wide, coordinates), attributes), x.dtype)
 
 
 def scatter_elements(x: Tensor, axis: int, index: Tensor, values: Tensor, reduction: str | None = None) -> Tensor:
@@ -227,6 +230,11 @@ def reduced(op: str, x: Tensor, axis: int) -> Tensor:
     return Tensor(x.dtype, replaced(x.shape, axis), op, (x, constant([axis])), {"keepdims": 0})
 
 
+def may_hold_nan(x: Tensor) -> Tensor:
+    """Whether the sum is NaN, as it also is for opposite infinities. On CUDA an empty tensor needs `keepdims`."""
+    return unary("IsNaN", Tensor(x.dtype, (1,) * x.rank, "ReduceSum", (x,), {"keepdims": 1}), BOOL)
+
+
 def size_of(x: Tensor) -> Size:
     """A tensor's only element, as a size."""
     return Size.fresh(reshape(cast(x, INT64), [1]))
@@ -244,6 +252,12 @@ def true_positions(mask: Tensor) -> Tensor:
     """Where a 1-d mask is set."""
     found = nonzero(mask)
     return Tensor(INT64, found.shape[1:], "Squeeze", (found, constant([0])))
+
+
+def branch(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
+    """Compute only one of two results. What they need and is not yet in the graph goes inside them."""
+    branches = {"then_branch": Branch(then), "else_branch": Branch(otherwise)}
+    return Tensor(then.dtype, then.shape, "If", (reshape(condition, ()),), branches)
 
 
 def loop(trips: Dim, initial: Tensor, advance: Callable[[Tensor, Tensor], Tensor]) -> Tensor:

@@ -30,8 +30,10 @@ class Tensor:
     value: ir.Value | None = None
     # A tensor of the same rank of which this one is a broadcast.
     unexpanded: Tensor | None = None
-    # The exporter will replace this value with a constant, though it does not show which.
-    literal: bool = False
+    # The exporter will replace this value with a constant, though it may not show which.
+    lifted: bool = False
+    # This value comes from a Not, or may once optimizers have run.
+    negated: bool = False
 
     @property
     def rank(self) -> int:
@@ -45,6 +47,12 @@ class Tensor:
     def compact(self) -> Tensor:
         """The smallest known tensor that broadcasts to this one."""
         return self.unexpanded or self
+
+    @property
+    def literal(self) -> bool:
+        """Whether this is a constant, converted or reshaped."""
+        source = self.inputs[0] if self.op in ("Cast", "Reshape", "Unsqueeze") else None
+        return source.literal if source else self.lifted or self.op == "Constant"
 
     def __repr__(self) -> str:
         return f"{np.dtype(self.dtype.numpy()).name}{list(self.shape)}"
@@ -75,7 +83,7 @@ class Tensor:
         return binary("Or", self, other)
 
     def __invert__(self) -> Tensor:
-        return Tensor(BOOL, self.shape, "Not", (self,))
+        return binary("Xor", self, True)  # see `emit.where` for why this is no Not
 
     def equals(self, other: Operand) -> Tensor:
         return binary("Equal", self, other, BOOL)
@@ -131,6 +139,13 @@ class Body:
     state: Tensor
     result: Tensor
     carries_sequence: bool
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Branch:
+    """An If's subgraph."""
+
+    result: Tensor
 
 
 def constant(value: Any, dtype: ir.DataType = INT64) -> Tensor:

@@ -12,6 +12,7 @@ from onnx_ops.lowering.expression import (
     INT32,
     INT64,
     Dim,
+    Shape,
     Tensor,
     as_tensor,
     at_most,
@@ -27,10 +28,11 @@ from onnx_ops.lowering.expression import (
 from onnx_ops.lowering.plan import Index
 from onnx_ops.lowering.read import take
 from onnx_ops.lowering.reduce import accumulate
-from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
-from onnx_ops.lowering.write import SHORT_ROW, fitted, write
+from onnx_ops.lowering.strategy import SHORT_ROW, SMALL, Strategy, cheapest
+from onnx_ops.lowering.write import fitted, write
 
-_LONGEST_COUNT = 4096  # on CUDA, CumSum takes quadratic time
+# On CUDA, CumSum runs on one block of threads at best. It suits few rows, or rows long enough to outweigh it.
+_LONGEST_COUNT, _LONG_ROW = 4096, 256
 
 
 def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
@@ -39,24 +41,38 @@ def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     if 0 in shape:
         return emit.full(shape, 0, data.dtype)
     mask = mask.compact
+    # On a CPU, Where branches on each element of a mask that varies along the last axis. A constant still
+    # gets one, as runtimes know that pattern from attention.
+    branches = padded(mask.shape, 1)[-1] != 1 and not at_most(product(shape), SMALL)
+    gather_pays = targets.current().minds_cpu and branches and not value.literal
+    return cheapest(
+        Strategy("fill by gather", lambda: _fill_by_gather(data, mask, value, shape), fast=gather_pays),
+        Strategy("fill by where", lambda: emit.expand(_fill_by_where(data, mask, value), shape)),
+    )
+
+
+def _fill_by_gather(data: Tensor, mask: Tensor, value: Tensor, shape: Shape) -> Tensor:
+    def layer(x: Tensor) -> Tensor:
+        return emit.expand(emit.reshape(x, padded(x.shape, 1 + len(shape))), (1, *shape))
+
+    # The value is expanded in full because on CUDA a Concat of unequal parts is slower than that.
+    both = emit.concat([layer(data), layer(value)], 0)
+    return emit.reshape(emit.gather_elements(both, 0, layer(cast(mask, INT32))), shape)
+
+
+def _fill_by_where(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
+    """Where would lose the sign of a value of -0.0, so it is used alone only if there can be none."""
     if not data.dtype.is_floating_point() or (value.op == "Constant" and not _is_negative_zero(value)):
-        return emit.expand(emit.where(mask, value, data), shape)
-    # Where would lose the sign of -0.0, so it gets negated operands in that case. For any other
-    # constant the exporter's optimizer removes the multiplications.
-    wide, value = emit.widened("Where", data), emit.widened("Where", value)
+        return emit.where(mask, value, data)
+    wide, fill_value = emit.widened("Where", data), emit.widened("Where", value)
+    if not value.literal:
+        return cast(emit.where(mask, 1, wide) * emit.where(~mask, 1, fill_value), data.dtype)
+    # The operands are negated for -0.0. For any other constant the exporter's optimizer removes the multiplications.
     if value.numel == 1:
-        value = emit.reshape(value, ())
-    inverse = emit.unary("Reciprocal", emit.widened("arithmetic", value))
+        fill_value = emit.reshape(fill_value, ())
+    inverse = emit.unary("Reciprocal", emit.widened("arithmetic", fill_value))
     sign = emit.where(inverse.equals(-math.inf), -1, as_tensor(1, wide.dtype))
-    return emit.expand(cast(emit.where(mask, value * sign, wide * sign) * sign, data.dtype), shape)
-
-
-def fill_by_gather(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
-    """`fill` for a value that is constant along the last axis. Unlike Where on a CPU, it never branches."""
-    axis, length = data.rank - 1, data.shape[-1]
-    origin = binary("Max", cast(mask, INT32) * length, emit.iota(length, dtype=INT32))
-    extended = emit.concat([data, emit.expand(value, replaced(data.shape, axis, 1))], axis)
-    return emit.gather_elements(extended, axis, emit.expand(origin, data.shape))
+    return cast(emit.where(mask, fill_value * sign, wide * sign) * sign, data.dtype)
 
 
 def _is_negative_zero(value: Tensor) -> bool:
@@ -99,11 +115,10 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     target = targets.current()
     # No scatter of long rows is quick on both a CPU and a GPU, but a gather is.
     gather_pays = target.minds_cpu and not at_most(product(row_shape), SHORT_ROW)
+    count_is_cheap = at_most(rows.numel, _LONGEST_COUNT) or at_most(_LONG_ROW, product(row_shape))
     result = cheapest(
         Strategy(
-            "mask by counting",
-            by_counting,
-            fast=at_most(rows.numel, _LONGEST_COUNT) and (gather_pays or at_most(data.numel, 32 * SMALL)),
+            "mask by counting", by_counting, fast=count_is_cheap and (gather_pays or at_most(data.numel, 32 * SMALL))
         ),
         Strategy("mask by origins", by_origins, target.has_nonzero, gather_pays),
         Strategy("mask by positions", by_positions, target.has_nonzero),

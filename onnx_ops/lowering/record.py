@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
 from onnxscript import ir, opset18
 
-from onnx_ops.lowering.expression import BOOL, Body, Tensor
+from onnx_ops.lowering.expression import BOOL, Body, Branch, Tensor
 
 Sink = Callable[[str, Sequence["ir.Value | None"], dict[str, Any]], Sequence[ir.Value]]
+
+# The optimizer inlines the branch of a constant condition as it is, so names must differ between calls.
+_branch_numbers = itertools.count()
 
 
 def through_evaluator(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> Sequence[ir.Value]:
@@ -55,7 +59,7 @@ def record(result: Tensor, sink: Sink) -> ir.Value:
 
 @dataclasses.dataclass
 class _Recorder:
-    """Records each distinct node once, in the outermost graph that has all its inputs."""
+    """Records each distinct node once. What a Loop's body need not repeat goes to the `outer` graph."""
 
     sink: Sink
     outer: _Recorder | None = None
@@ -83,10 +87,19 @@ class _Recorder:
 
     def _attribute(self, value: Any) -> Any:
         if isinstance(value, Body):
-            return self._subgraph(value)
+            return self._body(value)
+        if isinstance(value, Branch):
+            return self._branch(value.result)
         return ir.tensor(value) if isinstance(value, np.ndarray) else value
 
-    def _subgraph(self, body: Body) -> ir.Graph:
+    def _branch(self, result: Tensor) -> ir.Graph:
+        name = f"branch{next(_branch_numbers)}"
+        graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": 18})
+        inner = _Recorder(into_graph(graph, f"{name}_"), values=dict(self.values), nodes=dict(self.nodes))
+        graph.outputs.append(annotate(inner.value(result), result))
+        return graph
+
+    def _body(self, body: Body) -> ir.Graph:
         prefix = f"loop{len(self.nodes)}_"  # names must differ from those of the enclosing graph
         step = annotate(ir.Value(name=f"{prefix}step"), body.step)
         going = annotate(ir.Value(name=f"{prefix}going"), Tensor(BOOL, ()))

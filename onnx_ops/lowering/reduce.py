@@ -9,8 +9,8 @@ from onnx_ops.lowering.expression import Tensor, at_most, constant, exceeds, lar
 from onnx_ops.lowering.plan import Index, Plan
 from onnx_ops.lowering.read import read, take
 from onnx_ops.lowering.scatter import scatter_reduce
-from onnx_ops.lowering.strategy import Strategy, cheapest
-from onnx_ops.lowering.write import SHORT_ROW, along_one_axis, fitted, last_writers, write
+from onnx_ops.lowering.strategy import SHORT_ROW, Strategy, cheapest
+from onnx_ops.lowering.write import along_one_axis, fitted, last_writers, write
 
 # Sorting has a fixed cost, for which ScatterElements handles about this many elements.
 _FEW_ELEMENTS = 16_384
@@ -58,7 +58,7 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction) -> Tensor:
             "reduce in an excerpt",
             in_an_excerpt,
             target.has_reducing_scatter,
-            target.minds_cpu and wide_rows and few and not _is_one_pass(view, reduction),
+            wide_rows and few and not _is_one_pass(view, reduction),
         ),
         Strategy("reduce by scatter", by_scatter, target.has_reducing_scatter),
         Strategy("reduce by scan", lambda: combined_first(segments.by_scan, distinct=False)),

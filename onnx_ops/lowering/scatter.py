@@ -10,6 +10,7 @@ from onnx_ops import targets
 from onnx_ops.lowering import emit
 from onnx_ops.lowering.combine import Reduction
 from onnx_ops.lowering.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, exceeds, product
+from onnx_ops.lowering.strategy import LARGE, SMALL, Strategy, cheapest
 
 
 def scatter_reduce(data: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
@@ -48,7 +49,9 @@ def _into_banks(
     """Reduce each value into the first bank, or into bank `i + 1` where `routes[i]` is set."""
     shape, length = banks[0].shape, banks[0].shape[axis]
     # The CPU kernel walks each line along the axis, so it is several times quicker with rows merged into that axis.
-    merges = targets.current().minds_cpu and index.shape != values.shape and not routes
+    # On a GPU merging pays only by the narrower index.
+    merges = not at_most(values.numel, SMALL) if targets.current().minds_cpu else at_most(LARGE, values.numel)
+    merges = merges and index.shape != values.shape and not routes
     merges = merges and not exceeds(banks[0].numel, 16 * values.numel)  # undoing it may cost a copy of the data
     row_shape = shape[axis + 1 :] if merges else ()
     row = product(row_shape)
@@ -79,7 +82,21 @@ def _extreme(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: 
     empty = emit.full(base.shape, identity, base.dtype)
     ordinary, marks = _into_banks([empty, empty], axis, index, [nan], emit.where(nan, -identity, values), reduction)
     # A mark is the opposite infinity, so adding the identity makes NaN of it and of nothing else.
-    return reduction.pair(reduction.pair(base, ordinary), marks + identity)
+    nans = marks + identity
+
+    def with_base(*parts: Tensor) -> Tensor:
+        return Tensor(base.dtype, base.shape, reduction.operator, (base, *parts))
+
+    def after_a_look() -> Tensor:
+        (plain,) = _into_banks([empty], axis, index, [], values, reduction)
+        return with_base(emit.branch(emit.may_hold_nan(values), reduction.pair(ordinary, nans), plain))
+
+    # Routing takes a CPU three times as long as the scatter. A GPU minds an If more: it rules out CUDA graphs.
+    look_pays = targets.current().minds_cpu and not at_most(values.numel, SMALL)
+    return cheapest(
+        Strategy("extreme after a look", after_a_look, fast=look_pays),
+        Strategy("extreme in banks", lambda: with_base(ordinary, nans)),
+    )
 
 
 def _product(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:

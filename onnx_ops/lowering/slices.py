@@ -7,8 +7,8 @@ from onnx_ops.errors import require
 from onnx_ops.lowering import emit
 from onnx_ops.lowering.expression import Dim, Size, Tensor, at_most, exceeds, if_less, larger, product, smaller
 from onnx_ops.lowering.plan import Index, Plan
-from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
-from onnx_ops.lowering.write import SHORT_ROW, write
+from onnx_ops.lowering.strategy import SHORT_ROW, SMALL, Strategy, cheapest
+from onnx_ops.lowering.write import write
 
 
 def from_front(position: Dim, length: Dim) -> Dim:

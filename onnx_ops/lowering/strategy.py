@@ -8,8 +8,12 @@ from collections.abc import Callable
 from onnx_ops import targets
 from onnx_ops.lowering.expression import Tensor
 
+# On a CPU, moving a row costs about as much as moving this many elements one by one.
+SHORT_ROW = 4
 # Below this many elements the number of nodes matters more than the speed of each.
 SMALL = 4096
+# From this many elements, a further node is repaid by writing an index for each as int32, not int64.
+LARGE = 2**21
 
 
 @dataclasses.dataclass(frozen=True)

@@ -7,10 +7,10 @@ from onnx_ops.errors import require
 from onnx_ops.lowering import addressing, emit
 from onnx_ops.lowering.expression import Dim, Shape, Tensor, at_most, may_match, padded, product, replaced
 from onnx_ops.lowering.plan import Plan
-from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
+from onnx_ops.lowering.strategy import SHORT_ROW, Strategy, cheapest
 
-# ScatterND pays for each tuple about what ScatterElements pays for this many elements.
-SHORT_ROW = 4
+# On a CPU, ScatterElements writes this many elements in the time of the further nodes that rows need.
+_FEW_ELEMENTS = 512
 # Writing one element in this many costs little beside the copy of the data, however it is done.
 _NEGLIGIBLE_SHARE = 256
 
@@ -47,7 +47,7 @@ def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
         # Offsets need a Reshape of the result, which is one more copy when that is a graph output.
         return long_rows or (conflict_free and narrow)
     count, length = product(plan.batch), plan.data.shape[plan.first]
-    if at_most(product(plan.shape), SMALL) or at_most(_NEGLIGIBLE_SHARE * count, length):
+    if at_most(product(plan.shape), _FEW_ELEMENTS) or at_most(_NEGLIGIBLE_SHARE * count, length):
         return False
     if count == 1 and plan.first > 0:
         # One slice is few rows, whose width a GPU feels most. An axis of dynamic length is usually long.
