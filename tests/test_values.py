@@ -131,16 +131,18 @@ def test_negative_zero_keeps_its_sign(target, negation, provider):
     check(reciprocals, [(x, mask, T(-0.0)), (x, mask, T(0.0)), (x, mask, T(2.0))], target, provider)
 
 
-def test_several_large_extremes_of_inputs_and_constants(provider):
+@pytest.mark.parametrize("target", ["portable", "cpu"])
+def test_several_large_extremes_of_inputs_and_constants(target, provider):
     def program(x, index, values):
         ones = torch.ones(values.shape)
         results = [rows(x, index, v, reduce) for reduce in ("amax", "amin") for v in (values, ones)]
         return *results, torch.cond(x.sum() > 0, lambda: rows(x, index, values, "amax"), lambda: x + 1)
 
-    runs = [(torch.rand(9, 64), torch.randint(9, (n,)), torch.randn(n, 64)) for n in (100, 120)]
+    count = 300 if target == "cpu" else 100  # enough to be sorted; few enough for the optimizer to fold
+    runs = [(torch.rand(9, 64), torch.randint(9, (n,)), torch.randn(n, 64)) for n in (count, count + 20)]
     runs[1][2][7, 3] = NAN
-    check(program, runs, provider=provider)
-    check(program, runs[1:], provider=provider)
+    check(program, runs, target, provider)
+    check(program, runs[1:], target, provider)
 
 
 def test_alpha_close_to_one_survives_the_optimizer():

@@ -168,7 +168,7 @@ def _narrow_copy(*args: Any, **kwargs: Any) -> Any:
 
 
 def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None, **_: Any) -> Any:
-    """Have the tracer settle which dynamic sizes broadcast, or torch 2.16 takes them all for equal."""
+    """Have the tracer settle which dynamic sizes broadcast, or it takes them all for equal."""
     if dim is not None and input.ndim == indices.ndim > 0:
         torch.broadcast_shapes(
             *([n for axis, n in enumerate(x.shape) if axis != dim % x.ndim] for x in (input, indices))

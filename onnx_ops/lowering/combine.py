@@ -57,12 +57,14 @@ class Reduction:
     def along(self, x: Tensor, axis: int) -> Tensor:
         """Reduce one axis of a floating-point tensor."""
         result = emit.reduced(_OPERATORS[self.name][1], x, axis)
-        if self.operator in ("Max", "Min"):
-            # These may drop a NaN, and on CUDA they stop short of infinity. The sum of 1024 / |x|
-            # is NaN only if an element is, and zero only if all are infinite.
-            probe = emit.reduced("ReduceSum", emit.unary("Abs", constant(1024, x.dtype) / x), axis)
-            return result * emit.where(probe > 0, 1, emit.unary("Reciprocal", probe))
-        return result
+        if self.operator not in ("Max", "Min"):
+            return result
+        # These may drop a NaN, and on CUDA they stop short of infinity. The sum of 1024 / |x|
+        # is NaN only if an element is, and zero only if all are infinite.
+        probe = emit.reduced("ReduceSum", emit.unary("Abs", constant(1024, x.dtype) / x), axis)
+        mended = result * emit.where(probe > 0, 1, emit.unary("Reciprocal", probe))
+        total = emit.grand_total(x)  # finite only if every element is
+        return emit.branch(emit.unary("IsNaN", total - total, BOOL), mended, result)
 
     def finish(self, old: Tensor, total: Tensor, count: Tensor) -> Tensor:
         """The new value of elements that held `old` and received `count` values, reduced to `total`."""

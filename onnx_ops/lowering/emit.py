@@ -230,9 +230,9 @@ def reduced(op: str, x: Tensor, axis: int) -> Tensor:
     return Tensor(x.dtype, replaced(x.shape, axis), op, (x, constant([axis])), {"keepdims": 0})
 
 
-def may_hold_nan(x: Tensor) -> Tensor:
-    """Whether the sum is NaN, as it also is for opposite infinities. On CUDA an empty tensor needs `keepdims`."""
-    return unary("IsNaN", Tensor(x.dtype, (1,) * x.rank, "ReduceSum", (x,), {"keepdims": 1}), BOOL)
+def grand_total(x: Tensor) -> Tensor:
+    """The sum of all elements of a floating-point tensor. On CUDA, an empty one needs `keepdims`."""
+    return Tensor(x.dtype, (1,) * x.rank, "ReduceSum", (x,), {"keepdims": 1})
 
 
 def size_of(x: Tensor) -> Size:

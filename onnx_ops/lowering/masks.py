@@ -19,6 +19,7 @@ from onnx_ops.lowering.expression import (
     binary,
     broadcast,
     cast,
+    exceeds,
     larger,
     padded,
     product,
@@ -41,23 +42,23 @@ def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     if 0 in shape:
         return emit.full(shape, 0, data.dtype)
     mask = mask.compact
+    can_gather = bool(shape) and padded(value.shape, 1)[-1] == 1 and not exceeds(shape[-1], 2**31 - 1)
     # On a CPU, Where branches on each element of a mask that varies along the last axis. A constant still
     # gets one, as runtimes know that pattern from attention.
     branches = padded(mask.shape, 1)[-1] != 1 and not at_most(product(shape), SMALL)
     gather_pays = targets.current().minds_cpu and branches and not value.literal
     return cheapest(
-        Strategy("fill by gather", lambda: _fill_by_gather(data, mask, value, shape), fast=gather_pays),
+        Strategy("fill by gather", lambda: _fill_by_gather(data, mask, value, shape), can_gather, gather_pays),
         Strategy("fill by where", lambda: emit.expand(_fill_by_where(data, mask, value), shape)),
     )
 
 
 def _fill_by_gather(data: Tensor, mask: Tensor, value: Tensor, shape: Shape) -> Tensor:
-    def layer(x: Tensor) -> Tensor:
-        return emit.expand(emit.reshape(x, padded(x.shape, 1 + len(shape))), (1, *shape))
-
-    # The value is expanded in full because on CUDA a Concat of unequal parts is slower than that.
-    both = emit.concat([layer(data), layer(value)], 0)
-    return emit.reshape(emit.gather_elements(both, 0, layer(cast(mask, INT32))), shape)
+    """Append the value to each row, and read it in place of the masked elements."""
+    axis, length = len(shape) - 1, shape[-1]
+    origin = binary("Max", cast(mask, INT32) * length, emit.iota(length, dtype=INT32))
+    extended = emit.concat([emit.expand(data, shape), emit.expand(value, replaced(shape, axis, 1))], axis)
+    return emit.gather_elements(extended, axis, emit.expand(origin, shape))
 
 
 def _fill_by_where(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:

@@ -89,7 +89,8 @@ def _extreme(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: 
 
     def after_a_look() -> Tensor:
         (plain,) = _into_banks([empty], axis, index, [], values, reduction)
-        return with_base(emit.branch(emit.may_hold_nan(values), reduction.pair(ordinary, nans), plain))
+        may_hold_nan = emit.unary("IsNaN", emit.grand_total(values), BOOL)
+        return with_base(emit.branch(may_hold_nan, reduction.pair(ordinary, nans), plain))
 
     # Routing takes a CPU three times as long as the scatter. A GPU minds an If more: it rules out CUDA graphs.
     look_pays = targets.current().minds_cpu and not at_most(values.numel, SMALL)
