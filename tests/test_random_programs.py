@@ -15,6 +15,7 @@ import onnx_ops
 from onnx_ops.targets import TARGETS
 from opinfo.samples import REAL_DTYPES
 from tests.helpers import INF, NAN, direct, forcing
+from tests.nan_safety import assert_no_nan_in_spinning_scatters
 
 aten = torch.ops.aten
 SOURCE = "".join(path.read_text() for path in sorted(Path(onnx_ops.__file__).parent.rglob("*.py")))
@@ -195,7 +196,9 @@ def test_matches_eager(family, provider, data):
     note(f"{function} {args} {kwargs} {dice.target.name} {sorted(dice.target.forced)}")
     want = function(*args, **kwargs)
     options = {"target": dice.target, "provider": provider, "dynamic": dice.pick([False, True])}
-    got = direct(lambda x: function(x, *args[1:], **kwargs), args[0], **options)
+    got = direct(
+        lambda x: function(x, *args[1:], **kwargs), args[0], inspect=assert_no_nan_in_spinning_scatters, **options
+    )
     torch.testing.assert_close(got, want, equal_nan=True)
     if family in (index, masked, views) and want.is_floating_point():
         assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit())
