@@ -255,7 +255,7 @@ def true_positions(mask: Tensor) -> Tensor:
 
 
 def branch(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
-    """Compute only one of two results. What they need and is not yet in the graph goes inside them."""
+    """Compute only one of two results. They share the floating-point tensors already in the graph, and no others."""
     branches = {"then_branch": Branch(then), "else_branch": Branch(otherwise)}
     return Tensor(then.dtype, then.shape, "If", (reshape(condition, ()),), branches)
 

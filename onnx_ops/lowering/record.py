@@ -95,7 +95,9 @@ class _Recorder:
     def _branch(self, result: Tensor) -> ir.Graph:
         name = f"branch{next(_branch_numbers)}"
         graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": 18})
-        inner = _Recorder(into_graph(graph, f"{name}_"), values=dict(self.values), nodes=dict(self.nodes))
+        # Sizes are computed again inside: on CUDA, one from outside would be copied to the device and back.
+        data = {tensor: value for tensor, value in self.values.items() if tensor.dtype.is_floating_point()}
+        inner = _Recorder(into_graph(graph, f"{name}_"), values=data)
         graph.outputs.append(annotate(inner.value(result), result))
         return graph
 
