@@ -1,5 +1,6 @@
 """Values as PyTorch gives them, in every way of reducing and writing."""
 
+import onnx
 import pytest
 import torch
 
@@ -64,6 +65,22 @@ def test_int64_never_passes_through_a_float(way, reduce, provider):
     values = T([[2**60 + 3], [-(2**59) - 1], [2**31], [-(2**60) - 4]])
     program = lambda x: x.scatter_reduce(0, index[:, None], values, reduce)  # noqa: E731
     assert torch.equal(direct(program, x, target=forcing(way, "elements by plan"), provider=provider), program(x))
+
+
+@pytest.mark.parametrize("include_self", [True, False])
+def test_an_excerpt_elects_its_leaders_once(include_self, provider):
+    """On a GPU any repeat of an index may win, so a second election inside an If could disagree with the first."""
+
+    def inspect(model, feed):
+        assert_no_nan_in_spinning_scatters(model, feed)
+        (branching,) = (node for node in model.graph.node if node.op_type == "If")
+        scatters = [node for branch in branching.attribute for node in branch.g.node if "Scatter" in node.op_type]
+        assert [onnx.helper.get_node_attr_value(node, "reduction") for node in scatters] == [b"max"] * 2
+
+    x, index, values = torch.randn(500, 8), torch.randint(500, (20_000,)), torch.randn(20_000, 8)
+    program = lambda x: x.index_reduce(0, index, values, "amax", include_self=include_self)  # noqa: E731
+    got = direct(program, x, target=forcing("reduce in an excerpt"), provider=provider, inspect=inspect)
+    assert torch.equal(got, program(x))
 
 
 def test_an_integer_mean_floors(provider):

@@ -64,7 +64,7 @@ class Reduction:
         probe = emit.reduced("ReduceSum", emit.unary("Abs", constant(1024, x.dtype) / x), axis)
         mended = result * emit.where(probe > 0, 1, emit.unary("Reciprocal", probe))
         total = emit.grand_total(x)  # finite only if every element is
-        return emit.branch(emit.unary("IsNaN", total - total, BOOL), mended, result)
+        return emit.branch(emit.unary("IsNaN", total - total, BOOL), mended, result, (x,))
 
     def finish(self, old: Tensor, total: Tensor, count: Tensor) -> Tensor:
         """The new value of elements that held `old` and received `count` values, reduced to `total`."""

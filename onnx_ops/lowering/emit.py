@@ -254,9 +254,9 @@ def true_positions(mask: Tensor) -> Tensor:
     return Tensor(INT64, found.shape[1:], "Squeeze", (found, constant([0])))
 
 
-def branch(condition: Tensor, then: Tensor, otherwise: Tensor) -> Tensor:
-    """Compute only one of two results. They share the floating-point tensors already in the graph, and no others."""
-    branches = {"then_branch": Branch(then), "else_branch": Branch(otherwise)}
+def branch(condition: Tensor, then: Tensor, otherwise: Tensor, operands: tuple[Tensor, ...]) -> Tensor:
+    """Compute only one of two results. Their `operands` are computed once, before: on a GPU, twice may differ."""
+    branches = {"then_branch": Branch(operands, then), "else_branch": Branch(operands, otherwise)}
     return Tensor(then.dtype, then.shape, "If", (reshape(condition, ()),), branches)
 
 

@@ -143,8 +143,9 @@ class Body:
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Branch:
-    """An If's subgraph."""
+    """An If's subgraph. It computes `result` from `operands`, which belong to the enclosing graph."""
 
+    operands: tuple[Tensor, ...]
     result: Tensor
 
 

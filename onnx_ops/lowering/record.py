@@ -16,6 +16,7 @@ Sink = Callable[[str, Sequence["ir.Value | None"], dict[str, Any]], Sequence[ir.
 
 # The optimizer inlines the branch of a constant condition as it is, so names must differ between calls.
 _branch_numbers = itertools.count()
+_SIZE_ARITHMETIC = frozenset({"Constant", "Add", "Sub", "Mul", "Div", "Less", "Equal", "Where", "Concat", "Gather"})
 
 
 def through_evaluator(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> Sequence[ir.Value]:
@@ -89,16 +90,18 @@ class _Recorder:
         if isinstance(value, Body):
             return self._body(value)
         if isinstance(value, Branch):
-            return self._branch(value.result)
+            return self._branch(value)
         return ir.tensor(value) if isinstance(value, np.ndarray) else value
 
-    def _branch(self, result: Tensor) -> ir.Graph:
+    def _branch(self, branch: Branch) -> ir.Graph:
+        for operand in branch.operands:
+            self.value(operand)
         name = f"branch{next(_branch_numbers)}"
         graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": 18})
         # Sizes are computed again inside: on CUDA, one from outside would be copied to the device and back.
-        data = {tensor: value for tensor, value in self.values.items() if tensor.dtype.is_floating_point()}
-        inner = _Recorder(into_graph(graph, f"{name}_"), values=data)
-        graph.outputs.append(annotate(inner.value(result), result))
+        shared = {tensor: value for tensor, value in self.values.items() if not _is_size(tensor)}
+        inner = _Recorder(into_graph(graph, f"{name}_"), values=shared)
+        graph.outputs.append(annotate(inner.value(branch.result), branch.result))
         return graph
 
     def _body(self, body: Body) -> ir.Graph:
@@ -117,6 +120,12 @@ class _Recorder:
                 annotate(value, body.state)
         graph.outputs.extend([annotate(append("Identity", [going], {})[0], Tensor(BOOL, ())), result])
         return graph
+
+
+def _is_size(tensor: Tensor) -> bool:
+    if tensor.op in _SIZE_ARITHMETIC:
+        return all(x and _is_size(x) for x in tensor.inputs)
+    return tensor.op == "Shape"
 
 
 def _fingerprint(value: Any) -> Hashable:

@@ -90,7 +90,7 @@ def _extreme(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: 
     def after_a_look() -> Tensor:
         (plain,) = _into_banks([empty], axis, index, [], values, reduction)
         may_hold_nan = emit.unary("IsNaN", emit.grand_total(values), BOOL)
-        return with_base(emit.branch(may_hold_nan, reduction.pair(ordinary, nans), plain))
+        return with_base(emit.branch(may_hold_nan, reduction.pair(ordinary, nans), plain, (index, values)))
 
     # Routing takes a CPU three times as long as the scatter. A GPU minds an If more: it rules out CUDA graphs.
     look_pays = targets.current().minds_cpu and not at_most(values.numel, SMALL)
