@@ -32,10 +32,9 @@ class Target:
     name: str
 
     # Speed. A GPU handles an index for each element in parallel, and pays most for each further node.
-    # A CPU wants whole rows moved, but ScatterND gives a GPU only one thread for each row.
+    # A CPU wants whole rows moved.
     minds_cpu: bool = True
-    widest_row: int | None = 256
-    sorts_duplicates: bool = False
+    minds_gpu: bool = True
 
     # Ability.
     widening: Widening = dataclasses.field(default_factory=lambda: _KERNEL_GAPS)
@@ -58,7 +57,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("portable"),
-        Target("cpu", widest_row=None, sorts_duplicates=True),
+        Target("cpu", minds_gpu=False),
         Target("cuda", minds_cpu=False),
         Target(
             "tensorrt",

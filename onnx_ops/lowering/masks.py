@@ -57,7 +57,9 @@ def _fill_by_gather(data: Tensor, mask: Tensor, value: Tensor, shape: Shape) -> 
     """Append the value to each row, and read it in place of the masked elements."""
     axis, length = len(shape) - 1, shape[-1]
     origin = binary("Max", cast(mask, INT32) * length, emit.iota(length, dtype=INT32))
-    extended = emit.concat([emit.expand(data, shape), emit.expand(value, replaced(shape, axis, 1))], axis)
+    # On CUDA, a Concat of unequal parts takes longer than all the rest, so there the value fills a whole row.
+    appended = emit.expand(value, shape if targets.current().minds_gpu else replaced(shape, axis, 1))
+    extended = emit.concat([emit.expand(data, shape), appended], axis)
     return emit.gather_elements(extended, axis, emit.expand(origin, shape))
 
 

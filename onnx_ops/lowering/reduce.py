@@ -52,7 +52,7 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction) -> Tensor:
             lambda: combined_first(segments.by_buckets, distinct=True),
             # The Reduce operators are inexact for large integers.
             target.has_nonzero and reduction.dtype.is_floating_point(),
-            target.sorts_duplicates and wide_rows and not _scatter_is_cheap(view, rows, reduction),
+            not target.minds_gpu and wide_rows and not _scatter_is_cheap(view, rows, reduction),
         ),
         Strategy(
             "reduce in an excerpt",

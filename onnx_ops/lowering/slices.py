@@ -49,7 +49,7 @@ def overwrite(data: Tensor, axis: int, first: Dim, step: Dim, values: Tensor) ->
 
     # Splicing copies the rest twice, which pays when a scatter would crawl through short rows, as on a CPU.
     target, row = targets.current(), product(data.shape[axis + 1 :])
-    large_share = not exceeds(length, (16 if target.widest_row else 64) * count)
+    large_share = not exceeds(length, (16 if target.minds_gpu else 64) * count)
     crawls = at_most(row, SHORT_ROW) and target.minds_cpu
     fast = at_most(data.numel, SMALL) or (large_share and crawls and not isinstance(length, Size))
     return cheapest(

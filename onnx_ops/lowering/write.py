@@ -9,6 +9,8 @@ from onnx_ops.lowering.expression import Dim, Shape, Tensor, at_most, may_match,
 from onnx_ops.lowering.plan import Plan
 from onnx_ops.lowering.strategy import SHORT_ROW, Strategy, cheapest
 
+# ScatterND gives a GPU only one thread for each row.
+_WIDEST_ROW = 256
 # On a CPU, ScatterElements writes this many elements in the time of the further nodes that rows need.
 _FEW_ELEMENTS = 512
 # Writing one element in this many costs little beside the copy of the data, however it is done.
@@ -42,7 +44,7 @@ def write(plan: Plan, values: Tensor) -> Tensor:
 def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
     target = targets.current()
     long_rows = target.minds_cpu and not at_most(plan.row, SHORT_ROW)
-    narrow = not target.widest_row or at_most(product(plan.data.shape[_depth(plan) :]), target.widest_row)
+    narrow = not target.minds_gpu or at_most(product(plan.data.shape[_depth(plan) :]), _WIDEST_ROW)
     if len(plan.indices) > 1:
         # Offsets need a Reshape of the result, which is one more copy when that is a graph output.
         return long_rows or (conflict_free and narrow)
@@ -51,15 +53,14 @@ def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
         return False
     if count == 1 and plan.first > 0:
         # One slice is few rows, whose width a GPU feels most. An axis of dynamic length is usually long.
-        return long_rows and narrow and (isinstance(length, int) or not target.widest_row)
+        return long_rows and narrow and (isinstance(length, int) or not target.minds_gpu)
     return long_rows
 
 
 def _depth(plan: Plan) -> int:
     """How many axes the coordinates cover: enough to cut the rows to a length that suits the target."""
-    depth, widest = plan.last + 1, targets.current().widest_row
-    shape = plan.data.shape
-    while widest and depth < len(shape) - 1 and not at_most(product(shape[depth:]), widest):
+    depth, shape = plan.last + 1, plan.data.shape
+    while targets.current().minds_gpu and depth < len(shape) - 1 and not at_most(product(shape[depth:]), _WIDEST_ROW):
         if at_most(product(shape[depth + 1 :]), SHORT_ROW):
             break
         depth += 1
