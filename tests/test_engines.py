@@ -54,7 +54,7 @@ def test_graphs_that_only_large_inputs_get(engine):
             x.scatter_reduce(0, index[:, None].expand_as(values), values, "amax", include_self=False),
             assign(values, mask, x[0, 0]),
             cube.gather(1, picks[..., None].expand(-1, -1, 64)),
-            cube[picks[0] % 4, :, picks[1]],
+            values.view(2, 25, 256)[picks[0] % 4 - 2, :, picks[1] - 5],
         )
 
     torch.manual_seed(0)

@@ -84,6 +84,14 @@ def test_an_index_out_of_range_never_reaches_a_neighbour(name, bad):
             direct(program, x, T([bad]), target=target)
 
 
+@pytest.mark.parametrize(("first", "last"), [(3, 0), (-4, 0), (2**62, 0), (0, 256), (1, -257)])
+def test_split_axes_that_share_a_table_check_each_index(first, last):
+    x = np.arange(3 * 8 * 256).reshape(3, 8, 256)
+    assert (onnx_ops.aten_index(x, [np.array([-3, 2]), None, np.array([255, -1])]) == x[[0, 2], :, 255]).all()
+    with pytest.raises(Exception, match="ONNXRuntimeError"):
+        onnx_ops.aten_index(x, [np.array([first]), None, np.array([last])])
+
+
 @pytest.mark.parametrize("way", ["mask by counting", "mask by origins", "mask by positions"])
 def test_a_source_that_is_too_short_fails(way):
     with pytest.raises(Exception, match="ONNXRuntimeError"):

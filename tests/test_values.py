@@ -4,7 +4,7 @@ import onnx
 import pytest
 import torch
 
-from tests.helpers import INF, NAN, ORT_TARGETS, T, assign, check, direct, forcing
+from tests.helpers import INF, NAN, ORT_TARGETS, T, assign, check, direct, forcing, op_types
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
 
 WAYS = pytest.mark.parametrize(
@@ -114,6 +114,14 @@ def test_several_large_extremes_of_inputs_and_constants(target, provider):
     runs[1][2][7, 3] = NAN
     check(program, runs, target, provider)
     check(program, runs[1:], target, provider)
+
+
+def test_a_gather_of_rows_in_batches_of_any_size(provider):
+    def program(x, scores):
+        return x.gather(1, (scores + x[:, :2, 0]).argsort(1)[..., None].expand(-1, -1, 8))
+
+    model = check(program, [(torch.randn(n, 5, 8), torch.randn(2)) for n in (3, 1, 0)], provider=provider)
+    assert "GatherND" in op_types(model)
 
 
 def test_alpha_close_to_one_survives_the_optimizer():
