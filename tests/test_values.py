@@ -117,10 +117,10 @@ def test_several_large_extremes_of_inputs_and_constants(target, provider):
 
 
 def test_a_gather_of_rows_in_batches_of_any_size(provider):
-    def program(x, scores):
-        return x.gather(1, (scores + x[:, :2, 0]).argsort(1)[..., None].expand(-1, -1, 8))
+    def program(x, rows):
+        return x.gather(1, (rows + (x[:, :2, 0] > 0))[..., None].expand(-1, -1, 8))
 
-    model = check(program, [(torch.randn(n, 5, 8), torch.randn(2)) for n in (3, 1, 0)], provider=provider)
+    model = check(program, [(torch.randn(n, 5, 8), T([3, 0])) for n in (3, 1, 0)], provider=provider)
     assert "GatherND" in op_types(model)
 
 
