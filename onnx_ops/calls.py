@@ -11,8 +11,8 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.errors import TranslationError, require
-from onnx_ops.lowering import arguments as graph_values
-from onnx_ops.lowering.expression import Tensor, constant, exceeds
+from onnx_ops.graph import arguments as graph_values
+from onnx_ops.graph.expression import Tensor, constant, exceeds
 
 Arguments = Mapping[str, Any]
 

@@ -11,8 +11,8 @@ from onnxscript import evaluator, ir
 
 from onnx_ops import calls, runtime, standalone, targets
 from onnx_ops.errors import TranslationError
-from onnx_ops.lowering import record
-from onnx_ops.lowering.expression import Tensor
+from onnx_ops.graph import record
+from onnx_ops.graph.expression import Tensor
 
 Function = Callable[..., Any]
 

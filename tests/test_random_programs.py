@@ -3,23 +3,19 @@
 import itertools
 import math
 import os
-import re
-from pathlib import Path
 
 import pytest
 import torch
 from hypothesis import HealthCheck, Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
-import onnx_ops
-from onnx_ops.targets import TARGETS
+from onnx_ops.targets import TARGETS, Strategy
 from opinfo.samples import REAL_DTYPES
 from tests.helpers import INF, NAN, direct, forcing
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
 
 aten = torch.ops.aten
-SOURCE = "".join(path.read_text() for path in sorted(Path(onnx_ops.__file__).parent.rglob("*.py")))
-STRATEGIES = sorted(set(re.findall(r'Strategy\(\s*"([^"]+)"', SOURCE)))
+STRATEGIES = list(Strategy)
 EXAMPLES = int(os.environ.get("ONNX_OPS_EXAMPLES", 150))
 
 
@@ -202,7 +198,3 @@ def test_matches_eager(family, provider, data):
     torch.testing.assert_close(got, want, equal_nan=True)
     if family in (index, masked, views) and want.is_floating_point():
         assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit())
-
-
-def test_the_strategies_were_found():
-    assert {"splice", "reduce by buckets", "write rows"} <= set(STRATEGIES)

@@ -5,13 +5,13 @@ from __future__ import annotations
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.errors import require
-from onnx_ops.lowering import emit
-from onnx_ops.lowering.expression import Tensor, cast, may_match
-from onnx_ops.lowering.indices import axis_plan
-from onnx_ops.lowering.plan import Plan
-from onnx_ops.lowering.read import read
-from onnx_ops.lowering.reduce import accumulate
-from onnx_ops.lowering.write import write
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Tensor, cast, may_match
+from onnx_ops.lowering.indexing.indices import axis_plan
+from onnx_ops.lowering.indexing.plan import Plan
+from onnx_ops.lowering.indexing.read import read
+from onnx_ops.lowering.indexing.write import write
+from onnx_ops.lowering.reducing.reduce import accumulate
 from onnx_ops.registry import aten_op
 
 

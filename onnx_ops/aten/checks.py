@@ -10,9 +10,9 @@ import numpy as np
 from onnxscript import ir
 
 from onnx_ops.errors import require
-from onnx_ops.lowering import emit
-from onnx_ops.lowering.combine import REDUCTIONS, Reduction
-from onnx_ops.lowering.expression import BOOL, INT32, INT64, Dim, Shape, Tensor, cast, constant, may_match
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Shape, Tensor, cast, constant, may_match
+from onnx_ops.lowering.reducing.combine import REDUCTIONS, Reduction
 
 Scalar: TypeAlias = Tensor | float
 SymInt: TypeAlias = Tensor | int

@@ -8,16 +8,18 @@ from onnx_ops import targets
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.errors import require
-from onnx_ops.lowering import emit, reduce
-from onnx_ops.lowering.addressing import wrapped
-from onnx_ops.lowering.combine import Reduction
-from onnx_ops.lowering.expression import INT64, Tensor, broadcast, cast, exceeds, replaced
-from onnx_ops.lowering.indices import axis_plan, element_plan, moves_whole_rows
-from onnx_ops.lowering.read import read
-from onnx_ops.lowering.scatter import scatter_reduce
-from onnx_ops.lowering.strategy import Strategy, cheapest
-from onnx_ops.lowering.write import write
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import INT64, Tensor, broadcast, cast, exceeds, replaced
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing.addressing import wrapped
+from onnx_ops.lowering.indexing.indices import axis_plan, element_plan, moves_whole_rows
+from onnx_ops.lowering.indexing.read import read
+from onnx_ops.lowering.indexing.write import write
+from onnx_ops.lowering.reducing import reduce
+from onnx_ops.lowering.reducing.combine import Reduction
+from onnx_ops.lowering.reducing.scatter import scatter_reduce
 from onnx_ops.registry import aten_op
+from onnx_ops.targets import Strategy
 
 
 @aten_op("gather.default")
@@ -111,9 +113,9 @@ def _gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
         return emit.gather_nd(data, emit.placed(positions, 0, axis + 2), plan.shape, batch_axes=axis)
 
     result = cheapest(
-        Strategy("elements in batches", in_batches, batched, rows_pay and emit.widened("GatherND", data) is data),
-        Strategy("elements by plan", lambda: read(plan), fast=rows_pay),
-        Strategy("elements directly", lambda: emit.gather_elements(data, axis, wrapped(index, data.shape[axis]))),
+        Way(Strategy.ELEMENTS_IN_BATCHES, in_batches, batched, rows_pay and emit.widened("GatherND", data) is data),
+        Way(Strategy.ELEMENTS_BY_PLAN, lambda: read(plan), fast=rows_pay),
+        Way(Strategy.ELEMENTS_DIRECTLY, lambda: emit.gather_elements(data, axis, wrapped(index, data.shape[axis]))),
     )
     return emit.reshape(result, shape)
 
@@ -154,8 +156,8 @@ def _scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, reduction: Redu
 
     rows_pay = reduction is not None and (targets.current().minds_cpu or reduction.name != "sum")
     result = cheapest(
-        Strategy("elements in a part", in_a_part, bool(partial), rows_pay),
-        Strategy("elements by plan", by_plan, fast=moves_whole_rows(plan)),
-        Strategy("elements directly", directly, targets.current().has_reducing_scatter or not reduction),
+        Way(Strategy.ELEMENTS_IN_A_PART, in_a_part, bool(partial), rows_pay),
+        Way(Strategy.ELEMENTS_BY_PLAN, by_plan, fast=moves_whole_rows(plan)),
+        Way(Strategy.ELEMENTS_DIRECTLY, directly, targets.current().has_reducing_scatter or not reduction),
     )
     return emit.reshape(result, self.shape)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from onnx_ops.aten import checks
-from onnx_ops.aten.advanced import select
 from onnx_ops.aten.checks import Scalar
-from onnx_ops.lowering import emit, masks
-from onnx_ops.lowering.expression import Tensor, broadcast
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Tensor, broadcast
+from onnx_ops.lowering.indexing import masks
+from onnx_ops.lowering.keys import select
 from onnx_ops.registry import aten_op
 
 

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
 from onnx_ops.errors import require
-from onnx_ops.lowering import emit, slices
-from onnx_ops.lowering.addressing import wrapped
-from onnx_ops.lowering.expression import (
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import (
     Dim,
     Size,
     Tensor,
@@ -24,10 +23,12 @@ from onnx_ops.lowering.expression import (
     replaced,
     smaller,
 )
-from onnx_ops.lowering.indices import plan_of
-from onnx_ops.lowering.plan import Index, Plan
-from onnx_ops.lowering.read import read
-from onnx_ops.lowering.write import write
+from onnx_ops.lowering.indexing import slices
+from onnx_ops.lowering.indexing.addressing import wrapped
+from onnx_ops.lowering.indexing.indices import plan_of
+from onnx_ops.lowering.indexing.plan import Index, Plan
+from onnx_ops.lowering.indexing.read import read
+from onnx_ops.lowering.indexing.write import write
 from onnx_ops.registry import aten_op
 
 

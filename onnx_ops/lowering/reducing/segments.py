@@ -10,9 +10,8 @@ import dataclasses
 from collections.abc import Callable
 
 from onnx_ops import targets
-from onnx_ops.lowering import emit
-from onnx_ops.lowering.combine import Reduction
-from onnx_ops.lowering.expression import (
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import (
     INT64,
     Dim,
     Tensor,
@@ -25,13 +24,12 @@ from onnx_ops.lowering.expression import (
     smaller,
     vector,
 )
-from onnx_ops.lowering.read import take
+from onnx_ops.lowering.indexing.read import take
+from onnx_ops.lowering.reducing.combine import Reduction
+from onnx_ops.targets import tuning
 
 Combined = tuple[Tensor, Tensor, Tensor]
 Combine = Callable[[Tensor, Dim, Tensor, int, Reduction], Combined]
-
-_BLOCK_ELEMENTS = 2**18  # a block this large is still in the cache when it is reduced
-_MOST_SORT_ROWS = 64
 
 
 def by_buckets(keys: Tensor, length: Dim, values: Tensor, axis: int, reduction: Reduction) -> Combined:
@@ -45,7 +43,7 @@ def by_buckets(keys: Tensor, length: Dim, values: Tensor, axis: int, reduction: 
     by_count = _sorted_rows(counts)[1]
     starts, counts = emit.lookup(starts, by_count), emit.lookup(counts, by_count)
 
-    block_rows = larger(_BLOCK_ELEMENTS // larger(product(replaced(values.shape, axis)), 1), 1)
+    block_rows = larger(tuning().block // larger(product(replaced(values.shape, axis)), 1), 1)
     firsts = _run_starts(counts + emit.running_total(counts) / block_rows)
     ends = _next(firsts, counts.numel)
 
@@ -86,7 +84,7 @@ def _argsort(keys: Tensor, bound: Dim) -> Tensor:
     row then merges them; the rows are kept few enough for it to be no larger than the keys.
     """
     count = keys.numel
-    rows = larger(smaller(count // larger(bound, 1), _MOST_SORT_ROWS), 1)
+    rows = larger(smaller(count // larger(bound, 1), tuning().sort_rows), 1)
     if rows == 1:
         return _sorted_rows(keys)[1]
     width = (count + rows - 1) // rows

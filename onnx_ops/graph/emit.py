@@ -11,7 +11,7 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.errors import require
-from onnx_ops.lowering.expression import (
+from onnx_ops.graph.expression import (
     BOOL,
     INT64,
     Body,

@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from onnxscript import ir
 
 from onnx_ops.errors import require
-from onnx_ops.lowering import emit
-from onnx_ops.lowering.expression import BOOL, INT32, INT64, Dim, Size, Tensor, binary, measure, padded
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Size, Tensor, binary, measure, padded
 
 # Operators that an optimizer may remove, leaving their input in their place.
 _REMOVABLE = frozenset(

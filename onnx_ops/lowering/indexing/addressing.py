@@ -6,13 +6,10 @@ import functools
 import operator
 
 from onnx_ops import targets
-from onnx_ops.lowering import emit
-from onnx_ops.lowering.expression import INT32, INT64, Dim, Shape, Tensor, at_most, cast, exceeds, padded, product
-from onnx_ops.lowering.plan import Index, Plan
-from onnx_ops.lowering.strategy import LARGE, SHORT_ROW
-
-# A table with one entry for this many elements of the data costs little to make.
-_TABLE_SHARE = 256
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import INT32, INT64, Dim, Shape, Tensor, at_most, cast, exceeds, padded, product
+from onnx_ops.lowering.indexing.plan import Index, Plan
+from onnx_ops.targets import tuning
 
 
 def wrapped(positions: Tensor, length: Dim) -> Tensor:
@@ -36,7 +33,7 @@ def scaled(index: Index, length: Dim, stride: Dim = 1) -> Tensor:
 
 def spread(positions: Tensor, length: Dim, axis: int, shape: Shape) -> Tensor:
     """1-d positions along `axis`, repeated to one for each element of `shape`."""
-    if positions.dtype == INT64 and at_most(length, 2**31 - 1) and at_most(LARGE, product(shape)):
+    if positions.dtype == INT64 and at_most(length, 2**31 - 1) and at_most(tuning().large, product(shape)):
         positions = emit.lookup(emit.iota(length, dtype=INT32), positions)  # halves the bytes written
     return emit.expand(emit.aligned(positions, axis, len(shape)), shape)
 
@@ -75,7 +72,9 @@ def linearized(plan: Plan) -> tuple[Tensor, int, Tensor]:
 
 def _one_table_pays(shape: Shape, depth: int) -> bool:
     """Whether a table over the first `depth` axes has long rows, and is small beside the data."""
-    return not at_most(product(shape[1:depth]), SHORT_ROW) and not exceeds(_TABLE_SHARE, product(shape[depth:]))
+    return not at_most(product(shape[1:depth]), tuning().short_row) and not exceeds(
+        tuning().negligible_share, product(shape[depth:])
+    )
 
 
 def coordinates(plan: Plan, depth: int) -> Tensor:

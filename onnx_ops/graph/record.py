@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from onnxscript import ir, opset18
 
-from onnx_ops.lowering.expression import BOOL, Body, Branch, Tensor
+from onnx_ops.graph.expression import BOOL, Body, Branch, Tensor
 
 Sink = Callable[[str, Sequence["ir.Value | None"], dict[str, Any]], Sequence[ir.Value]]
 

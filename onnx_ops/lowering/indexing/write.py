@@ -4,17 +4,12 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.errors import require
-from onnx_ops.lowering import addressing, emit
-from onnx_ops.lowering.expression import Dim, Shape, Tensor, at_most, may_match, padded, product, replaced
-from onnx_ops.lowering.plan import Plan
-from onnx_ops.lowering.strategy import SHORT_ROW, Strategy, cheapest
-
-# ScatterND gives a GPU only one thread for each row.
-_WIDEST_ROW = 256
-# On a CPU, ScatterElements writes this many elements in the time of the further nodes that rows need.
-_FEW_ELEMENTS = 512
-# Writing one element in this many costs little beside the copy of the data, however it is done.
-_NEGLIGIBLE_SHARE = 256
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Dim, Shape, Tensor, at_most, may_match, padded, product, replaced
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing import addressing
+from onnx_ops.lowering.indexing.plan import Plan
+from onnx_ops.targets import Strategy, tuning
 
 
 def fitted(values: Tensor, shape: Shape) -> Tensor:
@@ -36,20 +31,20 @@ def write(plan: Plan, values: Tensor) -> Tensor:
     batch_axes = range(plan.position, plan.position + len(plan.batch))
     conflict_free = plan.distinct or all(values.shape[axis] == 1 for axis in batch_axes)
     return cheapest(
-        Strategy("write rows", lambda: _by_rows(plan, values, conflict_free), fast=_rows_pay(plan, conflict_free)),
-        Strategy("write elements", lambda: _by_elements(plan, values)),
+        Way(Strategy.WRITE_ROWS, lambda: _by_rows(plan, values, conflict_free), fast=_rows_pay(plan, conflict_free)),
+        Way(Strategy.WRITE_ELEMENTS, lambda: _by_elements(plan, values)),
     )
 
 
 def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
     target = targets.current()
-    long_rows = target.minds_cpu and not at_most(plan.row, SHORT_ROW)
-    narrow = not target.minds_gpu or at_most(product(plan.data.shape[_depth(plan) :]), _WIDEST_ROW)
+    long_rows = target.minds_cpu and not at_most(plan.row, tuning().short_row)
+    narrow = not target.minds_gpu or at_most(product(plan.data.shape[_depth(plan) :]), tuning().widest_row)
     if len(plan.indices) > 1:
         # Offsets need a Reshape of the result, which is one more copy when that is a graph output.
         return long_rows or (conflict_free and narrow)
     count, length = product(plan.batch), plan.data.shape[plan.first]
-    if at_most(product(plan.shape), _FEW_ELEMENTS) or at_most(_NEGLIGIBLE_SHARE * count, length):
+    if at_most(product(plan.shape), tuning().few_written) or at_most(tuning().negligible_share * count, length):
         return False
     if count == 1 and plan.first > 0:
         # One slice is few rows, whose width a GPU feels most. An axis of dynamic length is usually long.
@@ -60,8 +55,12 @@ def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
 def _depth(plan: Plan) -> int:
     """How many axes the coordinates cover: enough to cut the rows to a length that suits the target."""
     depth, shape = plan.last + 1, plan.data.shape
-    while targets.current().minds_gpu and depth < len(shape) - 1 and not at_most(product(shape[depth:]), _WIDEST_ROW):
-        if at_most(product(shape[depth + 1 :]), SHORT_ROW):
+    while (
+        targets.current().minds_gpu
+        and depth < len(shape) - 1
+        and not at_most(product(shape[depth:]), tuning().widest_row)
+    ):
+        if at_most(product(shape[depth + 1 :]), tuning().short_row):
             break
         depth += 1
     return depth

@@ -9,9 +9,8 @@ from collections.abc import Sequence
 from onnxscript import ir
 
 from onnx_ops.errors import require
-from onnx_ops.lowering import emit
-from onnx_ops.lowering.addressing import wrapped
-from onnx_ops.lowering.expression import (
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import (
     BOOL,
     INT32,
     INT64,
@@ -24,7 +23,8 @@ from onnx_ops.lowering.expression import (
     product,
     replaced,
 )
-from onnx_ops.lowering.plan import Index, Plan
+from onnx_ops.lowering.indexing.addressing import wrapped
+from onnx_ops.lowering.indexing.plan import Index, Plan
 
 Key = Sequence["Tensor | None"]
 

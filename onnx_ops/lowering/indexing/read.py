@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from onnx_ops import targets
-from onnx_ops.lowering import addressing, emit
-from onnx_ops.lowering.expression import Tensor, at_most, exceeds, product, replaced
-from onnx_ops.lowering.plan import Plan
-from onnx_ops.lowering.strategy import SMALL, Strategy, cheapest
-
-# Offsets cost a table as long as each indexed axis, which a few reads of a huge tensor cannot repay.
-_LONGEST_TABLE = 2**16
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Tensor, at_most, exceeds, product, replaced
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing import addressing
+from onnx_ops.lowering.indexing.plan import Plan
+from onnx_ops.targets import Strategy, tuning
 
 
 def read(plan: Plan) -> Tensor:
@@ -17,13 +16,13 @@ def read(plan: Plan) -> Tensor:
         return emit.full(plan.shape, 0, plan.data.dtype)
     leading = plan.adjacent and plan.first == 0 and len(plan.indices) > 1
     lengths = [plan.data.shape[axis] for axis, index in plan.indices.items() if not index.trusted]
-    tables_cost = any(not at_most(n, _LONGEST_TABLE) for n in lengths)
+    tables_cost = any(not at_most(n, tuning().longest_table) for n in lengths)
     has_kernel = emit.widened("GatherND", plan.data) is plan.data
     grid = _is_grid(plan)
     return cheapest(
-        Strategy("read by axes", lambda: _by_axes(plan), grid, grid and not _grid_shrinks(plan)),
-        Strategy("read by tuples", lambda: _by_tuples(plan), leading, has_kernel and tables_cost),
-        Strategy("read by offsets", lambda: take(*addressing.linearized(plan))),
+        Way(Strategy.READ_BY_AXES, lambda: _by_axes(plan), grid, grid and not _grid_shrinks(plan)),
+        Way(Strategy.READ_BY_TUPLES, lambda: _by_tuples(plan), leading, has_kernel and tables_cost),
+        Way(Strategy.READ_BY_OFFSETS, lambda: take(*addressing.linearized(plan))),
     )
 
 
@@ -36,11 +35,11 @@ def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
         index = addressing.spread(flat, data.shape[axis], axis, replaced(data.shape, axis, *flat.shape))
         return emit.reshape(emit.gather_elements(data, axis, index), shape)
 
-    large = not at_most(product(shape), SMALL)
+    large = not at_most(product(shape), tuning().small)
     fast = targets.current().minds_cpu and product(data.shape[axis + 1 :]) == 1 and positions.numel != 1 and large
     return cheapest(
-        Strategy("take elements", by_elements, fast=fast),
-        Strategy("take rows", lambda: emit.gather(data, axis, positions)),
+        Way(Strategy.TAKE_ELEMENTS, by_elements, fast=fast),
+        Way(Strategy.TAKE_ROWS, lambda: emit.gather(data, axis, positions)),
     )
 
 

@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from onnx_ops import targets
-from onnx_ops.lowering import addressing, emit, segments
-from onnx_ops.lowering.combine import Reduction
-from onnx_ops.lowering.expression import Tensor, at_most, constant, exceeds, larger
-from onnx_ops.lowering.plan import Index, Plan
-from onnx_ops.lowering.read import read, take
-from onnx_ops.lowering.scatter import scatter_reduce
-from onnx_ops.lowering.strategy import SHORT_ROW, Strategy, cheapest
-from onnx_ops.lowering.write import along_one_axis, fitted, last_writers, write
-
-# Sorting has a fixed cost, for which ScatterElements handles about this many elements.
-_FEW_ELEMENTS = 16_384
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Tensor, at_most, constant, exceeds, larger
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing import addressing
+from onnx_ops.lowering.indexing.plan import Index, Plan
+from onnx_ops.lowering.indexing.read import read, take
+from onnx_ops.lowering.indexing.write import along_one_axis, fitted, last_writers, write
+from onnx_ops.lowering.reducing import segments
+from onnx_ops.lowering.reducing.combine import Reduction
+from onnx_ops.lowering.reducing.scatter import scatter_reduce
+from onnx_ops.targets import Strategy, tuning
 
 
 def accumulate(plan: Plan, values: Tensor, reduction: Reduction) -> Tensor:
@@ -43,25 +43,25 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction) -> Tensor:
     def by_scatter() -> Tensor:
         return scatter_reduce(view, axis, emit.placed(positions, axis, view.rank), rows, reduction)
 
-    wide_rows = not at_most(plan.row, SHORT_ROW)
-    few = exceeds(view.numel, 16 * larger(rows.numel, _FEW_ELEMENTS))
+    wide_rows = not at_most(plan.row, tuning().short_row)
+    few = exceeds(view.numel, tuning().sparse_share * larger(rows.numel, tuning().few_reduced))
     result = cheapest(
-        Strategy("reduce distinct", in_place, plan.distinct),
-        Strategy(
-            "reduce by buckets",
+        Way(Strategy.REDUCE_DISTINCT, in_place, plan.distinct),
+        Way(
+            Strategy.REDUCE_BY_BUCKETS,
             lambda: combined_first(segments.by_buckets, distinct=True),
             # The Reduce operators are inexact for large integers.
             target.has_nonzero and reduction.dtype.is_floating_point(),
             not target.minds_gpu and wide_rows and not _scatter_is_cheap(view, rows, reduction),
         ),
-        Strategy(
-            "reduce in an excerpt",
+        Way(
+            Strategy.REDUCE_IN_AN_EXCERPT,
             in_an_excerpt,
             target.has_reducing_scatter,
             wide_rows and few and not _is_one_pass(view, reduction),
         ),
-        Strategy("reduce by scatter", by_scatter, target.has_reducing_scatter),
-        Strategy("reduce by scan", lambda: combined_first(segments.by_scan, distinct=False)),
+        Way(Strategy.REDUCE_BY_SCATTER, by_scatter, target.has_reducing_scatter),
+        Way(Strategy.REDUCE_BY_SCAN, lambda: combined_first(segments.by_scan, distinct=False)),
     )
     return emit.reshape(result, plan.data.shape)
 
@@ -72,5 +72,5 @@ def _is_one_pass(data: Tensor, reduction: Reduction) -> bool:
 
 
 def _scatter_is_cheap(data: Tensor, values: Tensor, reduction: Reduction) -> bool:
-    small_data = at_most(data.numel, 8 * _FEW_ELEMENTS)
-    return at_most(values.numel, _FEW_ELEMENTS) and (small_data or _is_one_pass(data, reduction))
+    small_data = at_most(data.numel, 8 * tuning().few_reduced)
+    return at_most(values.numel, tuning().few_reduced) and (small_data or _is_one_pass(data, reduction))

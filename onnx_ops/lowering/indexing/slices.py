@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.errors import require
-from onnx_ops.lowering import emit
-from onnx_ops.lowering.expression import Dim, Size, Tensor, at_most, exceeds, if_less, larger, product, smaller
-from onnx_ops.lowering.plan import Index, Plan
-from onnx_ops.lowering.strategy import SHORT_ROW, SMALL, Strategy, cheapest
-from onnx_ops.lowering.write import write
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Dim, Size, Tensor, at_most, exceeds, if_less, larger, product, smaller
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing.plan import Index, Plan
+from onnx_ops.lowering.indexing.write import write
+from onnx_ops.targets import Strategy, tuning
 
 
 def from_front(position: Dim, length: Dim) -> Dim:
@@ -49,10 +50,10 @@ def overwrite(data: Tensor, axis: int, first: Dim, step: Dim, values: Tensor) ->
 
     # Splicing copies the rest twice, which pays when a scatter would crawl through short rows, as on a CPU.
     target, row = targets.current(), product(data.shape[axis + 1 :])
-    large_share = not exceeds(length, (16 if target.minds_gpu else 64) * count)
-    crawls = at_most(row, SHORT_ROW) and target.minds_cpu
-    fast = at_most(data.numel, SMALL) or (large_share and crawls and not isinstance(length, Size))
+    large_share = not exceeds(length, tuning().splice_share * count)
+    crawls = at_most(row, tuning().short_row) and target.minds_cpu
+    fast = at_most(data.numel, tuning().small) or (large_share and crawls and not isinstance(length, Size))
     return cheapest(
-        Strategy("splice", by_splicing, step == 1 and at_most(first + count, length), fast),
-        Strategy("slice by index", by_index),
+        Way(Strategy.SPLICE, by_splicing, step == 1 and at_most(first + count, length), fast),
+        Way(Strategy.SLICE_BY_INDEX, by_index),
     )

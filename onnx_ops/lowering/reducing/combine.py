@@ -8,8 +8,8 @@ import math
 import numpy as np
 from onnxscript import ir
 
-from onnx_ops.lowering import emit
-from onnx_ops.lowering.expression import BOOL, INT64, Tensor, binary, cast, constant
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import BOOL, INT64, Tensor, binary, cast, constant
 
 # By aten's name: the elementwise operator, the reducing operator, and ScatterElements' attribute.
 _OPERATORS = {

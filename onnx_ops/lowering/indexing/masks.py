@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import math
 
 from onnx_ops import targets
-from onnx_ops.lowering import emit, indices
-from onnx_ops.lowering.combine import Reduction
-from onnx_ops.lowering.expression import (
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import (
     INT32,
-    INT64,
-    Dim,
     Shape,
     Tensor,
     as_tensor,
@@ -26,14 +22,11 @@ from onnx_ops.lowering.expression import (
     replaced,
     vector,
 )
-from onnx_ops.lowering.plan import Index
-from onnx_ops.lowering.read import take
-from onnx_ops.lowering.reduce import accumulate
-from onnx_ops.lowering.strategy import SHORT_ROW, SMALL, Strategy, cheapest
-from onnx_ops.lowering.write import fitted, write
-
-# On CUDA, CumSum runs on one block of threads at best. It suits few rows, or rows long enough to outweigh it.
-_LONGEST_COUNT, _LONG_ROW = 4096, 256
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing import indices
+from onnx_ops.lowering.indexing.read import take
+from onnx_ops.lowering.indexing.write import write
+from onnx_ops.targets import Strategy, tuning
 
 
 def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
@@ -45,11 +38,11 @@ def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     can_gather = bool(shape) and padded(value.shape, 1)[-1] == 1 and not exceeds(shape[-1], 2**31 - 1)
     # On a CPU, Where branches on each element of a mask that varies along the last axis. A constant still
     # gets one, as runtimes know that pattern from attention.
-    branches = padded(mask.shape, 1)[-1] != 1 and not at_most(product(shape), SMALL)
+    branches = padded(mask.shape, 1)[-1] != 1 and not at_most(product(shape), tuning().small)
     gather_pays = targets.current().minds_cpu and branches and not value.literal
     return cheapest(
-        Strategy("fill by gather", lambda: _fill_by_gather(data, mask, value, shape), can_gather, gather_pays),
-        Strategy("fill by where", lambda: emit.expand(_fill_by_where(data, mask, value), shape)),
+        Way(Strategy.FILL_BY_GATHER, lambda: _fill_by_gather(data, mask, value, shape), can_gather, gather_pays),
+        Way(Strategy.FILL_BY_WHERE, lambda: emit.expand(_fill_by_where(data, mask, value), shape)),
     )
 
 
@@ -117,74 +110,15 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
 
     target = targets.current()
     # No scatter of long rows is quick on both a CPU and a GPU, but a gather is.
-    gather_pays = target.minds_cpu and not at_most(product(row_shape), SHORT_ROW)
-    count_is_cheap = at_most(rows.numel, _LONGEST_COUNT) or at_most(_LONG_ROW, product(row_shape))
+    gather_pays = target.minds_cpu and not at_most(product(row_shape), tuning().short_row)
+    count_is_cheap = at_most(rows.numel, tuning().longest_count) or at_most(tuning().long_row, product(row_shape))
     result = cheapest(
-        Strategy(
-            "mask by counting", by_counting, fast=count_is_cheap and (gather_pays or at_most(data.numel, 32 * SMALL))
+        Way(
+            Strategy.MASK_BY_COUNTING,
+            by_counting,
+            fast=count_is_cheap and (gather_pays or at_most(data.numel, 32 * tuning().small)),
         ),
-        Strategy("mask by origins", by_origins, target.has_nonzero, gather_pays),
-        Strategy("mask by positions", by_positions, target.has_nonzero),
+        Way(Strategy.MASK_BY_ORIGINS, by_origins, target.has_nonzero, gather_pays),
+        Way(Strategy.MASK_BY_POSITIONS, by_positions, target.has_nonzero),
     )
     return emit.reshape(result, data.shape)
-
-
-def put_without_nonzero(data: Tensor, key: indices.Key, values: Tensor, reduction: Reduction | None) -> Tensor:
-    """`index_put` with each mask turned into as many positions as it could select.
-
-    The surplus repeats the last real write, or adds zero.
-    """
-    view, entries = indices.merge_masked_axes(data, key)
-    masks = {axis: entry for axis, entry in entries.items() if indices.is_mask(entry)}
-    others = {axis: entry for axis, entry in entries.items() if axis not in masks}
-    counts = {axis: emit.total(mask) for axis, mask in masks.items()}
-    # A plan of the true shapes, which checks the arguments and is never emitted.
-    true = indices.plan_of(
-        view,
-        {
-            axis: Index(Tensor(INT64, (counts[axis],)))
-            if axis in masks
-            else indices.integer_index(entry, view.shape[axis])
-            for axis, entry in entries.items()
-        },
-    )
-    values = fitted(values, true.shape)
-    if 0 in true.shape or view.numel == 0 or values.numel == 0:
-        return data
-    count, count_axis = true.batch[-1], true.position + len(true.batch) - 1
-    lengths = [mask.numel for mask in masks.values()] + [padded(entry.shape, 1)[-1] for entry in others.values()]
-    capacity = count if isinstance(count, int) else functools.reduce(larger, lengths)
-    steps = emit.iota(capacity)
-
-    def stretched(x: Tensor, axis: int, length: Dim) -> Tensor:
-        if x.rank == 0 or x.shape[axis] == 1 or length == count == capacity:
-            return x
-        # A spare first element gives an axis that is empty at run time something to repeat.
-        spare = emit.concat([emit.full(replaced(x.shape, axis, 1), 0, x.dtype), x], axis)
-        return take(spare, axis, binary("Min", steps + 1, length))
-
-    plan = indices.plan_of(
-        view,
-        {
-            axis: Index(stretched(_compacted(masks[axis]), 0, counts[axis]), trusted=True)
-            if axis in masks
-            else Index(stretched(index.positions, index.positions.rank - 1, padded(index.positions.shape, 1)[-1]))
-            for axis, index in true.indices.items()
-        },
-    )
-    values = stretched(values, count_axis, values.shape[count_axis])
-    if reduction:
-        surplus = ~(emit.iota(plan.batch[-1]) < count)
-        result = accumulate(plan, emit.where(emit.placed(surplus, count_axis, values.rank), 0, values), reduction)
-    else:
-        result = write(plan, values)
-        if not isinstance(count, int):
-            result = emit.where(as_tensor(count).equals(0), view, result)
-    return emit.reshape(result, data.shape)
-
-
-def _compacted(mask: Tensor) -> Tensor:
-    """The positions where a 1-d mask is set, followed by zeros up to its own length."""
-    length = mask.numel
-    slot = emit.where(mask, emit.running_total(mask) - 1, length)
-    return emit.cropped(emit.scatter_elements(emit.full((length + 1,), 0), 0, slot, emit.iota(length)), (length,))

@@ -7,10 +7,11 @@ import math
 from onnxscript import ir
 
 from onnx_ops import targets
-from onnx_ops.lowering import emit
-from onnx_ops.lowering.combine import Reduction
-from onnx_ops.lowering.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, exceeds, product
-from onnx_ops.lowering.strategy import LARGE, SMALL, Strategy, cheapest
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, exceeds, product
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.reducing.combine import Reduction
+from onnx_ops.targets import Strategy, tuning
 
 
 def scatter_reduce(data: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
@@ -50,9 +51,13 @@ def _into_banks(
     shape, length = banks[0].shape, banks[0].shape[axis]
     # The CPU kernel walks each line along the axis, so it is several times quicker with rows merged into that axis.
     # On a GPU merging pays only by the narrower index.
-    merges = not at_most(values.numel, SMALL) if targets.current().minds_cpu else at_most(LARGE, values.numel)
+    merges = (
+        not at_most(values.numel, tuning().small)
+        if targets.current().minds_cpu
+        else at_most(tuning().large, values.numel)
+    )
     merges = merges and index.shape != values.shape and not routes
-    merges = merges and not exceeds(banks[0].numel, 16 * values.numel)  # undoing it may cost a copy of the data
+    merges = merges and not exceeds(banks[0].numel, tuning().sparse_share * values.numel)  # undoing it may copy
     row_shape = shape[axis + 1 :] if merges else ()
     row = product(row_shape)
     slot = index
@@ -93,10 +98,10 @@ def _extreme(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: 
         return with_base(emit.branch(may_hold_nan, reduction.pair(ordinary, nans), plain, (index, values)))
 
     # Routing takes a CPU three times as long as the scatter. A GPU minds an If more: it rules out CUDA graphs.
-    look_pays = targets.current().minds_cpu and not at_most(values.numel, SMALL)
+    look_pays = targets.current().minds_cpu and not at_most(values.numel, tuning().small)
     return cheapest(
-        Strategy("extreme after a look", after_a_look, fast=look_pays),
-        Strategy("extreme in banks", lambda: with_base(ordinary, nans)),
+        Way(Strategy.EXTREME_AFTER_A_LOOK, after_a_look, fast=look_pays),
+        Way(Strategy.EXTREME_IN_BANKS, lambda: with_base(ordinary, nans)),
     )
 
 

@@ -9,6 +9,9 @@ from collections.abc import Iterator, Mapping
 
 from onnxscript import ir
 
+from onnx_ops.targets.strategy import Strategy
+from onnx_ops.targets.tunings import Tuning
+
 T = ir.DataType
 Widening = Mapping[str, Mapping[ir.DataType, ir.DataType]]
 
@@ -31,8 +34,8 @@ class Target:
 
     name: str
 
-    # Speed. A GPU handles an index for each element in parallel, and pays most for each further node.
-    # A CPU wants whole rows moved.
+    # The devices whose speed counts. A GPU handles an index for each element in parallel, and pays most for
+    # each further node. A CPU wants whole rows moved.
     minds_cpu: bool = True
     minds_gpu: bool = True
 
@@ -45,8 +48,13 @@ class Target:
     has_negative_indices: bool = True
     has_long_scatter: bool = True  # more indices along the axis than the data has elements
 
-    # Names of strategies to take wherever they are valid, so that each can be tested and measured.
+    # Strategies to take wherever they are valid, so that each can be tested and measured.
     forced: frozenset[str] = frozenset()
+
+    tuning: Tuning = dataclasses.field(default_factory=Tuning)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "forced", frozenset(map(Strategy, self.forced)))
 
     def wide(self, operator: str, dtype: ir.DataType) -> ir.DataType:
         """The type in which `operator` handles values of `dtype`."""
@@ -57,7 +65,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("portable"),
-        Target("cpu", minds_gpu=False),
+        Target("cpu", minds_gpu=False, tuning=Tuning(splice_share=64)),
         Target("cuda", minds_cpu=False),
         Target(
             "tensorrt",
@@ -92,6 +100,10 @@ def resolve(target: str | Target) -> Target:
 def current() -> Target:
     """The target of the translation in progress."""
     return _current.get()
+
+
+def tuning() -> Tuning:
+    return current().tuning
 
 
 @contextlib.contextmanager

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Mapping
 
-from onnx_ops.lowering.expression import Dim, Shape, Tensor, broadcast, padded, product
+from onnx_ops.graph.expression import Dim, Shape, Tensor, broadcast, padded, product
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,0 +1,1 @@
+"""Writing with a reduction, where indices may repeat."""

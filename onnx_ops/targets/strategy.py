@@ -1,0 +1,52 @@
+"""The names of the ways to lower an operation."""
+
+from __future__ import annotations
+
+import enum
+from typing import NoReturn
+
+
+class Strategy(str, enum.Enum):
+    """Each member equals its name in plain words, such as "splice". Those of one choice stand together."""
+
+    PUT_BY_FILL = "put by fill"
+    PUT_BY_PLAN = "put by plan"
+    PUT_BY_PADDING = "put by padding"
+
+    ELEMENTS_IN_BATCHES = "elements in batches"
+    ELEMENTS_IN_A_PART = "elements in a part"
+    ELEMENTS_BY_PLAN = "elements by plan"
+    ELEMENTS_DIRECTLY = "elements directly"
+
+    READ_BY_AXES = "read by axes"
+    READ_BY_TUPLES = "read by tuples"
+    READ_BY_OFFSETS = "read by offsets"
+
+    TAKE_ELEMENTS = "take elements"
+    TAKE_ROWS = "take rows"
+
+    WRITE_ROWS = "write rows"
+    WRITE_ELEMENTS = "write elements"
+
+    SPLICE = "splice"
+    SLICE_BY_INDEX = "slice by index"
+
+    FILL_BY_GATHER = "fill by gather"
+    FILL_BY_WHERE = "fill by where"
+
+    MASK_BY_COUNTING = "mask by counting"
+    MASK_BY_ORIGINS = "mask by origins"
+    MASK_BY_POSITIONS = "mask by positions"
+
+    REDUCE_DISTINCT = "reduce distinct"
+    REDUCE_BY_BUCKETS = "reduce by buckets"
+    REDUCE_IN_AN_EXCERPT = "reduce in an excerpt"
+    REDUCE_BY_SCATTER = "reduce by scatter"
+    REDUCE_BY_SCAN = "reduce by scan"
+
+    EXTREME_AFTER_A_LOOK = "extreme after a look"
+    EXTREME_IN_BANKS = "extreme in banks"
+
+    @classmethod
+    def _missing_(cls, value: object) -> NoReturn:
+        raise ValueError(f"unknown strategy {value!r}: choose from {', '.join(member.value for member in cls)}")

@@ -1,0 +1,42 @@
+"""The thresholds at which one strategy overtakes another. They change the speed, never the answer."""
+
+from __future__ import annotations
+
+import dataclasses
+
+
+@dataclasses.dataclass(frozen=True)
+class Tuning:
+    """Sizes are counted in elements."""
+
+    # Below this the number of nodes matters more than the speed of each.
+    small: int = 4096
+    # From this, a further node is repaid by writing an index for each element as int32, not int64.
+    large: int = 2**21
+    # On a CPU, moving a row costs about as much as moving this many elements one by one.
+    short_row: int = 4
+    # Handling one element in this many costs little beside a pass over the data, however it is done.
+    negligible_share: int = 256
+
+    # Offsets cost a table as long as each indexed axis, which a few reads of a huge tensor cannot repay.
+    longest_table: int = 2**16
+
+    # ScatterND gives a GPU only one thread for each row.
+    widest_row: int = 256
+    # On a CPU, ScatterElements writes this many elements in the time of the further nodes that rows need.
+    few_written: int = 512
+    # Cutting and joining pays where at least one position in this many is replaced.
+    splice_share: int = 16
+
+    # On CUDA, CumSum runs on one block of threads at best. It suits few rows, or rows long enough to outweigh it.
+    longest_count: int = 4096
+    long_row: int = 256
+
+    # Sorting has a fixed cost, for which ScatterElements reduces about this many elements.
+    few_reduced: int = 16_384
+    # Updates are few where the data is this many times larger.
+    sparse_share: int = 16
+    # A block this large is still in the cache when it is reduced.
+    block: int = 2**18
+    # The most rows into which keys are cut, to be sorted apart and merged.
+    sort_rows: int = 64
