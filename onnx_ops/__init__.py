@@ -32,6 +32,7 @@ from onnx_ops.aten.masked import aten_masked_fill, aten_masked_scatter, aten_mas
 from onnx_ops.aten.views import (
     aten_as_strided,
     aten_as_strided_scatter,
+    aten_copy,
     aten_diagonal_scatter,
     aten_narrow,
     aten_select,
@@ -57,6 +58,7 @@ __all__ = [
     "TranslationError",
     "aten_as_strided",
     "aten_as_strided_scatter",
+    "aten_copy",
     "aten_diagonal_scatter",
     "aten_gather",
     "aten_index",

@@ -1,9 +1,12 @@
-"""A function's arguments: binding them, visiting them, and naming them in errors."""
+"""One call of a lowering: binding its arguments, checking them, recording the result, and naming it in errors."""
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -12,12 +15,21 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.errors import TranslationError, require
 from onnx_ops.graph import arguments as graph_values
-from onnx_ops.graph.expression import Tensor, constant, exceeds
+from onnx_ops.graph import guards, internals, record
+from onnx_ops.graph.expression import Tensor, ancestors, constant, exceeds
 
 Arguments = Mapping[str, Any]
+Lowering = Callable[..., Tensor | tuple[Tensor, ...]]
 
 _T = ir.DataType
 _UNSUPPORTED = frozenset({_T.COMPLEX64, _T.COMPLEX128, _T.STRING})
+# By annotation: whether the parameter is a list, whether None may stand for a tensor, and how to say so.
+_TENSOR_PARAMETERS: dict[Any, tuple[bool, bool, str]] = {
+    Tensor: (False, False, "a tensor"),
+    Tensor | None: (False, True, "a tensor or None"),
+    Sequence[Tensor]: (True, False, "a list of tensors"),
+    Sequence[Tensor | None]: (True, True, "a list of tensors and None"),
+}
 
 
 def bind(function: Callable[..., Any], args: tuple[Any, ...], kwargs: Arguments) -> Arguments:
@@ -39,34 +51,58 @@ def mapped(change: Callable[[str, Any], Any], arguments: Arguments) -> Arguments
     }
 
 
-def lower(op: str, lowering: Callable[..., Tensor], arguments: Arguments, target: str | targets.Target) -> Tensor:
-    """The expression for a call on graph values. Arrays among the arguments become constants."""
-    with targets.selected(target):
-        try:
-            tensors = graph_values.tensors([x for x in leaves(arguments) if isinstance(x, ir.Value)])
-
-            def converted(_: str, x: Any) -> Any:
-                if isinstance(x, np.ndarray):
-                    return constant(x, ir.DataType.from_numpy(x.dtype))
-                return tensors[x] if isinstance(x, ir.Value) else x.item() if isinstance(x, np.generic) else x
-
-            arguments = mapped(converted, arguments)
-            _check_types(lowering, arguments)
-            result = lowering(**arguments)
-            _check_sizes(result)
-            return result
-        except TranslationError as error:
-            call = ", ".join(f"{name}={argument!r}" for name, argument in arguments.items())
-            raise TranslationError(f"{op}({call}): {error}") from None
+@functools.cache
+def tensor_parameters(function: Callable[..., Any]) -> dict[str, tuple[bool, bool, str]]:
+    """The parameters that take nothing but tensors. One with no annotation takes a tensor."""
+    function = inspect.unwrap(function)
+    hints = dict.fromkeys(inspect.signature(function).parameters, Tensor) | typing.get_type_hints(function)
+    return {name: _TENSOR_PARAMETERS[hint] for name, hint in hints.items() if hint in _TENSOR_PARAMETERS}
 
 
-def _check_types(lowering: Callable[..., Tensor], arguments: Arguments) -> None:
-    for name, argument in arguments.items():
-        if lowering.__annotations__[name] == "Tensor":
-            require(isinstance(argument, Tensor), f"{name} must be a tensor")
-        if lowering.__annotations__[name] == "Key":
-            is_key = isinstance(argument, list) and all(x is None or isinstance(x, Tensor) for x in argument)
-            require(is_key, f"{name} must be a list of tensors and None")
+@dataclasses.dataclass(frozen=True)
+class Op:
+    name: str
+    lowering: Lowering
+    broadcasts: bool = False  # its tensors may differ in size where one has size 1
+
+    def emit(
+        self,
+        arguments: Arguments,
+        target: str | targets.Target,
+        origin: graph_values.Origin | None = None,
+        before: ir.Node | None = None,
+    ) -> ir.Value | tuple[ir.Value, ...]:
+        """Add the nodes for a call on graph values. Arrays among the arguments become constants."""
+        values, traced = [x for x in leaves(arguments) if isinstance(x, ir.Value)], internals.is_tracing()
+        origin = origin or (graph_values.Traced() if traced else graph_values.Origin())
+        with targets.selected(target), guards.collected() as zeros:
+            try:
+                tensors = graph_values.tensors(values, origin, self.broadcasts)
+                arguments = mapped(functools.partial(_converted, tensors), arguments)
+                _check_types(self.lowering, arguments)
+                result = self.lowering(**arguments)
+                results = result if isinstance(result, tuple) else (result,)
+                _check_sizes(results)
+                sink = record.into_tracer() if traced and not before else record.into_host(values, before)
+            except TranslationError as error:
+                call = ", ".join(f"{name}={argument!r}" for name, argument in arguments.items())
+                raise TranslationError(f"{self.name}({call}): {error}") from None
+            outputs = record.record(self.name, results, guards.threaded(results, list(zeros.values())), sink)
+        return tuple(outputs) if isinstance(result, tuple) else outputs[0]
+
+
+def _converted(tensors: Mapping[ir.Value, Tensor], _: str, x: Any) -> Any:
+    if isinstance(x, np.ndarray):
+        return constant(x, ir.DataType.from_numpy(x.dtype))
+    return tensors[x] if isinstance(x, ir.Value) else x.item() if isinstance(x, np.generic) else x
+
+
+def _check_types(lowering: Lowering, arguments: Arguments) -> None:
+    for name, (is_list, optional, description) in tensor_parameters(lowering).items():
+        if name in arguments:
+            given = arguments[name] if isinstance(arguments[name], list) else [arguments[name]]
+            fits = all(isinstance(x, Tensor) or (optional and x is None) for x in given)
+            require(fits and is_list == isinstance(arguments[name], list), f"{name} must be {description}")
     target = targets.current()
     for tensor in leaves(arguments):
         if isinstance(tensor, Tensor):
@@ -74,16 +110,11 @@ def _check_types(lowering: Callable[..., Tensor], arguments: Arguments) -> None:
             require(tensor.dtype not in target.missing_types, f"target {target.name!r} lacks the type of {tensor}")
 
 
-def _check_sizes(result: Tensor) -> None:
+def _check_sizes(results: Sequence[Tensor]) -> None:
     target = targets.current()
     if not target.size_limit:
         return
     axes, elements = target.size_limit
-    pending, seen = [result], {result}
-    while pending:
-        tensor = pending.pop()
+    for tensor in ancestors(results):
         fits = tensor.rank <= axes and not exceeds(tensor.numel, elements)
         require(fits, f"it needs a {tensor}, but target {target.name!r} allows {axes} axes and {elements} elements")
-        inputs = set(filter(None, tensor.inputs)) - seen
-        seen |= inputs
-        pending += inputs

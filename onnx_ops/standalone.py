@@ -8,9 +8,11 @@ from typing import Any
 import numpy as np
 import onnx
 from numpy.typing import NDArray
-from onnxscript import ir, onnx_types
+from onnxscript import ir
 
 from onnx_ops import calls
+from onnx_ops.graph import internals
+from onnx_ops.graph.record import OPSET
 from onnx_ops.targets import Target
 
 DOMAIN = "onnx_ops"
@@ -46,15 +48,20 @@ def model_and_feed(
 def _trace(
     function: Callable[..., Any], arguments: calls.Arguments, target: str | Target
 ) -> tuple[ir.Graph, dict[str, NDArray[Any]]]:
-    graph = ir.Graph([], [], nodes=[], name=function.__name__, opset_imports={"": 18})
+    graph = ir.Graph([], [], nodes=[], name=function.__name__, opset_imports={"": OPSET})
     feed = {}
+    # A NumPy scalar is a 0-d tensor where the parameter is a tensor, and a plain number elsewhere.
+    arguments = {
+        name: calls.mapped(_as_array, {name: x})[name] if name in calls.tensor_parameters(function) else x
+        for name, x in arguments.items()
+    }
 
     def declared(name: str, x: Any) -> Any:
-        if isinstance(x, np.ndarray | np.generic) and not (isinstance(x, np.generic) and _takes_number(function, name)):
-            feed[name] = np.asarray(x)
+        if isinstance(x, np.ndarray):
+            feed[name] = x
             dtype, shape = ir.DataType.from_numpy(x.dtype), x.shape
-        elif isinstance(x, type) and issubclass(x, onnx_types.TensorType):
-            dtype, shape = x.dtype, () if x.shape is None else x.shape if isinstance(x.shape, tuple) else (x.shape,)
+        elif annotated := internals.declared_type(x):
+            dtype, shape = annotated
         else:
             return x
         graph.inputs.append(ir.Value(name=name, type=ir.TensorType(dtype), shape=ir.Shape(shape)))
@@ -63,11 +70,12 @@ def _trace(
     symbolic = calls.mapped(declared, arguments)
     if not graph.inputs:
         raise TypeError(f"{function.__name__} takes tensors as NumPy arrays, onnxscript types or graph values")
-    graph.outputs.append(function(**symbolic, target=target))
-    graph.outputs[0].name = "output"
+    result = function(**symbolic, target=target)
+    graph.outputs.extend(result if isinstance(result, tuple) else [result])
+    for position, output in enumerate(graph.outputs):
+        output.name = f"output_{position}" if isinstance(result, tuple) else "output"
     return graph, feed
 
 
-def _takes_number(function: Callable[..., Any], name: str) -> bool:
-    """A NumPy scalar is a 0-d tensor where the parameter is a tensor, and a plain number elsewhere."""
-    return function.__annotations__.get(name, "Tensor") != "Tensor" and not name.startswith("indices")
+def _as_array(_: str, x: Any) -> Any:
+    return np.asarray(x) if isinstance(x, np.generic) else x

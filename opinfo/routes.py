@@ -7,13 +7,13 @@ from typing import Any
 
 import onnx
 import torch
-from onnxscript import ir, onnx_types
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
+from onnxscript import ir
 
 import onnx_ops
 from onnx_ops import calls, standalone
 from onnx_ops.exporter.arrays import to_array, to_tensor
+from onnx_ops.exporter.internals import TorchDispatchMode, pytree
+from onnx_ops.graph.internals import annotation
 from onnx_ops.registry import FUNCTIONS
 from onnx_ops.targets import Target
 from opinfo.backends import Feed
@@ -57,10 +57,9 @@ def _as_array(tensor: torch.Tensor) -> Any:
 
 def _symbolic(name: str, array: Any) -> Any:
     """Every axis gets a symbol of its own, so a lowering can assume nothing about any size."""
-    scalar_type: Any = onnx_types.tensor_type_registry[ir.DataType.from_numpy(array.dtype)]
     if array.size == 0 and array.dtype == "uint8":
         return array  # PyTorch accepts such an index only because it is empty
-    return scalar_type[tuple(f"{name}_{axis}" for axis in range(array.ndim))] if array.ndim else scalar_type
+    return annotation(ir.DataType.from_numpy(array.dtype), tuple(f"{name}_{axis}" for axis in range(array.ndim)))
 
 
 class _Batch(torch.nn.Module):

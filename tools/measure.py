@@ -17,11 +17,11 @@ from typing import Any
 
 import onnx
 import torch
-from torch.utils import _pytree as pytree
 
 import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.exporter.arrays import to_array
+from onnx_ops.exporter.internals import pytree
 from onnx_ops.targets import Target
 from tools.workloads import Case
 

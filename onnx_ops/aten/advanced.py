@@ -14,19 +14,31 @@ from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.registry import aten_op
 
 
-@aten_op("index.Tensor", "index.Tensor_hacked_twin", "_unsafe_index.Tensor", "_unsafe_index.Tensor_hacked_twin")
+@aten_op(
+    "index.Tensor",
+    "index.Tensor_hacked_twin",
+    "_unsafe_index.Tensor",
+    "_unsafe_index.Tensor_hacked_twin",
+    broadcasts=True,
+)
 def aten_index(self: Tensor, indices: Key) -> Tensor:
     """`self[indices]`, where None keeps an axis whole."""
     return select(self, indices)
 
 
-@aten_op("index_put.default", "index_put.hacked_twin", "_unsafe_index_put.default", "_unsafe_index_put.hacked_twin")
+@aten_op(
+    "index_put.default",
+    "index_put.hacked_twin",
+    "_unsafe_index_put.default",
+    "_unsafe_index_put.hacked_twin",
+    broadcasts=True,
+)
 def aten_index_put(self: Tensor, indices: Key, values: Tensor, accumulate: bool = False) -> Tensor:
     """A copy of `self` after `self[indices] = values`, or `+=` with every repeat counted."""
     return put(self, indices, values, Reduction("sum", self.dtype) if accumulate else None)
 
 
-@aten_op("_unsafe_masked_index.default")
+@aten_op("_unsafe_masked_index.default", broadcasts=True)
 def aten_unsafe_masked_index(self: Tensor, mask: Tensor, indices: Key, fill: Scalar) -> Tensor:
     """`self[indices]` where the mask is set, and `fill` elsewhere. There the indices may be out of range."""
     checks.bool_mask(mask)
@@ -39,7 +51,7 @@ def aten_unsafe_masked_index(self: Tensor, mask: Tensor, indices: Key, fill: Sca
     return masks.fill(select(self, _clamped(self, indices)), ~mask, value)
 
 
-@aten_op("_unsafe_masked_index_put_accumulate.default")
+@aten_op("_unsafe_masked_index_put_accumulate.default", broadcasts=True)
 def aten_unsafe_masked_index_put_accumulate(self: Tensor, mask: Tensor, indices: Key, values: Tensor) -> Tensor:
     """Add `values` at `indices` where the mask is set. Elsewhere the indices may be out of range."""
     checks.bool_mask(mask)

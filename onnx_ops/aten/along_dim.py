@@ -5,8 +5,8 @@ from __future__ import annotations
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.errors import require
-from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Tensor, cast, may_match
+from onnx_ops.graph import emit, guards
+from onnx_ops.graph.expression import Tensor, cast
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.indexing.plan import Plan
 from onnx_ops.lowering.indexing.read import read
@@ -20,7 +20,7 @@ def aten_index_select(self: Tensor, dim: int, index: Tensor) -> Tensor:
     """The slices of `self` at `index` along `dim`."""
     plan = _plan(self, dim, index)
     if self.rank == 0:
-        require(may_match(plan.shape, (1,)), "a 0-d tensor takes exactly one index")
+        guards.ensure_equal(plan.shape, (1,), "a 0-d tensor takes exactly one index")
         return emit.reshape(read(plan), ())
     return read(plan)
 
@@ -47,8 +47,6 @@ def aten_index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alp
     values = _slices(plan, source)
     if alpha != 1:
         factor = checks.scalar(alpha, self.dtype)
-        if factor.op == "Constant":  # hidden from the optimizer, which would take 1.000005 for 1
-            factor = emit.full((1,), factor.attributes["value"].item(), self.dtype)
         values = cast(emit.widened("arithmetic", values) * emit.widened("arithmetic", factor), self.dtype)
     return emit.reshape(accumulate(plan, values, checks.reduction("sum", self)), self.shape)
 

@@ -10,8 +10,8 @@ import numpy as np
 from onnxscript import ir
 
 from onnx_ops.errors import require
-from onnx_ops.graph import emit
-from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Shape, Tensor, cast, constant, may_match
+from onnx_ops.graph import emit, guards
+from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Shape, Tensor, cast, constant
 from onnx_ops.lowering.reducing.combine import REDUCTIONS, Reduction
 
 Scalar: TypeAlias = Tensor | float
@@ -65,8 +65,8 @@ def same_dtype(self: Tensor, source: Tensor) -> None:
 
 def shaped(source: Tensor, shape: Shape) -> Tensor:
     """`source`, which must have exactly this shape."""
-    require(may_match(source.shape, shape), f"{source} must have the shape {list(shape)}")
-    return emit.reshape(source, shape)
+    guards.ensure_equal(source.shape, shape, f"{source} must have the shape {list(shape)}")
+    return emit.relabeled(source, shape)
 
 
 def bool_mask(mask: Tensor) -> None:

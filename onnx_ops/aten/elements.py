@@ -8,12 +8,24 @@ from onnx_ops import targets
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.errors import require
-from onnx_ops.graph import emit
-from onnx_ops.graph.expression import INT64, Tensor, broadcast, cast, exceeds, replaced
+from onnx_ops.graph import emit, guards
+from onnx_ops.graph.expression import (
+    INT64,
+    Tensor,
+    at_most,
+    broadcast,
+    cast,
+    exceeds,
+    if_less,
+    product,
+    replaced,
+    vector,
+)
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.addressing import wrapped
-from onnx_ops.lowering.indexing.indices import axis_plan, element_plan, moves_whole_rows
-from onnx_ops.lowering.indexing.read import read
+from onnx_ops.lowering.indexing.indices import axis_plan, counting, element_plan, moves_whole_rows, plan_of
+from onnx_ops.lowering.indexing.plan import Index
+from onnx_ops.lowering.indexing.read import read, tuples_pay
 from onnx_ops.lowering.indexing.write import write
 from onnx_ops.lowering.reducing import reduce
 from onnx_ops.lowering.reducing.combine import Reduction
@@ -28,7 +40,7 @@ def aten_gather(self: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = Fa
     return _gather(self, dim, index)
 
 
-@aten_op("take_along_dim.default")
+@aten_op("take_along_dim.default", broadcasts=True)
 def aten_take_along_dim(self: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """`gather` after broadcasting the other dims, or of the flattened tensors when `dim` is None."""
     checks.long_index(indices)
@@ -38,8 +50,12 @@ def aten_take_along_dim(self: Tensor, indices: Tensor, dim: int | None = None) -
     require(self.rank, "a 0-d tensor has no dim")
     axis = checks.axis_of(dim, self)
     common = broadcast(replaced(self.shape, axis, 1), replaced(indices.shape, axis, 1))
-    self, indices = (emit.expand(x, replaced(common, axis, x.shape[axis])) for x in (self, indices))
-    return _gather(self, axis, indices)
+    wrapped_round = emit.expand(emit.modulo(indices.compact, self.shape[axis]), indices.shape)
+    if replaced(self.shape, axis, 1) == common:
+        return _gather(self, axis, emit.expand(wrapped_round, replaced(common, axis, indices.shape[axis])))
+    # Expanding `self` could cost far more than the result.
+    others = {other: counting(length, other, self.rank) for other, length in enumerate(self.shape)}
+    return read(plan_of(self, others | {axis: Index(wrapped_round, trusted=True)}))
 
 
 @aten_op("scatter.src", "scatter.reduce")
@@ -95,7 +111,15 @@ def _legacy_reduction(name: str | None, self: Tensor) -> Reduction | None:
 def _check_within(index: Tensor, other: Tensor, free_axis: int | None) -> None:
     require(index.rank == other.rank, f"the index must have the rank of {other}")
     for axis, (dim, limit) in enumerate(zip(index.shape, other.shape, strict=True)):
-        require(axis == free_axis or not exceeds(dim, limit), f"the index is larger than {other} in dim {axis}")
+        if axis != free_axis and not at_most(dim, limit):  # PyTorch lets an empty index have any shape
+            used = if_less(0, index.numel, dim, 0)
+            guards.ensure_at_most(used, limit, f"the index is larger than {other} in dim {axis}")
+
+
+def _is_short(index: Tensor, data: Tensor, axis: int) -> bool:
+    """Whether the index is certain to be smaller than the data off its axis, and the target cannot take that."""
+    smaller = any(map(exceeds, replaced(data.shape, axis), replaced(index.shape, axis)))
+    return smaller and not targets.current().has_short_index
 
 
 def _gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -112,10 +136,17 @@ def _gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
         positions = emit.expand(cast(plan.indices[axis].positions, INT64), plan.batch)
         return emit.gather_nd(data, emit.placed(positions, 0, axis + 2), plan.shape, batch_axes=axis)
 
+    def directly() -> Tensor:
+        result = emit.gather_elements(data, axis, wrapped(index, data.shape[axis]))
+        covered, whole = product(replaced(index.shape, axis)), product(replaced(data.shape, axis))
+        if targets.current().has_short_index or covered == whole:
+            return result
+        return emit.branch(vector([covered]).equals(whole), result, emit.reshape(read(plan), index.shape), (index,))
+
     result = cheapest(
-        Way(Strategy.ELEMENTS_IN_BATCHES, in_batches, batched, rows_pay and emit.widened("GatherND", data) is data),
+        Way(Strategy.ELEMENTS_IN_BATCHES, in_batches, batched, rows_pay and tuples_pay(data)),
         Way(Strategy.ELEMENTS_BY_PLAN, lambda: read(plan), fast=rows_pay),
-        Way(Strategy.ELEMENTS_DIRECTLY, lambda: emit.gather_elements(data, axis, wrapped(index, data.shape[axis]))),
+        Way(Strategy.ELEMENTS_DIRECTLY, directly, not _is_short(index, data, axis)),
     )
     return emit.reshape(result, shape)
 
@@ -154,10 +185,13 @@ def _scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, reduction: Redu
             return scatter_reduce(data, axis, positions, values, reduction)
         return emit.scatter_elements(data, axis, positions, values)
 
-    rows_pay = reduction is not None and (targets.current().minds_cpu or reduction.name != "sum")
+    target = targets.current()
+    few = reduction is not None and reduce.may_be_few(data, values, reduction)
+    can_scatter = (target.has_reducing_scatter or not reduction) and not _is_short(index, data, axis)
+    rows_pay = reduction is not None and (target.minds_cpu or reduction.name != "sum")
     result = cheapest(
         Way(Strategy.ELEMENTS_IN_A_PART, in_a_part, bool(partial), rows_pay),
-        Way(Strategy.ELEMENTS_BY_PLAN, by_plan, fast=moves_whole_rows(plan)),
-        Way(Strategy.ELEMENTS_DIRECTLY, directly, targets.current().has_reducing_scatter or not reduction),
+        Way(Strategy.ELEMENTS_BY_PLAN, by_plan, fast=moves_whole_rows(plan) or few),
+        Way(Strategy.ELEMENTS_DIRECTLY, directly, can_scatter),
     )
     return emit.reshape(result, self.shape)

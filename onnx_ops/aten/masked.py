@@ -11,21 +11,21 @@ from onnx_ops.lowering.keys import select
 from onnx_ops.registry import aten_op
 
 
-@aten_op("masked_fill.Scalar", "masked_fill.Tensor")
+@aten_op("masked_fill.Scalar", "masked_fill.Tensor", broadcasts=True)
 def aten_masked_fill(self: Tensor, mask: Tensor, value: Scalar) -> Tensor:
     """`value` where the mask is set, and `self` elsewhere."""
     checks.bool_mask(mask)
     return masks.fill(self, mask, checks.scalar(value, self.dtype))
 
 
-@aten_op("masked_select.default")
+@aten_op("masked_select.default", broadcasts=True)
 def aten_masked_select(self: Tensor, mask: Tensor) -> Tensor:
     """The elements where the mask is set, as a 1-d tensor."""
     self, mask = _broadcast(self, mask)
     return select(self, [mask])
 
 
-@aten_op("masked_scatter.default")
+@aten_op("masked_scatter.default", broadcasts=True)
 def aten_masked_scatter(self: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     """`self` with successive elements of `source` where the mask is set."""
     checks.same_dtype(self, source)

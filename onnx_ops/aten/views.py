@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
 from onnx_ops.errors import require
-from onnx_ops.graph import emit
+from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import (
     Dim,
     Size,
@@ -28,7 +28,7 @@ from onnx_ops.lowering.indexing.addressing import wrapped
 from onnx_ops.lowering.indexing.indices import plan_of
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.read import read
-from onnx_ops.lowering.indexing.write import write
+from onnx_ops.lowering.indexing.write import fitted, write
 from onnx_ops.registry import aten_op
 
 
@@ -47,10 +47,14 @@ def aten_slice(
     self: Tensor, dim: int = 0, start: SymInt | None = None, end: SymInt | None = None, step: SymInt = 1
 ) -> Tensor:
     """`self[start:end:step]` along `dim`."""
-    axis = _axis(self, dim)
-    first, stop, stride = checks.optional_integer(start), checks.optional_integer(end), checks.integer(step)
-    _, count = slices.bounds(self.shape[axis], first, stop, stride)
-    return emit.sliced(self, axis, first or 0, emit.END if stop is None else stop, count, stride)
+    return _slice(self, dim, start, end, step)
+
+
+def narrowed(self: Tensor, dim: int, start: SymInt, end: SymInt, step: SymInt = 1) -> Tensor:
+    """The `slice` into which PyTorch turns `narrow`, whose range must fit."""
+    first, stop = checks.integer(start), checks.integer(end)
+    _check_range(first, stop, self.shape[_axis(self, dim)])
+    return _slice(self, dim, start, end, step)
 
 
 @aten_op("narrow.default", "narrow.Tensor", "narrow_copy.default")
@@ -61,13 +65,19 @@ def aten_narrow(self: Tensor, dim: int, start: SymInt, length: SymInt) -> Tensor
     size, count, given = self.shape[axis], checks.integer(length), checks.integer(start)
     first = slices.from_front(given, size)
     require(not exceeds(0, count), "length must not be negative")
-    require(not exceeds(0, first) and not exceeds(first + count, size), f"the range does not fit in size {size}")
     require(not exceeds(count, size), f"the range does not fit in size {size}")
-    if at_most(first + count, size):
+    if isinstance(given, int) or not exceeds(count, 0):
+        _check_range(first, first + count, size)
+    if isinstance(given, int):
         return emit.sliced(self, axis, first, first + count, count)
-    # A Slice would quietly clamp a range that does not fit, where a gather fails.
-    first = first if at_most(0, given) else if_less(first, 0, size, first)
-    return read(Plan(self, {axis: Index(emit.iota(count) + first)}, axis))
+    # A gather leaves the start on the device, and fails by itself if the range does not fit.
+    return read(Plan(self, {axis: Index(emit.iota(count) + if_less(first, 0, size, first))}, axis))
+
+
+@aten_op("copy.default", broadcasts=True)
+def aten_copy(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
+    """`src` in the dtype and shape of `self`, as `self[...] = src` leaves it."""
+    return emit.expand(cast(fitted(src, self.shape), self.dtype), self.shape)
 
 
 @aten_op("select_scatter.default")
@@ -88,11 +98,8 @@ def aten_slice_scatter(
     """`self` with `self[start:end:step]` along `dim` replaced by `src`."""
     axis, stride = _axis(self, dim), checks.integer(step)
     first, count = slices.bounds(self.shape[axis], checks.optional_integer(start), checks.optional_integer(end), stride)
-    if isinstance(count, Size) and count != self.shape[axis] and src.rank == self.rank:
-        # The length of src is simpler and often static. If the bounds disagree, move the write out of range.
-        first = if_less(
-            count, src.shape[axis], self.shape[axis], if_less(src.shape[axis], count, self.shape[axis], first)
-        )
+    if isinstance(count, Size) and src.rank == self.rank and isinstance(src.shape[axis], int):
+        guards.ensure_equal((src.shape[axis],), (count,), f"{src} must be as long as the slice")
         count = src.shape[axis]
     return slices.overwrite(self, axis, first, stride, _copied(src, self, replaced(self.shape, axis, count)))
 
@@ -131,6 +138,19 @@ def aten_as_strided_scatter(
 def _axis(self: Tensor, dim: int) -> int:
     require(self.rank, "a 0-d tensor has no dim")
     return checks.axis_of(dim, self)
+
+
+def _slice(self: Tensor, dim: int, start: SymInt | None, end: SymInt | None, step: SymInt) -> Tensor:
+    axis = _axis(self, dim)
+    first, stop, stride = checks.optional_integer(start), checks.optional_integer(end), checks.integer(step)
+    _, count = slices.bounds(self.shape[axis], first, stop, stride)
+    return emit.sliced(self, axis, first or 0, emit.END if stop is None else stop, count, stride)
+
+
+def _check_range(first: Dim, stop: Dim, size: Dim) -> None:
+    """A Slice would quietly clamp a range that does not fit."""
+    for low, high in ((0, first), (first, stop), (stop, size)):
+        guards.ensure_at_most(low, high, f"the range does not fit in size {size}")
 
 
 def _position(index: SymInt, length: Dim) -> Dim:

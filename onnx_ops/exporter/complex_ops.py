@@ -9,15 +9,21 @@ from typing import Any
 import torch
 
 from onnx_ops.errors import require
+from onnx_ops.exporter import internals
 
 aten = torch.ops.aten
 _DATA = ("self", "src", "source", "values", "value", "fill")
 _NONZERO = (aten.nonzero.default, aten.nonzero_numpy.default, aten.argwhere.default)
 # What Python's indexing and assignment also turn into, and torchlib translates only for real tensors.
 _COMPANIONS = (
-    *(aten.alias.default, aten.copy.default, aten.diagonal.default, aten.expand.default, aten.unsqueeze.default),
+    *(aten.alias.default, aten.diagonal.default, aten.expand.default, aten.unsqueeze.default),
     *(aten.fill.Scalar, aten.fill.Tensor, aten.lift_fresh_copy.default),
 )
+
+
+def is_needed(program: torch.export.ExportedProgram) -> bool:
+    values = (node.meta.get("val") for node in internals.nodes(program))
+    return any(isinstance(value, torch.Tensor) and value.is_complex() for value in values)
 
 
 def decompositions(overloads: list[Any]) -> dict[Any, Callable[..., Any]]:
@@ -44,8 +50,7 @@ def _decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
     x = args[0]
     if not x.is_complex():
         return NotImplemented
-    names = [argument.name for argument in overload._schema.arguments]
-    given = dict(zip(names, args, strict=False)) | kwargs
+    given = dict(zip(internals.parameter_names(overload), args, strict=False)) | kwargs
     require(
         given.get("reduce") in (None, "add", "sum", "mean"),
         f"{overload.name()}(self={str(x.dtype).removeprefix('torch.')}{list(x.shape)}, reduce={given.get('reduce')!r}):"

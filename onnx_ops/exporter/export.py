@@ -1,24 +1,28 @@
-"""One call that exports any indexing program."""
+"""One call that exports a whole model."""
 
 from __future__ import annotations
 
+import inspect
 import os
-from collections.abc import Mapping, Sequence
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch.export import Dim, ExportedProgram
-from torch.fx.experimental import _config as shape_config
-from torch.utils import _pytree as pytree
 
 from onnx_ops import targets
 from onnx_ops.errors import TranslationError
-from onnx_ops.exporter import complex_ops, spellings, strided
+from onnx_ops.exporter import complex_ops, custom_ops, internals, messages, strided
+from onnx_ops.exporter.capture import capture
+from onnx_ops.exporter.internals import pytree
 from onnx_ops.exporter.table import translation_table
+
+Model = torch.nn.Module | ExportedProgram | Callable[..., Any]
 
 
 def export(
-    model: torch.nn.Module | ExportedProgram,
+    model: Model,
     args: Any = (),
     f: str | os.PathLike[str] | None = None,
     *,
@@ -27,43 +31,112 @@ def export(
 ) -> torch.onnx.ONNXProgram:
     """`torch.onnx.export` with this library's translations, for programs that a table alone cannot mend.
 
-    `options` are those of `torch.onnx.export`. Entries in `custom_translation_table` win over ours.
+    Args:
+        model: A module, a function of tensors, or an `ExportedProgram`.
+        args: Example arguments. As in `torch.onnx.export`, a dict at their end holds keywords.
+        f: Where to save the model, if anywhere.
+        target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+        **options: Those of `torch.onnx.export`. Entries in `custom_translation_table` win over ours.
+
+    Raises:
+        TranslationError: An op's arguments are invalid, or the target cannot express it.
+        torch.onnx.OnnxExporterError: The model cannot be captured, or uses ops that have no translation.
+
+    Example:
+        >>> def window(x, start):
+        ...     return x.narrow(0, start, 2)
+        >>> program = onnx_ops.export(window, (torch.arange(5), torch.tensor(1)), verbose=False)
+        >>> program(torch.arange(5), torch.tensor(3))[0]
+        tensor([3, 4])
     """
     if not options.pop("dynamo", True):
         raise ValueError("onnx_ops.export needs the dynamo exporter: leave out dynamo=False")
+    args, kwargs = args if isinstance(args, tuple) else (args,), options.pop("kwargs", None)
+    if not kwargs and args and isinstance(args[-1], dict):
+        args, kwargs = args[:-1], args[-1]
+    return _export(model, args, kwargs or {}, f, targets.resolve(target), options)
+
+
+def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwargs: Any) -> torch.onnx.ONNXProgram:
+    """`export` in the call shape of the former `torch.onnx.dynamo_export`.
+
+    Args:
+        model: A module, a function of tensors, or an `ExportedProgram`.
+        *args: The model's own arguments.
+        export_options: None, or an object whose `dynamic_shapes` says whether to leave every size dynamic.
+        **kwargs: The model's own keywords.
+
+    Example:
+        >>> program = onnx_ops.dynamo_export(lambda x, at: x[at], torch.arange(5), at=torch.tensor([4]))
+        >>> program(torch.arange(5), at=torch.tensor([-2]))[0]
+        tensor([3])
+    """
+    options: dict[str, Any] = {"verbose": False}
+    if getattr(export_options, "dynamic_shapes", False) and not isinstance(model, ExportedProgram):
+        every_axis = torch.export.ShapesCollection()
+        for tensor in (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)):
+            every_axis[tensor] = dict.fromkeys(range(tensor.ndim), Dim.AUTO)
+        options["dynamic_shapes"] = every_axis.dynamic_shapes(_as_module(model), args, kwargs)
+    return _export(model, args, kwargs, None, targets.resolve("portable"), options)
+
+
+def _export(
+    model: Model, args: Any, kwargs: Any, f: Any, target: targets.Target, options: dict[str, Any]
+) -> torch.onnx.ONNXProgram:
+    program = model if isinstance(model, ExportedProgram) else _captured(_as_module(model), args, kwargs, options)
     ours = translation_table(target)
-    options["custom_translation_table"] = ours | dict(options.get("custom_translation_table") or {})
-    if isinstance(model, torch.nn.Module) and not isinstance(model, torch.jit.ScriptModule):
-        model = spellings.respelled(model)
+    table = ours | custom_ops.entries(target) | dict(options.pop("custom_translation_table", None) or {})
+
+    def translated(program: ExportedProgram) -> torch.onnx.ONNXProgram:
+        result = torch.onnx.export(program, (), f, dynamo=True, custom_translation_table=table, **options)
+        assert result is not None
+        return result
+
     try:
         try:
-            return _export(model, args, f, options)
+            return translated(program)
         except torch.onnx.OnnxExporterError as error:
-            # Editing the graph needs a capture of our own, so only the programs that need it pay for it.
-            if not any(word in str(cause) for cause in _causes(error) for word in ("complex", "onnx_ops.export")):
+            # Editing the graph takes two more traces, so only the programs that need it pay for it.
+            on_layout = any(isinstance(cause, strided.LayoutError) for cause in messages.causes(error))
+            if not (on_layout or complex_ops.is_needed(program)):
                 raise
-        program = model if isinstance(model, ExportedProgram) else _capture(model, args, options)
-        return _export(_edited(program, list(ours)), args, f, options)
+        return translated(_edited(program, list(ours)))
     except Exception as error:
-        for cause in _causes(error):
+        for cause in messages.causes(error):
+            if missing := internals.untranslated(cause):
+                raise messages.missing_translations(missing) from None
             if isinstance(cause, TranslationError):
                 raise cause from None
         raise
 
 
-def dynamo_export(model: torch.nn.Module | ExportedProgram, /, *args: Any, **kwargs: Any) -> torch.onnx.ONNXProgram:
-    """`export` in the call shape of the former `torch.onnx.dynamo_export`: the arguments are the model's."""
-    return export(model, args, kwargs=kwargs, verbose=False)
+class _Function(torch.nn.Module):
+    def __init__(self, function: Callable[..., Any]) -> None:
+        super().__init__()
+        self.training = False
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            return function(*args, **kwargs)
+
+        self.forward = function if inspect.isfunction(function) or inspect.ismethod(function) else forward
 
 
-def _export(model: Any, args: Any, f: Any, options: Mapping[str, Any]) -> torch.onnx.ONNXProgram:
-    program = torch.onnx.export(model, args, f, dynamo=True, **options)
-    assert program is not None
-    return program
+def _as_module(model: Callable[..., Any]) -> torch.nn.Module:
+    return model if isinstance(model, torch.nn.Module) else _Function(model)
 
 
-def _causes(error: BaseException) -> list[BaseException]:
-    return [error, *(_causes(error.__cause__) if error.__cause__ else [])]
+def _captured(model: torch.nn.Module, args: Any, kwargs: Any, options: dict[str, Any]) -> ExportedProgram:
+    """Capture as the exporter would. What is learnt of names and shapes goes into `options`."""
+    if model.training:
+        warnings.warn("the model is in training mode: call model.eval() first, unless that is meant", stacklevel=4)
+    if internals.has_own_example(model) and not args and not kwargs:
+        own: Any = model
+        args, kwargs = own.example_arguments()
+        for name in ("input_names", "output_names", "dynamic_shapes"):
+            options[name] = getattr(own, name)() if options.get(name) is None else options[name]
+    if options.get("dynamic_shapes") is None and options.get("dynamic_axes") is not None:
+        options["dynamic_shapes"], args, kwargs = internals.shapes_of_axes(model, args, kwargs, options)
+    return capture(model, args, kwargs, options.get("dynamic_shapes"))
 
 
 def _edited(program: ExportedProgram, overloads: list[Any]) -> ExportedProgram:
@@ -73,27 +146,3 @@ def _edited(program: ExportedProgram, overloads: list[Any]) -> ExportedProgram:
         strided.make_layouts_explicit(module)
     complex_ops.take_inputs_as_pairs(program)
     return program.run_decompositions(complex_ops.decompositions(overloads))
-
-
-def _capture(model: torch.nn.Module, args: Any, options: dict[str, Any]) -> ExportedProgram:
-    args, kwargs = args if isinstance(args, tuple) else (args,), options.get("kwargs") or {}
-    if options.get("dynamic_shapes") is None and options.get("dynamic_axes"):
-        options["dynamic_shapes"] = _shapes_of_axes(args, kwargs, options)
-    shapes = pytree.tree_map_only(str, lambda _: Dim.DYNAMIC, options.get("dynamic_shapes"))
-    # As the exporter does, for example sizes of 0 and 1.
-    with shape_config.patch(backed_size_oblivious=True):  # type: ignore[attr-defined]
-        return torch.export.export(
-            model, args, kwargs, dynamic_shapes=shapes, prefer_deferred_runtime_asserts_over_guards=True
-        )
-
-
-def _shapes_of_axes(args: Any, kwargs: Mapping[str, Any], options: Mapping[str, Any]) -> Any:
-    """`dynamic_axes`, which goes by the names of the flattened inputs, as `dynamic_shapes`."""
-    names = iter(options.get("input_names") or ())
-
-    def named_axes(_: Any) -> dict[int, str] | None:
-        name = next(names, None)
-        axes: Mapping[int, str] | Sequence[int] = options["dynamic_axes"].get(name, {})
-        return dict(axes) if isinstance(axes, Mapping) else {axis: f"{name}_{axis}" for axis in axes}
-
-    return pytree.tree_map(lambda leaf: named_axes(leaf) or None, (*args, *kwargs.values()))

@@ -2,34 +2,23 @@
 
 from __future__ import annotations
 
-import copy
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 from torch.overrides import TorchFunctionMode
+
+from onnx_ops.exporter.custom_ops import broadcast_like
+from onnx_ops.exporter.internals import assume
 
 aten = torch.ops.aten
 _ALL = slice(None)
 
 
-def respelled(model: torch.nn.Module) -> torch.nn.Module:
-    """A shallow copy of the model, with the same signature and parameters, that runs under the respelling."""
-    twin = copy.copy(model)
-    forward = twin.forward
-
-    @functools.wraps(forward)
-    def respelled_forward(*args: Any, **kwargs: Any) -> Any:
-        with _Respelling():
-            return forward(*args, **kwargs)
-
-    twin.forward = respelled_forward
-    return twin
-
-
-class _Respelling(TorchFunctionMode):
+class Respelling(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         rule = _RULES.get(func)
         result = rule(*args, **(kwargs or {})) if rule else NotImplemented
@@ -84,15 +73,54 @@ def _has_position_in_company(items: list[Any]) -> bool:
 def _setitem(x: torch.Tensor, key: Any, value: Any) -> Any:
     items = list(key) if isinstance(key, tuple) else [key]
     if not (_has_awkward_mask(items) or any(map(_is_position, items))):
-        return NotImplemented
+        is_basic = isinstance(value, torch.Tensor) and not any(map(_is_advanced, items))
+        return _assign(x[tuple(map(_as_numbers, items))], value) if is_basic and _is_dynamic(value) else NotImplemented
     view, indices = _split(x, items)
-    value = (
-        value.to(x.dtype) if isinstance(value, torch.Tensor) else torch.full((), value, dtype=x.dtype, device=x.device)
-    )
+    value = _as_tensor(value, x)
     while value.ndim and isinstance(value.shape[0], int) and value.shape[0] == 1:
         value = value[0]
     aten.index_put_.default(view, indices, value)
     return None
+
+
+def _as_tensor(value: Any, like: torch.Tensor) -> torch.Tensor:
+    if isinstance(value, torch.Tensor):
+        return value.to(like.dtype)
+    if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
+        return torch.full((), value, dtype=like.dtype, device=like.device)
+    return torch.tensor(value, dtype=like.dtype, device=like.device)  # the translation of `full` rounds to float32
+
+
+def _is_dynamic(x: torch.Tensor) -> bool:
+    return not all(map(has_static_value, x.shape))
+
+
+def _may_broadcast(value: Any, like: torch.Tensor) -> bool:
+    """Whether capture would have to guess if a size of `value` is 1 or that of `like`."""
+    if not isinstance(value, torch.Tensor) or value.is_complex() or like.is_complex():
+        return False
+    pairs = zip(reversed(value.shape), reversed(like.shape), strict=False)
+    return not all(has_static_value(size) or statically_known_true(size == whole) for size, whole in pairs)
+
+
+def _assign(view: torch.Tensor, value: torch.Tensor) -> Any:
+    return NotImplemented if _copy(view, value) is NotImplemented else None
+
+
+def _copy(input: torch.Tensor, other: Any, non_blocking: bool = False) -> Any:
+    return aten.copy_.default(input, broadcast_like(input, other)) if _may_broadcast(other, input) else NotImplemented
+
+
+def _masked_in_place(op: Any) -> Callable[..., Any]:
+    def rule(input: torch.Tensor, mask: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        if not _may_broadcast(mask, input) or mask.ndim > input.ndim:
+            return NotImplemented
+        # Axes of size 1 stay so, as a mask of whole rows is quicker.
+        pairs = zip(mask.shape, input.shape[input.ndim - mask.ndim :], strict=True)
+        like = mask.new_empty([size if has_static_value(size) else whole for size, whole in pairs])
+        return op(input, broadcast_like(like, mask), *args, **kwargs)
+
+    return rule
 
 
 def _split(x: torch.Tensor, items: list[Any]) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
@@ -151,14 +179,14 @@ def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> Any:
     size = input.shape[dim]
     if isinstance(length, torch.Tensor):
         length = length.item()
-        torch._check(length >= 0)
-        torch._check(length <= size)
+        assume(length >= 0)
+        assume(length <= size)
     first = torch.where(start < 0, start + size, start).long()
     # The exporter drops assertions and Slice clamps, so a lookup is what rejects a start that does not fit.
     valid = torch.arange(size - length + 1, device=input.device)
     position: Any = valid.index_select(0, torch.where(first < 0, size + 1, first).reshape(1)).item()
-    torch._check(position >= 0)
-    torch._check(position + length <= size)
+    assume(position >= 0)
+    assume(position + length <= size)
     return input.narrow(dim, position, length)
 
 
@@ -179,6 +207,9 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
 _RULES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__getitem__: _getitem,
     torch.Tensor.__setitem__: _setitem,
+    torch.Tensor.copy_: _copy,
+    torch.Tensor.masked_fill_: _masked_in_place(aten.masked_fill_),
+    torch.Tensor.masked_scatter_: _masked_in_place(aten.masked_scatter_),
     torch.narrow: _narrow,
     torch.Tensor.narrow: _narrow,
     torch.narrow_copy: _narrow_copy,

@@ -14,6 +14,10 @@ aten = torch.ops.aten
 OPS = (aten.as_strided.default, aten.as_strided_scatter.default)
 
 
+class LayoutError(TranslationError):
+    """The table cannot see a tensor's storage. `export` answers by editing the graph."""
+
+
 def _name(node: Node) -> str:
     return "aten::as_strided" if node.target == OPS[0] else "aten::as_strided_scatter"
 
@@ -69,10 +73,10 @@ def _is_plain(node: Node) -> bool:
     )
 
 
-def require_plain_layout(node: Node | None) -> None:
-    if node is not None and not _is_plain(node.all_input_nodes[0]):
+def require_plain_layout(node: Node) -> None:
+    if not _is_plain(node.all_input_nodes[0]):
         tensor = node.all_input_nodes[0].meta["val"]
-        raise TranslationError(
+        raise LayoutError(
             f"{_name(node)}(self={str(tensor.dtype).removeprefix('torch.')}{list(tensor.shape)}): the result "
             f"depends on the storage of a tensor with strides {list(tensor.stride())}: export with onnx_ops.export"
         )

@@ -2,61 +2,60 @@
 
 from __future__ import annotations
 
-import inspect
-import re
+import dataclasses
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
+from onnxscript import ir
 
-from onnx_ops import targets
+from onnx_ops import calls, targets
+from onnx_ops.aten import views
 from onnx_ops.errors import TranslationError
-from onnx_ops.exporter import strided
-from onnx_ops.registry import FUNCTIONS
+from onnx_ops.exporter import internals, origin, strided
+from onnx_ops.exporter.messages import source_line
+from onnx_ops.registry import OPS
+
+_NARROWED = calls.Op("aten::narrow", views.narrowed)
 
 
 def translation_table(target: str | targets.Target = "portable") -> dict[Any, Callable[..., Any]]:
     """A new dict for the `custom_translation_table` argument of `torch.onnx.export`.
 
-    `target` is "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+    Args:
+        target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+
+    Example:
+        >>> table = onnx_ops.translation_table("cpu")
+        >>> model, args = torch.nn.Embedding(5, 2).eval(), (torch.tensor([4, 0]),)
+        >>> program = torch.onnx.export(model, args, custom_translation_table=table, verbose=False)
+        >>> torch.ops.aten.index_put.default in table
+        True
     """
     resolved = targets.resolve(target)
     table = {}
-    for name, function in FUNCTIONS.items():
+    for name, op in OPS.items():
         packet, _, overload_name = name.partition(".")
         overload = getattr(getattr(torch.ops.aten, packet), overload_name)
-        table[overload] = _entry(overload, function, resolved)
+        table[overload] = entry(dataclasses.replace(op, name=overload.name()), resolved)
     return table
 
 
-def _entry(overload: Any, function: Callable[..., Any], target: targets.Target) -> Callable[..., Any]:
-    def translate(*args: Any, **kwargs: Any) -> Any:
+def entry(
+    op: calls.Op, target: targets.Target, knowledge: type[origin.Captured] = origin.Captured
+) -> Callable[..., Any]:
+    def translate(*args: Any, **kwargs: Any) -> ir.Value | tuple[ir.Value, ...]:
+        translation = internals.current_translation()
+        node = translation.node
+        # PyTorch turns `narrow` into `slice` whatever the table holds, and a slice clamps a range that does not fit.
+        is_narrow = node.target == torch.ops.aten.slice.Tensor and internals.was_traced_as(node, "narrow")
         try:
-            if overload in strided.OPS:
-                strided.require_plain_layout(_node_in_translation(overload))
-            return function(*args, **kwargs, target=target)
+            if node.target in strided.OPS:
+                strided.require_plain_layout(node)
+            arguments = calls.bind(op.lowering, args, kwargs)
+            return (_NARROWED if is_narrow else op).emit(arguments, target, knowledge(translation))
         except TranslationError as error:
-            call = re.sub(r"^aten::[\w.]+", overload.name(), str(error))
-            raise TranslationError(call + source_line(_node_in_translation(overload))) from None
+            raise type(error)(f"{error}{source_line(node)}") from None
 
-    translate.__name__ = function.__name__
+    translate.__name__ = op.lowering.__name__
     return translate
-
-
-def _node_in_translation(overload: Any) -> torch.fx.Node | None:
-    """The exporter does not pass the node along, but one of its frames holds it."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        for local in frame.f_locals.values():
-            if isinstance(local, torch.fx.Node) and local.target == overload:
-                return local
-    return None
-
-
-def source_line(node: torch.fx.Node | None) -> str:
-    """Where the user's code made this node, as a suffix for a message."""
-    libraries = (str(Path(torch.__file__).parent), str(Path(__file__).parent))
-    frames = re.findall(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?', (node and node.stack_trace) or "")
-    own = [frame for frame in frames if not frame[0].startswith(libraries)]
-    return "\n  at {}:{}: {}".format(*own[-1]) if own else ""

@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from onnx_ops import runtime
 from onnx_ops.exporter.arrays import as_real, to_array, to_tensor
+from onnx_ops.exporter.internals import pytree
 
 # Relative and absolute, with room for sums taken in another order. Other types must be equal.
 _TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}

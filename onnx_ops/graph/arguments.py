@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import collections
 import dataclasses
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 
 from onnxscript import ir
 
 from onnx_ops.errors import require
-from onnx_ops.graph import emit
+from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Size, Tensor, binary, measure, padded
 
 # Operators that an optimizer may remove, leaving their input in their place.
@@ -18,61 +20,139 @@ _REMOVABLE = frozenset(
 )
 
 
-def tensors(values: Sequence[ir.Value]) -> dict[ir.Value, Tensor]:
-    sizes: dict[str, Size] = {}
+class Origin:
+    """What is known of a graph beyond its types and shapes. In a caller's own, sizes of one name are equal."""
+
+    def may_differ(self, name: str) -> bool:
+        """Whether sizes that bear this name are only assumed to be equal."""
+        return False
+
+    def stand_ins(self, name: str) -> Sequence[tuple[ir.Value, int]]:
+        """The axes from which other nodes may have read a size of this name, each in place of the others."""
+        return ()
+
+    def canonical(self, name: str) -> str:
+        """One name for all the sizes that are known to equal this one."""
+        return name
+
+    def is_constant(self, value: ir.Value) -> bool:
+        return ir.convenience.get_const_tensor(value) is not None
+
+
+class Traced(Origin):
+    """A tracer gives one name to sizes that were equal in its example."""
+
+    def may_differ(self, name: str) -> bool:
+        return True
+
+
+def tensors(values: Sequence[ir.Value], origin: Origin, broadcasts: bool) -> dict[ir.Value, Tensor]:
+    """Sizes that only seem equal are told apart if the op `broadcasts`, and are otherwise checked."""
     # Plain values go first: measuring a size on an Expand would keep that Expand in the graph.
-    order = sorted(values, key=lambda value: _broadcast_source(value) is not None)
-    return {value: _tensor(value, sizes) for value in order}
+    order = sorted(dict.fromkeys(values), key=lambda value: _broadcast_source(value) is not None)
+    reader = _Reader(origin)
+    found = {value: reader.tensor(value) for value in order}
+    doubted = [name for name, lengths in reader.lengths.items() if len(lengths) > 1 and origin.may_differ(name)]
+    apart = {name for name in doubted if broadcasts and not origin.stand_ins(name)}
+    for name in (name for name in doubted if name not in apart):
+        stand_ins = {(value, axis): measure(_leaf(value), axis) for value, axis in origin.stand_ins(name)}
+        lengths = filter(None, (reader.lengths[name] | stand_ins).values())
+        for one, other in itertools.pairwise(lengths):
+            guards.ensure(one.equals(other), "sizes that were equal when the model was exported must stay equal")
+    if apart:
+        reader = _Reader(origin, apart)
+        found = {value: reader.tensor(value) for value in order}
+    return found
 
 
-def _tensor(value: ir.Value, sizes: dict[str, Size]) -> Tensor:
-    require(value.dtype is not None and value.shape is not None, f"the type and rank of {value.name!r} must be known")
-    assert value.dtype is not None and value.shape is not None
-    negated = value.dtype == BOOL and _may_become(value, "Not")
-    leaf = Tensor(value.dtype, (), value=value, lifted=_is_literal(value), negated=negated)
-    source = _broadcast_source(value)
-    small = source and _tensor(source[1], sizes).compact
-    small = small and emit.reshape(small, padded(small.shape, len(value.shape)))
-    shape: list[Dim] = []
-    for axis, dim in enumerate(value.shape):
-        if isinstance(dim, int):
-            shape.append(dim)
-            continue
-        length = measure(leaf, axis)
-        if source and small and small.shape[axis] == 1:
-            # Both Expand's shape and Tile's repeats then hold the length. They align on the last axis.
-            back = axis - len(value.shape)
-            length = emit.sliced(Tensor(INT64, (0,), value=source[0].inputs[1]), 0, back, back + 1 or emit.END, 1)
-        shape.append(sizes.setdefault(dim.value, Size(dim.value, length)) if dim.value else Size.fresh(length))
-    tensor = dataclasses.replace(leaf, shape=tuple(shape))
-    if small and all(dim in (1, whole) for dim, whole in zip(small.shape, shape, strict=True)):
-        return dataclasses.replace(tensor, unexpanded=small)
-    if tensor.rank == 1 and tensor.dtype in (INT32, INT64) and _may_become(value, "Range"):
-        # ONNX Runtime fuses Range and Gather into a Slice, which misreads negative bounds and checks none.
-        return binary("Max", tensor, tensor)
-    return tensor
+@dataclasses.dataclass
+class _Reader:
+    origin: Origin
+    apart: set[str] = dataclasses.field(default_factory=set)
+    # By name, then by value and axis. An Expand's length along an axis that it keeps is not worth measuring.
+    lengths: dict[str, dict[tuple[ir.Value, int], Tensor | None]] = dataclasses.field(
+        default_factory=lambda: collections.defaultdict(dict)
+    )
+
+    def tensor(self, value: ir.Value) -> Tensor:
+        require(value.dtype is not None and value.shape is not None, f"{value.name!r} needs a known type and rank")
+        assert value.shape is not None
+        source = _broadcast_source(value)
+        small = source and self.tensor(source[1]).compact
+        small = small and emit.reshape(small, padded(small.shape, len(value.shape)))
+        shape: list[Dim] = []
+        for axis, dim in enumerate(value.shape):
+            if isinstance(dim, int):
+                shape.append(dim)
+            elif source and small and small.shape[axis] == 1:
+                # Both Expand's shape and Tile's repeats then hold the length. They align on the last axis.
+                back, sizes = axis - len(value.shape), Tensor(INT64, (0,), value=source[0].inputs[1], holds_sizes=True)
+                shape.append(self._size(value, axis, emit.sliced(sizes, 0, back, back + 1 or emit.END, 1)))
+            elif source and small and (name := _name(dim)) and name == _name(_aligned_dim(source[1], value, axis)):
+                shape.append(small.shape[axis])
+                if self.origin.stand_ins(name):
+                    self.lengths[self.origin.canonical(name)][value, axis] = None
+            else:
+                shape.append(self._size(value, axis, measure(_leaf(value), axis)))
+        tensor = dataclasses.replace(
+            _leaf(value),
+            shape=tuple(shape),
+            known_constant=self.origin.is_constant(list(_through(value, ("Identity", "Cast", "Expand")))[-1]),
+            negated=value.dtype == BOOL and _may_become(value, "Not"),
+        )
+        if small and all(dim in (1, whole) for dim, whole in zip(small.shape, shape, strict=True)):
+            return dataclasses.replace(tensor, unexpanded=small)
+        if tensor.rank == 1 and tensor.dtype in (INT32, INT64) and _may_become(value, "Range"):
+            # ONNX Runtime fuses Range and Gather into a Slice, which misreads negative bounds and checks none.
+            return binary("Max", tensor, tensor)
+        return tensor
+
+    def _size(self, value: ir.Value, axis: int, length: Tensor) -> Size:
+        assert value.shape is not None
+        name = _name(value.shape[axis])
+        if name is None:
+            return Size.fresh(length)
+        name = self.origin.canonical(name)
+        if name in self.apart:
+            return Size.fresh(emit.opaque(length))  # the optimizer trusts the name, and would drop an Expand
+        self.lengths[name].setdefault((value, axis), length)
+        return Size(name, next(filter(None, self.lengths[name].values())))
+
+
+def _leaf(value: ir.Value) -> Tensor:
+    assert value.dtype is not None
+    return Tensor(value.dtype, (), value=value)
+
+
+def _name(dim: int | ir.SymbolicDim) -> str | None:
+    """Tools write "?", "*", "-1" or "None" for a size of which they know nothing."""
+    text = None if isinstance(dim, int) else dim.value
+    return text if text and text != "None" and any(map(str.isalpha, text)) else None
+
+
+def _aligned_dim(small: ir.Value, whole: ir.Value, axis: int) -> int | ir.SymbolicDim:
+    assert small.shape is not None and whole.shape is not None
+    return small.shape[axis - len(whole.shape)]
+
+
+def _through(value: ir.Value, operators: tuple[str, ...]) -> Iterator[ir.Value]:
+    """The value, then the first input of each of these operators that led to it."""
+    yield value
+    while (node := value.producer()) and node.domain == "" and node.op_type in operators and node.inputs[0]:
+        yield (value := node.inputs[0])
 
 
 def _broadcast_source(value: ir.Value) -> tuple[ir.Node, ir.Value] | None:
     """The Expand or Tile that made `value`, and the value of known shape that it enlarged."""
-    node = value.producer()
-    while node and node.domain == "" and node.op_type in ("Identity", "Cast") and node.inputs[0]:
-        if node.inputs[0].dtype != value.dtype:
-            return None
-        node = node.inputs[0].producer()
-    if not node or node.domain != "" or node.op_type not in ("Expand", "Tile"):
+    copies = list(_through(value, ("Identity", "Cast")))
+    node = copies[-1].producer()
+    if any(x.dtype != value.dtype for x in copies) or not node or node.domain or node.op_type not in ("Expand", "Tile"):
         return None
     small = node.inputs[0]
     padding = small and small.producer()
     if small and small.shape is None and padding and padding.op_type == "Expand" and _is_all_ones(padding.inputs[1]):
         small = padding.inputs[0]  # how torchlib's `repeat` raises the rank
     return (node, small) if small and small.shape is not None and small.dtype is not None else None
-
-
-def _is_literal(value: ir.Value) -> bool:
-    while (node := value.producer()) and node.op_type in ("Identity", "Cast", "Expand") and node.inputs[0]:
-        value = node.inputs[0]
-    return ir.convenience.get_const_tensor(value) is not None or "lifted_tensor" in (value.name or "")
 
 
 def _is_all_ones(value: ir.Value | None) -> bool:

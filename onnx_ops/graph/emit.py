@@ -23,6 +23,7 @@ from onnx_ops.graph.expression import (
     Tensor,
     as_tensor,
     at_most,
+    binary,
     broadcast,
     cast,
     constant,
@@ -45,6 +46,10 @@ def widened(operator: str, x: Tensor) -> Tensor:
     return cast(x, targets.current().wide(operator, x.dtype))
 
 
+def has_kernel(operator: str, x: Tensor) -> bool:
+    return targets.current().wide(operator, x.dtype) == x.dtype
+
+
 def unary(op: str, x: Tensor, dtype: ir.DataType | None = None) -> Tensor:
     return Tensor(dtype or x.dtype, x.shape, op, (x,))
 
@@ -54,6 +59,11 @@ def full(shape: Shape, value: float, dtype: ir.DataType = INT64) -> Tensor:
     wide = targets.current().wide("ConstantOfShape", dtype)
     fill = np.array([value], dtype=wide.numpy())
     return cast(Tensor(wide, shape, "ConstantOfShape", (vector(shape),), {"value": fill}), dtype)
+
+
+def opaque(sizes: Tensor) -> Tensor:
+    """Sizes that the exporter's optimizer cannot reason about."""
+    return sizes + full((1,), 0)
 
 
 def iota(count: Dim, step: Dim = 1, dtype: ir.DataType = INT64, start: Dim = 0) -> Tensor:
@@ -86,6 +96,21 @@ def reshape(x: Tensor, shape: Sequence[Dim]) -> Tensor:
         if added is not None:
             return Tensor(x.dtype, shape, "Unsqueeze", (x, constant(added)))
     return Tensor(x.dtype, shape, "Reshape", (x, vector(shape)), {"allowzero": 1} if _is_dynamic(shape) else {})
+
+
+def relabeled(x: Tensor, shape: Shape) -> Tensor:
+    """`x` under other names for its sizes, which the caller has made sure are equal."""
+    if x.shape == shape:
+        return x
+    small = x.unexpanded
+    if small:
+        kept = [1 if dim == 1 else new for dim, new in zip(small.shape, shape, strict=True)]
+        small = (
+            relabeled(small, tuple(kept))
+            if all(a in (1, b) for a, b in zip(small.shape, x.shape, strict=True))
+            else None
+        )
+    return dataclasses.replace(x, shape=shape, unexpanded=small)
 
 
 def _is_dynamic(shape: Shape) -> bool:
@@ -135,7 +160,7 @@ def expand(x: Tensor, shape: Shape) -> Tensor:
         return small
     wide, dims = widened("Expand", x.compact), vector(shape)
     if at_most(product(shape), _LARGEST_FOLDED) and not at_most(product(shape), _LARGEST_STORED):
-        dims = dims + full((1,), 0)
+        dims = opaque(dims)
     result = cast(Tensor(wide.dtype, shape, "Expand", (wide, dims)), x.dtype)
     return dataclasses.replace(result, unexpanded=small)
 
@@ -216,8 +241,18 @@ def scatter_nd(x: Tensor, coordinates: Tensor, values: Tensor) -> Tensor:
 
 
 def running_total(x: Tensor) -> Tensor:
-    """The inclusive prefix sums of a 1-d tensor."""
-    return Tensor(INT64, x.shape, "CumSum", (cast(x, INT64), constant(0)))
+    """The inclusive prefix sums along the last axis."""
+    x, width = cast(x, INT64), targets.tuning().count_width
+    if x.rank > 1 or not width or at_most(x.numel, targets.tuning().longest_count):
+        return _cumulative(x)
+    rows = x.numel // width + 1
+    sums = _cumulative(reshape(concat([x, full((rows * width - x.numel,), 0)], 0), (rows, width)))
+    ends = gather(sums, 1, constant(width - 1))
+    return cropped(flatten(sums + placed(_cumulative(ends) - ends, 0, 2)), x.shape)
+
+
+def _cumulative(x: Tensor) -> Tensor:
+    return Tensor(INT64, x.shape, "CumSum", (x, constant(x.rank - 1)))
 
 
 def total(x: Tensor) -> Size:
@@ -252,6 +287,11 @@ def true_positions(mask: Tensor) -> Tensor:
     """Where a 1-d mask is set."""
     found = nonzero(mask)
     return Tensor(INT64, found.shape[1:], "Squeeze", (found, constant([0])))
+
+
+def modulo(x: Tensor, length: Dim) -> Tensor:
+    """Integers brought into [0, length). A divisor of 0 is an error even where `x` is empty."""
+    return binary("Mod", x, larger(length, 1))
 
 
 def branch(condition: Tensor, then: Tensor, otherwise: Tensor, operands: tuple[Tensor, ...]) -> Tensor:

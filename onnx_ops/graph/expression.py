@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,6 +15,10 @@ from onnx_ops.errors import require
 
 BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
 _serial = itertools.count()
+_SIZE_ARITHMETIC = frozenset(
+    {"Constant", "ConstantOfShape", "Add", "Sub", "Mul", "Div", "Where", "Concat", "Gather"}
+    | {"Less", "LessOrEqual", "Equal", "Or"}
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
@@ -30,10 +34,14 @@ class Tensor:
     value: ir.Value | None = None
     # A tensor of the same rank of which this one is a broadcast.
     unexpanded: Tensor | None = None
-    # The exporter will replace this value with a constant, though it may not show which.
-    lifted: bool = False
+    # This graph value is a constant, or the exporter will make it one.
+    known_constant: bool = False
+    # This graph value is the shape argument of another node.
+    holds_sizes: bool = False
     # This value comes from a Not, or may once optimizers have run.
     negated: bool = False
+    # What a failure of this node means. It becomes the node's name.
+    label: str = ""
 
     @property
     def rank(self) -> int:
@@ -52,7 +60,7 @@ class Tensor:
     def literal(self) -> bool:
         """Whether this is a constant, converted or reshaped."""
         source = self.inputs[0] if self.op in ("Cast", "Reshape", "Unsqueeze") else None
-        return source.literal if source else self.lifted or self.op == "Constant"
+        return source.literal if source else self.known_constant or self.op == "Constant"
 
     def __repr__(self) -> str:
         return f"{np.dtype(self.dtype.numpy()).name}{list(self.shape)}"
@@ -170,7 +178,37 @@ def cast(x: Tensor, dtype: ir.DataType) -> Tensor:
 
 def binary(op: str, left: Tensor, right: Operand, dtype: ir.DataType | None = None) -> Tensor:
     right = as_tensor(right, left.dtype)
-    return Tensor(dtype or left.dtype, broadcast(left.shape, right.shape), op, (left, right))
+    shape = broadcast(left.shape, right.shape)
+    if op in ("Add", "Sub", "Mul", "Div") and left.dtype.is_floating_point():
+        left, right = _unlike_an_identity(left), _unlike_an_identity(right)
+    result = Tensor(dtype or left.dtype, broadcast(left.shape, right.shape), op, (left, right))
+    return result if result.rank == len(shape) else Tensor(result.dtype, (), "Gather", (result, constant(0)))
+
+
+def _unlike_an_identity(x: Tensor) -> Tensor:
+    """The optimizer takes `x + 1e-9` and `x * 1.000005` for `x`, if the operand is 0-d and folds to a constant."""
+    if x.rank or (x.op == "Constant" and float(x.attributes["value"]) % 1 == 0):
+        return x
+    return Tensor(x.dtype, (1,), "Unsqueeze", (x, constant([0])))
+
+
+def ancestors(results: Iterable[Tensor], enter: Callable[[Tensor], bool] = lambda _: True) -> Iterator[Tensor]:
+    """The results and all that they are computed from, inputs first. Only inputs of what we `enter` are visited."""
+    pending, seen = [(x, False) for x in reversed(list(results))], set()
+    while pending:
+        tensor, is_ready = pending.pop()
+        if is_ready:
+            yield tensor
+        elif tensor not in seen:
+            seen.add(tensor)
+            pending.append((tensor, True))
+            pending += [(x, False) for x in reversed(tensor.inputs) if x] if enter(tensor) else []
+
+
+def is_size(tensor: Tensor) -> bool:
+    """Whether this is computed from shapes and constants alone. ONNX Runtime keeps such work on the CPU."""
+    sources = ancestors([tensor], lambda x: x.op in _SIZE_ARITHMETIC)
+    return all(x.op == "Shape" or (x.op in _SIZE_ARITHMETIC and x.rank <= 1) for x in sources)
 
 
 def vector(dims: Iterable[Dim]) -> Tensor:
@@ -201,7 +239,7 @@ def _derived(op: str, left: Dim, right: Dim) -> Size:
 
 def product(dims: Iterable[Dim]) -> Dim:
     dims = tuple(dims)
-    total: Dim = math.prod(dim for dim in dims if isinstance(dim, int))
+    total: Dim = static_part(dims)
     for size in sorted((dim for dim in dims if isinstance(dim, Size)), key=repr):
         total = size * total
     return total
@@ -232,6 +270,15 @@ def at_most(dim: Dim, limit: Dim) -> bool:
 def exceeds(dim: Dim, limit: Dim) -> bool:
     """Whether `dim > limit` is certain."""
     return isinstance(dim, int) and isinstance(limit, int) and dim > limit
+
+
+def static_part(shape: Shape) -> int:
+    """The product of the sizes that are known."""
+    return math.prod(dim for dim in shape if isinstance(dim, int))
+
+
+def is_static(*tensors: Tensor) -> bool:
+    return all(isinstance(dim, int) for x in tensors for dim in x.shape)
 
 
 def may_match(left: Shape, right: Shape) -> bool:

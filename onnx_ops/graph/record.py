@@ -1,48 +1,73 @@
-"""Turn an expression into ONNX nodes, in the exporter's graph or in one of the caller's own."""
+"""Turn expressions into ONNX nodes, in a tracer's graph or in one of the caller's own."""
 
 from __future__ import annotations
 
 import dataclasses
 import itertools
-from collections.abc import Callable, Hashable, Sequence
+import re
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from onnxscript import ir, opset18
+from onnxscript import ir
 
-from onnx_ops.graph.expression import BOOL, Body, Branch, Tensor
+from onnx_ops.errors import require
+from onnx_ops.graph import internals
+from onnx_ops.graph.expression import BOOL, Body, Branch, Tensor, ancestors, is_size
 
-Sink = Callable[[str, Sequence["ir.Value | None"], dict[str, Any]], Sequence[ir.Value]]
+OPSET = 18
 
-# The optimizer inlines the branch of a constant condition as it is, so names must differ between calls.
-_branch_numbers = itertools.count()
-_SIZE_ARITHMETIC = frozenset({"Constant", "Add", "Sub", "Mul", "Div", "Less", "Equal", "Where", "Concat", "Gather"})
-
-
-def through_evaluator(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> Sequence[ir.Value]:
-    """Hand a node to onnxscript's current evaluator, which is how the exporter collects them."""
-    operator = opset18[op]
-    if op == "Loop":  # by name, as the exporter misreads a variadic input that follows other inputs
-        outputs = operator(M=inputs[0], cond=inputs[1], v_initial=inputs[2:], **attributes)
-    else:
-        outputs = operator(*inputs, **attributes)
-    outputs = [outputs] if isinstance(outputs, ir.Value) else outputs
-    # The exporter spells out defaults, and TensorRT refuses even reduction="none".
-    node = outputs[0].producer()
-    for name in set(node.attributes) - set(attributes):
-        del node.attributes[name]
-    return outputs
+_NEXT_CALL = "onnx_ops.next_call"
+_traced_calls = itertools.count()
 
 
-def into_graph(graph: ir.Graph, prefix: str) -> Sink:
-    def append(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> Sequence[ir.Value]:
-        node = ir.node(op, inputs, attributes, num_outputs=2 if op == "TopK" else 1, version=18)
+@dataclasses.dataclass(frozen=True)
+class Sink:
+    """Where nodes go. No name in their graph starts with `prefix` yet."""
+
+    add: Callable[[str, Sequence[ir.Value | None], dict[str, Any]], ir.Node]
+    prefix: str
+
+
+def into_tracer() -> Sink:
+    # The optimizer inlines the branch of a constant condition as it is, so names must differ between calls.
+    return Sink(internals.trace, f"call{next(_traced_calls)}_")
+
+
+def into_host(values: Sequence[ir.Value], before: ir.Node | None) -> Sink:
+    """The graph of these values, at its end or before one of its nodes."""
+    graph, *others = {before.graph} if before else {value.graph for value in values}
+    require(
+        graph is not None and not others,
+        "the arguments must belong to one graph: pass those of an outer graph through Identity",
+    )
+    assert graph is not None
+    # A subgraph declares no opset, but its values may lead to the graph that does.
+    sources = [x for value in values for x in (value, *getattr(value.producer(), "inputs", ())) if x]
+    hosts = [graph, *(x.graph for x in sources if x.graph is not None)]
+    declared = [host.opset_imports[name] for host in hosts for name in ("", "ai.onnx") if name in host.opset_imports]
+    opset = declared[0] if declared else graph.opset_imports.setdefault("", OPSET)
+    require(opset >= OPSET, f"the graph has opset {opset}, and these nodes need opset {OPSET} or later")
+    if _NEXT_CALL not in graph.meta:  # once for each graph, so that many calls take linear time
+        names = (x.name or "" for node in ir.traversal.RecursiveGraphIterator(graph) for x in node.outputs)
+        used = [int(number) for name in names for number in re.findall(r"_call(\d+)_", name)]
+        graph.meta[_NEXT_CALL] = max(used, default=-1) + 1
+    graph.meta[_NEXT_CALL] += 1
+    return _into_graph(graph, f"{graph.name}_call{graph.meta[_NEXT_CALL] - 1}_", before, opset)
+
+
+def _into_graph(graph: ir.Graph, prefix: str, before: ir.Node | None = None, opset: int = OPSET) -> Sink:
+    numbers = itertools.count()
+
+    def add(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> ir.Node:
+        name = f"{prefix}{op}_{next(numbers)}"
+        node = ir.node(op, inputs, attributes, num_outputs=2 if op == "TopK" else 1, version=opset, name=name)
         for position, output in enumerate(node.outputs):
-            output.name = f"{prefix}{op}_{len(graph)}_{position}"
-        graph.append(node)
-        return node.outputs
+            output.name = f"{name}_{position}"
+        graph.insert_before(before, node) if before else graph.append(node)
+        return node
 
-    return append
+    return Sink(add, prefix)
 
 
 def annotate(value: ir.Value, tensor: Tensor) -> ir.Value:
@@ -52,38 +77,56 @@ def annotate(value: ir.Value, tensor: Tensor) -> ir.Value:
     return value
 
 
-def record(result: Tensor, sink: Sink) -> ir.Value:
-    if not result.op:  # the exporter renames what it is given, so an argument must never be returned
-        result = Tensor(result.dtype, result.shape, "Identity", (result,))
-    return _Recorder(sink).value(result)
+def record(op: str, results: Sequence[Tensor], substitutes: Mapping[Tensor, Tensor], sink: Sink) -> list[ir.Value]:
+    """A new value for each result. Nodes that a substitute does not need take it in place of its original."""
+    recorder = _Recorder(op, sink, itertools.count())
+    for original, substitute in substitutes.items():
+        recorder.values[original] = recorder.value(substitute)
+    outputs: list[ir.Value] = []
+    for result in results:
+        value = recorder.value(result)
+        if value not in recorder.own or value in outputs:  # the exporter renames what it is given
+            value = sink.add("Identity", [value], {}).outputs[0]
+        outputs.append(annotate(value, result))
+    return outputs
 
 
 @dataclasses.dataclass
 class _Recorder:
     """Records each distinct node once. What a Loop's body need not repeat goes to the `outer` graph."""
 
+    op: str
     sink: Sink
+    numbers: Iterator[int]
     outer: _Recorder | None = None
     values: dict[Tensor, ir.Value] = dataclasses.field(default_factory=dict)
     nodes: dict[Hashable, Sequence[ir.Value]] = dataclasses.field(default_factory=dict)
     own: set[ir.Value] = dataclasses.field(default_factory=set)
 
-    def value(self, tensor: Tensor) -> ir.Value:
-        if tensor.value is not None:
-            return tensor.value
-        if tensor not in self.values:
-            inputs = tuple(self.value(x) if x else None for x in tensor.inputs)
-            self.values[tensor] = self._outputs(tensor, inputs)[tensor.output]
-        return self.values[tensor]
+    def value(self, result: Tensor) -> ir.Value:
+        for tensor in ancestors([result], lambda x: self._known(x) is None):
+            if (known := self._known(tensor)) is None:
+                inputs = tuple(self.values[x] if x else None for x in tensor.inputs)
+                known = self._outputs(tensor, inputs)[tensor.output]
+            self.values[tensor] = known
+        return self.values[result]
+
+    def _known(self, tensor: Tensor) -> ir.Value | None:
+        if tensor in self.values:
+            return self.values[tensor]
+        return self.outer._known(tensor) if self.outer else tensor.value
 
     def _outputs(self, tensor: Tensor, inputs: tuple[ir.Value | None, ...]) -> Sequence[ir.Value]:
-        if self.outer and self.own.isdisjoint(inputs):
+        if self.outer and self.own.isdisjoint(inputs) and tensor.op not in ("If", "Loop"):
             return self.outer._outputs(tensor, inputs)
         key = (tensor.op, inputs, *((name, _fingerprint(value)) for name, value in tensor.attributes.items()))
         if key not in self.nodes:
             attributes = {name: self._attribute(value) for name, value in tensor.attributes.items()}
-            self.nodes[key] = self.sink(tensor.op, inputs, attributes)
-            self.own.update(self.nodes[key])
+            node = self.sink.add(tensor.op, inputs, attributes)
+            if tensor.label:  # ONNX Runtime names the failing node
+                node.name = f"{self.op}: {tensor.label} ({self.sink.prefix}{next(self.numbers)})"
+            self.nodes[key] = node.outputs
+            self.own.update(node.outputs)
         return self.nodes[key]
 
     def _attribute(self, value: Any) -> Any:
@@ -93,39 +136,36 @@ class _Recorder:
             return self._branch(value)
         return ir.tensor(value) if isinstance(value, np.ndarray) else value
 
+    def _subgraph(self, kind: str) -> tuple[ir.Graph, Sink]:
+        name = f"{self.sink.prefix}{kind}{next(self.numbers)}"
+        graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": OPSET})
+        return graph, _into_graph(graph, f"{name}_")
+
     def _branch(self, branch: Branch) -> ir.Graph:
         for operand in branch.operands:
             self.value(operand)
-        name = f"branch{next(_branch_numbers)}"
-        graph = ir.Graph([], [], nodes=[], name=name, opset_imports={"": 18})
+        graph, sink = self._subgraph("branch")
         # Sizes are computed again inside: on CUDA, one from outside would be copied to the device and back.
-        shared = {tensor: value for tensor, value in self.values.items() if not _is_size(tensor)}
-        inner = _Recorder(into_graph(graph, f"{name}_"), values=shared)
+        shared = {tensor: value for tensor, value in self.values.items() if not is_size(tensor)}
+        inner = _Recorder(self.op, sink, self.numbers, values=shared)
         graph.outputs.append(annotate(inner.value(branch.result), branch.result))
         return graph
 
     def _body(self, body: Body) -> ir.Graph:
-        prefix = f"loop{len(self.nodes)}_"  # names must differ from those of the enclosing graph
-        step = annotate(ir.Value(name=f"{prefix}step"), body.step)
-        going = annotate(ir.Value(name=f"{prefix}going"), Tensor(BOOL, ()))
-        state = ir.Value(name=f"{prefix}state")
-        graph = ir.Graph([step, going, state], [], nodes=[], name=f"{prefix}body", opset_imports={"": 18})
-        append = into_graph(graph, prefix)
-        inner = _Recorder(append, self, {body.step: step, body.state: state}, own={step, state})
+        graph, sink = self._subgraph("loop")
+        step = annotate(ir.Value(name=f"{sink.prefix}step"), body.step)
+        going = annotate(ir.Value(name=f"{sink.prefix}going"), Tensor(BOOL, ()))
+        state = ir.Value(name=f"{sink.prefix}state")
+        graph.inputs.extend([step, going, state])
+        inner = _Recorder(self.op, sink, self.numbers, self, {body.step: step, body.state: state}, own={step, state})
         result = inner.value(body.result)
         for value in (state, result):
             if body.carries_sequence:
                 value.type = ir.SequenceType(ir.TensorType(body.state.dtype))
             else:
                 annotate(value, body.state)
-        graph.outputs.extend([annotate(append("Identity", [going], {})[0], Tensor(BOOL, ())), result])
+        graph.outputs.extend([annotate(sink.add("Identity", [going], {}).outputs[0], Tensor(BOOL, ())), result])
         return graph
-
-
-def _is_size(tensor: Tensor) -> bool:
-    if tensor.op in _SIZE_ARITHMETIC:
-        return all(x and _is_size(x) for x in tensor.inputs)
-    return tensor.op == "Shape"
 
 
 def _fingerprint(value: Any) -> Hashable:

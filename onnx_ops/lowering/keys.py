@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 
 from onnx_ops import targets
 from onnx_ops.errors import require
-from onnx_ops.graph import emit
+from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import (
     BOOL,
     INT64,
@@ -17,6 +16,8 @@ from onnx_ops.graph.expression import (
     as_tensor,
     binary,
     cast,
+    if_less,
+    is_static,
     larger,
     padded,
     product,
@@ -24,10 +25,10 @@ from onnx_ops.graph.expression import (
 )
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import indices, masks
-from onnx_ops.lowering.indexing.indices import Key, is_mask, key_plan, merge_masked_axes, row_mask
+from onnx_ops.lowering.indexing.indices import Key, is_mask, key_plan, matched, merge_masked_axes, row_mask
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.read import read, take
-from onnx_ops.lowering.indexing.write import fitted, write
+from onnx_ops.lowering.indexing.write import fitted, ranked, write
 from onnx_ops.lowering.reducing import reduce
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.lowering.reducing.reduce import accumulate
@@ -47,47 +48,53 @@ def _lone_mask(key: Key) -> tuple[int, Tensor] | None:
 
 def _plan(self: Tensor, key: Key) -> tuple[Plan, Shape]:
     """A plan and the shape of `self[key]`. They differ when an expanded mask is read as whole rows."""
-    plan = key_plan(self, key)  # also checks the whole mask's shape
-    if lone := _lone_mask(key):
-        axis, mask = lone
-        rows = row_mask(mask)
-        plan = key_plan(self, [*key[:axis], rows])
-        end = axis + 1 + mask.rank - rows.rank
-        return plan, (*plan.shape[:axis], product(plan.shape[axis:end]), *plan.shape[end:])
-    return plan, plan.shape
+    lone = _lone_mask(key)
+    if not lone:
+        return (plan := key_plan(self, key)), plan.shape
+    merge_masked_axes(self, key)  # checks the whole mask, of which only the rows are used
+    axis, mask = lone
+    rows = row_mask(mask)
+    plan = key_plan(self, [*key[:axis], rows])
+    end = axis + 1 + mask.rank - rows.rank
+    return plan, (*plan.shape[:axis], product(plan.shape[axis:end]), *plan.shape[end:])
 
 
 def put(self: Tensor, key: Key, values: Tensor, reduction: Reduction | None) -> Tensor:
-    lone = _lone_mask(key)
-    if lone and values.numel == 1 and not reduction:
+    lone = None if reduction else _lone_mask(key)
+    if lone and values.numel == 1:
         values = cast(values, self.dtype)  # PyTorch makes a masked_fill of this, which converts
     require(self.dtype == values.dtype, f"{values} must have the dtype of {self}")
-    view, _ = merge_masked_axes(self, key)
-    fill_value = None
-    if lone and not reduction:
-        axis, mask = lone
-        per_element = fitted(values, (*view.shape[:axis], emit.size_of(Tensor(INT64, ())), *view.shape[axis + 1 :]))
-        if per_element.shape[axis] == 1:
-            shape = per_element.shape
-            fill_value = emit.reshape(per_element, (*shape[:axis], *(1,) * mask.rank, *shape[axis + 1 :]))
-
-    def filled() -> Tensor:
-        assert lone and fill_value
-        mask = emit.placed(cast(lone[1].compact, BOOL), lone[0], self.rank)
-        # This mask does not broadcast, so its dynamic sizes are those of the data under other names.
-        shape = tuple(1 if dim == 1 else whole for dim, whole in zip(mask.shape, self.shape, strict=True))
-        return masks.fill(self, dataclasses.replace(mask, shape=shape), fill_value)
+    view, entries = merge_masked_axes(self, key)
 
     def by_plan() -> Tensor:
         plan, shape = _plan(self, key)
         rows = values if shape == plan.shape else emit.reshape(emit.expand(fitted(values, shape), shape), plan.shape)
         return emit.reshape(reduce.accumulate(plan, rows, reduction) if reduction else write(plan, rows), self.shape)
 
-    masked = any(map(is_mask, key))
+    def by_fill() -> Tensor:
+        assert lone
+        axis, mask = lone
+        value = fitted(values, replaced(view.shape, axis, padded(values.shape, view.rank)[axis - view.rank]))
+        value = emit.reshape(value, replaced(value.shape, axis, *(1,) * mask.rank))
+        mask = cast(matched(mask, self.shape[axis : axis + mask.rank]).compact, BOOL)
+        return masks.fill(self, emit.placed(mask, axis, self.rank), value)
+
+    def by_counting() -> Tensor:
+        assert lone
+        axis, mask = lone[0], entries[lone[0]]
+        rows = fitted(values, replaced(view.shape, axis, emit.total(mask)))
+        given = rows.shape[axis]
+        sources = (emit.running_total(mask) - 1) * if_less(1, given, 1, 0)
+        both = emit.concat([view, emit.expand(rows, replaced(view.shape, axis, given))], axis)
+        return emit.reshape(take(both, axis, masks.origins(mask, sources)), self.shape)
+
+    target, masked = targets.current(), any(map(is_mask, key))
+    counts = not target.has_nonzero or (target.is_captured and is_static(self, values, *entries.values()))
     return cheapest(
-        Way(Strategy.PUT_BY_FILL, filled, fill_value is not None),
-        Way(Strategy.PUT_BY_PLAN, by_plan, targets.current().has_nonzero or not masked),
-        Way(Strategy.PUT_BY_PADDING, lambda: _put_by_padding(self, key, values, reduction), masked),
+        Way(Strategy.PUT_BY_FILL, by_fill, bool(lone and ranked(values, view.rank).shape[lone[0]] == 1)),
+        Way(Strategy.PUT_BY_COUNTING, by_counting, bool(lone) and view.numel != 0, counts),
+        Way(Strategy.PUT_BY_PADDING, lambda: _put_by_padding(self, key, values, reduction), masked, counts),
+        Way(Strategy.PUT_BY_PLAN, by_plan, target.has_nonzero or not masked),
     )
 
 
@@ -111,11 +118,16 @@ def _put_by_padding(data: Tensor, key: indices.Key, values: Tensor, reduction: R
         },
     )
     values = fitted(values, true.shape)
+    cause = "the masks and indices do not broadcast"
+    for length in (*counts.values(), *(padded(entry.shape, 1)[-1] for entry in others.values())):
+        guards.ensure_broadcasts((length,), true.batch[-1:], cause)
     if 0 in true.shape or view.numel == 0 or values.numel == 0:
         return data
     count, count_axis = true.batch[-1], true.position + len(true.batch) - 1
     lengths = [mask.numel for mask in flags.values()] + [padded(entry.shape, 1)[-1] for entry in others.values()]
     capacity = count if isinstance(count, int) else functools.reduce(larger, lengths)
+    if not isinstance(view.numel, int):
+        capacity = if_less(0, view.numel, capacity, 0)  # the surplus needs an element to land on
     steps = emit.iota(capacity)
 
     def stretched(x: Tensor, axis: int, length: Dim) -> Tensor:

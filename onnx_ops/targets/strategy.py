@@ -10,6 +10,7 @@ class Strategy(str, enum.Enum):
     """Each member equals its name in plain words, such as "splice". Those of one choice stand together."""
 
     PUT_BY_FILL = "put by fill"
+    PUT_BY_COUNTING = "put by counting"
     PUT_BY_PLAN = "put by plan"
     PUT_BY_PADDING = "put by padding"
 

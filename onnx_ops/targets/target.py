@@ -47,6 +47,10 @@ class Target:
     has_reducing_scatter: bool = True
     has_negative_indices: bool = True
     has_long_scatter: bool = True  # more indices along the axis than the data has elements
+    has_short_index: bool = True  # an index of elements that is smaller than the data off its axis
+
+    # With static shapes, no node may wait for the device, as that prevents the capture of a CUDA graph.
+    is_captured: bool = False
 
     # Strategies to take wherever they are valid, so that each can be tested and measured.
     forced: frozenset[str] = frozenset()
@@ -64,9 +68,9 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("portable"),
+        Target("portable", has_short_index=False),
         Target("cpu", minds_gpu=False, tuning=Tuning(splice_share=64)),
-        Target("cuda", minds_cpu=False),
+        Target("cuda", minds_cpu=False, is_captured=True, tuning=Tuning(count_width=64)),
         Target(
             "tensorrt",
             minds_cpu=False,

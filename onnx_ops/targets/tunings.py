@@ -31,6 +31,8 @@ class Tuning:
     # On CUDA, CumSum runs on one block of threads at best. It suits few rows, or rows long enough to outweigh it.
     longest_count: int = 4096
     long_row: int = 256
+    # If set, a longer count is cut into rows of this width, which are summed side by side.
+    count_width: int | None = None
 
     # Sorting has a fixed cost, for which ScatterElements reduces about this many elements.
     few_reduced: int = 16_384

@@ -7,7 +7,21 @@ import operator
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import INT32, INT64, Dim, Shape, Tensor, at_most, cast, exceeds, padded, product
+from onnx_ops.graph.expression import (
+    INT32,
+    INT64,
+    Dim,
+    Shape,
+    Tensor,
+    at_most,
+    cast,
+    constant,
+    larger,
+    padded,
+    product,
+    replaced,
+    static_part,
+)
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.targets import tuning
 
@@ -20,20 +34,36 @@ def wrapped(positions: Tensor, length: Dim) -> Tensor:
     return emit.where((positions < 0) & (positions > -1 - length), positions + length, positions)
 
 
-def scaled(index: Index, length: Dim, stride: Dim = 1) -> Tensor:
-    """`position * stride` as int64 in [0, length * stride).
+def table_pays(shape: Shape, axis: int) -> bool:
+    """Whether a table as long as this axis is certain to be short, or negligible beside the data."""
+    return (
+        at_most(shape[axis], tuning().longest_table) or static_part(replaced(shape, axis)) >= tuning().negligible_share
+    )
 
-    Arithmetic would turn a position that is out of range into a neighbour's offset. Looking it up
+
+def scaled(index: Index, shape: Shape, axis: int, stride: Dim = 1) -> Tensor:
+    """`position * stride` as int64, with the position in [0, shape[axis]).
+
+    Plain arithmetic would turn a position that is out of range into a neighbour's offset. Looking it up
     wraps, checks and multiplies in one node.
     """
+    positions, length = cast(index.positions, INT64), shape[axis]
     if index.trusted:
-        return cast(index.positions, INT64) * stride
-    return emit.lookup(emit.strided(length, stride), index.positions)
+        return positions * stride
+    if table_pays(shape, axis) or at_most(length, positions.numel):
+        return emit.lookup(emit.strided(length, stride), index.positions)
+    # The turns that a position makes round the axis must be 0 or -1: the two places in a table of one.
+    remainder = emit.modulo(positions, length)
+    return (remainder + emit.lookup(constant([0]), (positions - remainder) / larger(length, 1))) * stride
 
 
 def spread(positions: Tensor, length: Dim, axis: int, shape: Shape) -> Tensor:
     """1-d positions along `axis`, repeated to one for each element of `shape`."""
-    if positions.dtype == INT64 and at_most(length, 2**31 - 1) and at_most(tuning().large, product(shape)):
+    if (
+        positions.dtype == INT64
+        and at_most(length, 2**31 - 1)
+        and at_most(larger(length, tuning().large), product(shape))
+    ):
         positions = emit.lookup(emit.iota(length, dtype=INT32), positions)  # halves the bytes written
     return emit.expand(emit.aligned(positions, axis, len(shape)), shape)
 
@@ -44,7 +74,10 @@ def batch_offsets(plan: Plan) -> tuple[Tensor, Dim]:
     indices = list(plan.indices.values())
     if len(indices) == 1:
         return indices[0].positions, lengths[0]
-    terms = [scaled(index, lengths[i], product(lengths[i + 1 :])) for i, index in enumerate(indices)]
+    terms = [
+        scaled(index, plan.data.shape, axis, product(lengths[i + 1 :]))
+        for i, (axis, index) in enumerate(plan.indices.items())
+    ]
     return functools.reduce(operator.add, terms), product(lengths)
 
 
@@ -57,7 +90,7 @@ def linearized(plan: Plan) -> tuple[Tensor, int, Tensor]:
     depth = plan.last + 1
     strides = [product(shape[axis + 1 : depth]) for axis in range(depth)]
     kept = [axis for axis in plan.kept if axis < depth]
-    terms = {axis: scaled(index, shape[axis], strides[axis]) for axis, index in plan.indices.items()}
+    terms = {axis: scaled(index, shape, axis, strides[axis]) for axis, index in plan.indices.items()}
     terms |= {axis: emit.strided(shape[axis], strides[axis]) for axis in kept}
     terms = {axis: _aligned(plan, depth, axis, term) for axis, term in terms.items()}
     if kept == [*range(1, len(kept) + 1)] and _one_table_pays(shape, len(kept) + 1):
@@ -72,9 +105,8 @@ def linearized(plan: Plan) -> tuple[Tensor, int, Tensor]:
 
 def _one_table_pays(shape: Shape, depth: int) -> bool:
     """Whether a table over the first `depth` axes has long rows, and is small beside the data."""
-    return not at_most(product(shape[1:depth]), tuning().short_row) and not exceeds(
-        tuning().negligible_share, product(shape[depth:])
-    )
+    is_small = static_part(shape[depth:]) >= tuning().negligible_share
+    return is_small and not at_most(product(shape[1:depth]), tuning().short_row)
 
 
 def coordinates(plan: Plan, depth: int) -> Tensor:

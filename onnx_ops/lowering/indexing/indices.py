@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 from collections.abc import Sequence
 
 from onnxscript import ir
 
 from onnx_ops.errors import require
-from onnx_ops.graph import emit
+from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import (
     BOOL,
     INT32,
@@ -19,14 +18,14 @@ from onnx_ops.graph.expression import (
     cast,
     constant,
     exceeds,
-    may_match,
+    is_static,
     product,
     replaced,
 )
 from onnx_ops.lowering.indexing.addressing import wrapped
 from onnx_ops.lowering.indexing.plan import Index, Plan
 
-Key = Sequence["Tensor | None"]
+Key = Sequence[Tensor | None]
 
 
 def is_mask(entry: Tensor | None) -> bool:
@@ -56,6 +55,12 @@ def axis_plan(data: Tensor, axis: int, positions: Tensor) -> Plan:
     return plan_of(data, {axis: integer_index(positions, data.shape[axis])})
 
 
+def matched(mask: Tensor, covered: tuple[Dim, ...]) -> Tensor:
+    """A mask in a key, which does not broadcast."""
+    guards.ensure_equal(mask.shape, covered, f"mask {mask} does not match the axes {list(covered)}")
+    return emit.relabeled(mask, covered)
+
+
 def merge_masked_axes(data: Tensor, key: Key) -> tuple[Tensor, dict[int, Tensor]]:
     """A view in which every entry of the key has one axis, and the entries by axis, with masks flattened.
 
@@ -71,8 +76,7 @@ def merge_masked_axes(data: Tensor, key: Key) -> tuple[Tensor, dict[int, Tensor]
         shape.append(product(covered))
         start += span
         if entry and is_mask(entry):
-            require(may_match(entry.shape, covered), f"mask {entry} does not match the axes {list(covered)}")
-            entries[axis] = emit.reshape(cast(entry, BOOL), shape[-1:])
+            entries[axis] = emit.reshape(cast(matched(entry, covered), BOOL), shape[-1:])
         elif entry:
             entries[axis] = entry
     return emit.reshape(data, (*shape, *data.shape[start:])), entries
@@ -88,8 +92,9 @@ def key_plan(data: Tensor, key: Key) -> Plan:
     }
     plan = plan_of(view, indices)
     masked = [axis for axis, entry in entries.items() if is_mask(entry)]
-    static = all(isinstance(x.numel, int) for x in (data, *entries.values()))
-    if not static or all(indices[axis].positions.numel == plan.batch[-1] for axis in masked):
+    if not is_static(data, *entries.values()) or all(
+        indices[axis].positions.numel == plan.batch[-1] for axis in masked
+    ):
         return plan
     return plan_of(view, indices | _broadcast_masks(plan, masked))
 
@@ -139,9 +144,6 @@ def element_plan(data: Tensor, axis: int, index: Tensor) -> Plan:
     positions = emit.reshape(small, small.shape[start:stop])
     positions = emit.expand(positions, replaced(positions.shape, axis - start, index.shape[axis]))
     indices = {other: counting(index.shape[other], other - start, stop - start) for other in range(start, stop)}
-    for other in indices:  # PyTorch wants the index no larger than the data; unless that is certain, check
-        if not (index.shape[other] == data.shape[other] or exceeds(data.shape[other], index.shape[other])):
-            indices[other] = dataclasses.replace(indices[other], trusted=False)
     return plan_of(data, indices | {axis: integer_index(positions, data.shape[axis])})
 
 

@@ -16,6 +16,8 @@ from onnx_ops.graph.expression import (
     broadcast,
     cast,
     exceeds,
+    if_less,
+    is_static,
     larger,
     padded,
     product,
@@ -68,11 +70,20 @@ def _fill_by_where(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
         fill_value = emit.reshape(fill_value, ())
     inverse = emit.unary("Reciprocal", emit.widened("arithmetic", fill_value))
     sign = emit.where(inverse.equals(-math.inf), -1, as_tensor(1, wide.dtype))
-    return cast(emit.where(mask, fill_value * sign, wide * sign) * sign, data.dtype)
+
+    def signed(x: Tensor) -> Tensor:
+        return Tensor(x.dtype, broadcast(x.shape, sign.shape), "Mul", (x, sign))
+
+    return cast(signed(emit.where(mask, signed(fill_value), signed(wide))), data.dtype)
 
 
 def _is_negative_zero(value: Tensor) -> bool:
     return repr(float(value.attributes["value"].item())) == "-0.0"
+
+
+def origins(mask: Tensor, sources: Tensor) -> Tensor:
+    """For data with new rows appended: each position itself, or where the 1-d mask is set, that new row."""
+    return emit.where(mask, sources + mask.numel, emit.iota(mask.numel))
 
 
 def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
@@ -89,13 +100,14 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     else:
         available = source.numel // larger(product(row_shape), 1)
         source = emit.cropped(emit.flatten(source), (available * product(row_shape),))
-    source = emit.reshape(source, (available, *row_shape))
+    # Any source has enough rows of no elements.
+    source = emit.reshape(source, (if_less(0, product(row_shape), available, rows.numel), *row_shape))
 
     def gathered(origin: Tensor) -> Tensor:
         return take(emit.concat([view, source], 0), 0, emit.reshape(origin, data.shape[: data.rank - len(row_shape)]))
 
     def by_counting() -> Tensor:
-        return gathered(emit.where(rows, emit.running_total(rows) + (rows.numel - 1), emit.iota(rows.numel)))
+        return gathered(origins(rows, emit.running_total(rows) - 1))
 
     def by_origins() -> Tensor:
         positions = emit.true_positions(rows)
@@ -112,12 +124,9 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     # No scatter of long rows is quick on both a CPU and a GPU, but a gather is.
     gather_pays = target.minds_cpu and not at_most(product(row_shape), tuning().short_row)
     count_is_cheap = at_most(rows.numel, tuning().longest_count) or at_most(tuning().long_row, product(row_shape))
+    count_pays = count_is_cheap and (gather_pays or at_most(data.numel, 32 * tuning().small))
     result = cheapest(
-        Way(
-            Strategy.MASK_BY_COUNTING,
-            by_counting,
-            fast=count_is_cheap and (gather_pays or at_most(data.numel, 32 * tuning().small)),
-        ),
+        Way(Strategy.MASK_BY_COUNTING, by_counting, fast=count_pays or (target.is_captured and is_static(data))),
         Way(Strategy.MASK_BY_ORIGINS, by_origins, target.has_nonzero, gather_pays),
         Way(Strategy.MASK_BY_POSITIONS, by_positions, target.has_nonzero),
     )

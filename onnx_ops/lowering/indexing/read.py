@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Tensor, at_most, exceeds, product, replaced
+from onnx_ops.graph.expression import Tensor, at_most, is_static, product, replaced
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.plan import Plan
@@ -15,13 +15,14 @@ def read(plan: Plan) -> Tensor:
     if 0 in plan.shape:
         return emit.full(plan.shape, 0, plan.data.dtype)
     leading = plan.adjacent and plan.first == 0 and len(plan.indices) > 1
-    lengths = [plan.data.shape[axis] for axis, index in plan.indices.items() if not index.trusted]
-    tables_cost = any(not at_most(n, tuning().longest_table) for n in lengths)
-    has_kernel = emit.widened("GatherND", plan.data) is plan.data
+    tables_cost = any(
+        not (index.trusted or at_most(plan.data.shape[axis], tuning().longest_table))
+        for axis, index in plan.indices.items()
+    )
     grid = _is_grid(plan)
     return cheapest(
-        Way(Strategy.READ_BY_AXES, lambda: _by_axes(plan), grid, grid and not _grid_shrinks(plan)),
-        Way(Strategy.READ_BY_TUPLES, lambda: _by_tuples(plan), leading, has_kernel and tables_cost),
+        Way(Strategy.READ_BY_AXES, lambda: _by_axes(plan), grid, grid and _grid_grows(plan)),
+        Way(Strategy.READ_BY_TUPLES, lambda: _by_tuples(plan), leading, tables_cost and tuples_pay(plan.data)),
         Way(Strategy.READ_BY_OFFSETS, lambda: take(*addressing.linearized(plan))),
     )
 
@@ -43,6 +44,11 @@ def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
     )
 
 
+def tuples_pay(data: Tensor) -> bool:
+    """GatherND lacks some types, and on CUDA it waits for the device to check its indices."""
+    return emit.has_kernel("GatherND", data) and not (targets.current().is_captured and is_static(data))
+
+
 def _by_tuples(plan: Plan) -> Tensor:
     return emit.gather_nd(plan.data, addressing.coordinates(plan, plan.last + 1), plan.shape)
 
@@ -54,9 +60,9 @@ def _is_grid(plan: Plan) -> bool:
     return plan.adjacent and rank > 1 and varying == [[axis] for axis in range(rank)]
 
 
-def _grid_shrinks(plan: Plan) -> bool:
-    """Whether a step of reading by axes is known to be larger than the result."""
-    return any(exceeds(plan.data.shape[axis], plan.batch[axis - plan.first]) for axis in list(plan.indices)[:-1])
+def _grid_grows(plan: Plan) -> bool:
+    """Whether it is certain that no step of reading by axes is larger than the result."""
+    return all(at_most(plan.data.shape[axis], plan.batch[axis - plan.first]) for axis in list(plan.indices)[:-1])
 
 
 def _by_axes(plan: Plan) -> Tensor:

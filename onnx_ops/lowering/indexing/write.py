@@ -3,33 +3,35 @@
 from __future__ import annotations
 
 from onnx_ops import targets
-from onnx_ops.errors import require
-from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Dim, Shape, Tensor, at_most, may_match, padded, product, replaced
+from onnx_ops.graph import emit, guards
+from onnx_ops.graph.expression import INT32, INT64, Dim, Shape, Tensor, at_most, padded, product, replaced
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.plan import Plan
 from onnx_ops.targets import Strategy, tuning
 
 
+def ranked(values: Tensor, rank: int) -> Tensor:
+    """The values, not yet expanded, with leading axes of size 1 added or removed."""
+    extra, small = max(values.rank - rank, 0), values.compact
+    guards.ensure_equal(values.shape[:extra], (1,) * extra, f"values {values} do not broadcast to {rank} axes")
+    return emit.reshape(small, padded(small.shape, rank)[extra:])
+
+
 def fitted(values: Tensor, shape: Shape) -> Tensor:
-    """The values with the rank of `shape`, to which they must broadcast. They are not yet expanded."""
-    extra = max(values.rank - len(shape), 0)
-    dims = padded(values.shape, len(shape))[extra:]
-    fits = may_match(values.shape[:extra], (1,) * extra)
-    fits &= all(dim == 1 or may_match((dim,), (whole,)) for dim, whole in zip(dims, shape, strict=True))
-    require(fits, f"values {values} do not broadcast to the indexed shape {list(shape)}")
-    small = values.compact
-    return emit.reshape(small, padded(small.shape, len(shape))[extra:])
+    """As `ranked`, for values that must broadcast to `shape`."""
+    dims = padded(values.shape, len(shape))[max(values.rank - len(shape), 0) :]
+    guards.ensure_broadcasts(dims, shape, f"values {values} do not broadcast to the indexed shape {list(shape)}")
+    return ranked(values, len(shape))
 
 
-def write(plan: Plan, values: Tensor) -> Tensor:
+def write(plan: Plan, values: Tensor, repeats_agree: bool = False) -> Tensor:
     """`plan.data` with the selected elements replaced by `values`, which broadcast."""
     values = fitted(values, plan.shape)
     if 0 in plan.shape:
         return plan.data
     batch_axes = range(plan.position, plan.position + len(plan.batch))
-    conflict_free = plan.distinct or all(values.shape[axis] == 1 for axis in batch_axes)
+    conflict_free = repeats_agree or plan.distinct or all(values.shape[axis] == 1 for axis in batch_axes)
     return cheapest(
         Way(Strategy.WRITE_ROWS, lambda: _by_rows(plan, values, conflict_free), fast=_rows_pay(plan, conflict_free)),
         Way(Strategy.WRITE_ELEMENTS, lambda: _by_elements(plan, values)),
@@ -83,7 +85,9 @@ def _last_values(plan: Plan, values: Tensor) -> Tensor:
 def last_writers(offsets: Tensor, length: Dim) -> Tensor:
     """For each offset, the flat position of its last repeat. On a GPU it is some one repeat, the same for all."""
     flat = emit.flatten(offsets)
-    return emit.lookup(emit.scatter_elements(emit.full((length,), 0), 0, flat, emit.iota(flat.numel)), offsets)
+    dtype = INT32 if at_most(flat.numel, 2**31 - 1) else INT64
+    table = emit.scatter_elements(emit.full((length,), 0, dtype), 0, flat, emit.iota(flat.numel, dtype=dtype))
+    return emit.lookup(table, offsets)
 
 
 def along_one_axis(plan: Plan, values: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Tensor, at_most, constant, exceeds, larger
+from onnx_ops.graph.expression import INT64, Tensor, at_most, cast, constant, smaller, vector
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.plan import Index, Plan
@@ -28,23 +28,17 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction) -> Tensor:
         total = emit.widened("arithmetic", emit.expand(values, plan.shape))
         return write(plan, reduction.finish(read(plan), total, constant(1)))
 
-    keys = addressing.scaled(Index(positions, trusted=len(plan.indices) > 1), view.shape[axis])
+    keys = addressing.scaled(Index(positions, trusted=len(plan.indices) > 1), view.shape, axis)
 
     def combined_first(combine: segments.Combine, distinct: bool) -> Tensor:
         hit, totals, counts = combine(keys, view.shape[axis], rows, axis, reduction)
         new = reduction.finish(take(view, axis, hit), totals, emit.placed(counts, axis, view.rank))
         return write(Plan(view, {axis: Index(hit, distinct, trusted=True)}, axis), new)
 
-    def in_an_excerpt() -> Tensor:
-        leaders = last_writers(keys, view.shape[axis])
-        excerpt = scatter_reduce(take(view, axis, keys), axis, emit.placed(leaders, axis, view.rank), rows, reduction)
-        return write(Plan(view, {axis: Index(keys, trusted=True)}, axis), take(excerpt, axis, leaders))
-
     def by_scatter() -> Tensor:
         return scatter_reduce(view, axis, emit.placed(positions, axis, view.rank), rows, reduction)
 
     wide_rows = not at_most(plan.row, tuning().short_row)
-    few = exceeds(view.numel, tuning().sparse_share * larger(rows.numel, tuning().few_reduced))
     result = cheapest(
         Way(Strategy.REDUCE_DISTINCT, in_place, plan.distinct),
         Way(
@@ -56,9 +50,9 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction) -> Tensor:
         ),
         Way(
             Strategy.REDUCE_IN_AN_EXCERPT,
-            in_an_excerpt,
+            lambda: _in_an_excerpt(view, axis, keys, rows, reduction),
             target.has_reducing_scatter,
-            wide_rows and few and not _is_one_pass(view, reduction),
+            may_be_few(view, rows, reduction),
         ),
         Way(Strategy.REDUCE_BY_SCATTER, by_scatter, target.has_reducing_scatter),
         Way(Strategy.REDUCE_BY_SCAN, lambda: combined_first(segments.by_scan, distinct=False)),
@@ -66,9 +60,32 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction) -> Tensor:
     return emit.reshape(result, plan.data.shape)
 
 
+def may_be_few(data: Tensor, values: Tensor, reduction: Reduction) -> bool:
+    """Whether a scatter's passes over the data could cost far more than the values do."""
+    limits = (values.numel, tuning().sparse_share * values.numel, tuning().sparse_share * tuning().few_reduced)
+    return not _is_one_pass(data, reduction) and not any(at_most(data.numel, limit) for limit in limits)
+
+
+def _in_an_excerpt(data: Tensor, axis: int, keys: Tensor, rows: Tensor, reduction: Reduction) -> Tensor:
+    """Copy out one row for each key, reduce into the copy of each key's last repeat, and write those back.
+
+    Where there turn out to be more keys than rows in the data, the excerpt is the data itself.
+    """
+    count, length = keys.numel, data.shape[axis]
+    slots = back = cast(last_writers(keys, length), INT64)
+    if at_most(count, length):
+        picks = keys
+    else:
+        size, few = smaller(count, length), vector([count]) < length
+        picks, back = (emit.where(few, emit.cropped(x, (size,)), emit.iota(size)) for x in (keys, slots))
+        slots = emit.where(few, slots, keys)
+    excerpt = scatter_reduce(take(data, axis, picks), axis, emit.placed(slots, axis, data.rank), rows, reduction)
+    return write(Plan(data, {axis: Index(picks, trusted=True)}, axis), take(excerpt, axis, back), repeats_agree=True)
+
+
 def _is_one_pass(data: Tensor, reduction: Reduction) -> bool:
     """For all but a plain sum, the scatter comes with several passes over the data."""
-    return reduction.name == "sum" and reduction.include_self and emit.widened("arithmetic", data) is data
+    return reduction.name == "sum" and reduction.include_self and emit.has_kernel("arithmetic", data)
 
 
 def _scatter_is_cheap(data: Tensor, values: Tensor, reduction: Reduction) -> bool:

@@ -1,0 +1,63 @@
+"""From a module to an exported program, by the first of several captures that succeeds."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import io
+import logging
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+
+from onnx_ops.errors import TranslationError
+from onnx_ops.exporter import internals, messages
+from onnx_ops.exporter.spellings import Respelling
+
+
+def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
+    """Only strict capture can follow `int(tensor)`, and only the other can enter every kind of Python."""
+    errors = []
+    for strict in (False, True):
+        try:
+            with _silent_unless_it_succeeds():
+                return _respelled_capture(model, args, kwargs, shapes, strict)
+        except TranslationError:
+            raise
+        except Exception as error:
+            errors.append(error)
+    raise messages.capture_failure(errors[0]) from errors[0]
+
+
+def _respelled_capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict: bool) -> ExportedProgram:
+    if strict:  # it traces a mode that is already active
+        with Respelling():
+            return internals.capture(model, args, kwargs, shapes, strict, lambda x: x)
+    # Here the mode must start inside `forward`, to come before those of the tracer.
+    twin = copy.copy(model)
+    forward = twin.forward
+
+    @functools.wraps(forward)
+    def respelled_forward(*args: Any, **kwargs: Any) -> Any:
+        with Respelling():
+            return forward(*args, **kwargs)
+
+    twin.forward = respelled_forward
+    return internals.capture(twin, args, kwargs, shapes, strict, lambda x: x)
+
+
+@contextlib.contextmanager
+def _silent_unless_it_succeeds() -> Iterator[None]:
+    """PyTorch prints and logs the graph that it gives up on."""
+    level = logging.root.manager.disable
+    logging.disable(max(level, logging.ERROR))
+    try:
+        with contextlib.redirect_stderr(io.StringIO()) as printed:
+            yield
+    finally:
+        logging.disable(level)
+    sys.stderr.write(printed.getvalue())

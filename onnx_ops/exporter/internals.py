@@ -1,0 +1,134 @@
+"""Every use of a private part of torch. tests/test_internals.py pins each, and keeps them out of other modules."""
+
+from __future__ import annotations
+
+import dataclasses
+import inspect
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from types import FrameType
+from typing import Any
+
+import torch
+from torch._dynamo.exc import Unsupported
+from torch.export import ExportedProgram
+from torch.fx import Node
+from torch.onnx._internal.exporter import _capture_strategies, _dispatching, _dynamic_shapes, _errors, _flags
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from onnx_ops.errors import require
+
+__all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "Unsupported", "assume", "pytree"]
+
+CaptureError, ConversionError = _errors.TorchExportError, _errors.ConversionError
+assume = torch._check
+
+
+@dataclasses.dataclass(frozen=True)
+class Translation:
+    """Where the exporter stands. It passes none of this to a table's entry, but its frames hold it."""
+
+    node: Node
+    values: Mapping[str, Any]  # by the name of the node that made them
+    program: ExportedProgram
+    dynamic_shapes: Any
+
+
+def current_translation() -> Translation:
+    frames = [frame for frame, _ in traceback.walk_stack(inspect.currentframe())]
+    call = _locals(frames, "_handle_call_function_node_with_lowering")
+    whole = _locals(frames, "_exported_program_to_onnx_program")
+    require(
+        {"node", "node_name_to_values"} <= set(call) and "exported_program" in whole,
+        f"cannot see the node that torch {torch.__version__} is translating: a table's entries are for its exporter",
+    )
+    shapes = _locals(frames, "export_compat").get("dynamic_shapes")  # without it, no sizes count as declared equal
+    return Translation(call["node"], call["node_name_to_values"], whole["exported_program"], shapes)
+
+
+def _locals(frames: Iterable[FrameType], function: str) -> Mapping[str, Any]:
+    return next((frame.f_locals for frame in frames if frame.f_code.co_name == function), {})
+
+
+def untranslated(error: BaseException) -> list[tuple[Node, str]]:
+    """If the exporter stopped at a node that has no translation: every such node, and the reason."""
+    frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+    whole = _locals(frames, "_exported_program_to_onnx_program")
+    if not whole:
+        return []
+    calls = [node for node in nodes(whole["exported_program"]) if isinstance(node.target, torch._ops.OpOverload)]
+    found = [(node, *_dispatching.dispatch(node, whole["registry"])) for node in calls]
+    return [(node, reason) for node, function, reason in found if function is None]
+
+
+def nodes(program: ExportedProgram) -> Iterator[Node]:
+    """Those of the program's branches and loops too."""
+    for module in program.graph_module.modules():
+        yield from module.graph.nodes if isinstance(module, torch.fx.GraphModule) else ()
+
+
+def was_traced_as(node: Node, name: str) -> bool:
+    """Whether the node comes from decomposing the aten op of this name."""
+    pending = list(node.meta.get("from_node", ()))
+    while pending:
+        source = pending.pop()
+        if source.target.startswith(f"aten.{name}."):
+            return True
+        pending += source.from_node
+    return False
+
+
+def merged_with_data(size: torch.SymInt) -> set[str]:
+    """The symbols that stand in for a size that depends on the data, among those of this size's capture."""
+    symbols = size.node.shape_env
+    merged = [
+        replacement
+        for symbol, replacement in symbols.replacements.items()
+        if symbols.is_unbacked_symint(symbol) and symbol not in symbols.unbacked_renamings
+    ]
+    return {str(symbol) for replacement in merged for symbol in replacement.free_symbols}
+
+
+def declared_axes(dynamic_shapes: Any) -> list[tuple[list[Any], dict[int, Any]]]:
+    """For each input in `dynamic_shapes`, the keys that lead to it and what was said of each axis."""
+    flat, structure = _dynamic_shapes._flatten_dynamic_shapes_to_axes(dynamic_shapes or {})
+    paths = pytree.tree_flatten_with_path(pytree.tree_unflatten(range(len(flat)), structure))[0]
+    return [
+        ([getattr(step, "key", getattr(step, "idx", None)) for step in path], _by_axis(axes))
+        for (path, _), axes in zip(paths, flat, strict=True)
+    ]
+
+
+def _by_axis(axes: Any) -> dict[int, Any]:
+    return dict(axes) if isinstance(axes, dict) else dict(enumerate(axes or ()))
+
+
+def shapes_of_axes(model: torch.nn.Module, args: Any, kwargs: Any, options: Mapping[str, Any]) -> tuple[Any, Any, Any]:
+    """`dynamic_axes` as `dynamic_shapes`, and the arguments and keywords in the order that it takes."""
+    names = {"input_names": options.get("input_names"), "output_names": set(options.get("output_names") or ())}
+    convert: Any = _dynamic_shapes.from_dynamic_axes_to_dynamic_shapes
+    return convert(model, args, kwargs, dynamic_axes=options["dynamic_axes"], **names)
+
+
+@_flags.set_onnx_exporting_flag  # libraries ask for it, to choose code that can be exported
+def capture(
+    model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict: bool, change: Callable[[Any], Any]
+) -> ExportedProgram:
+    """One of the exporter's own two captures, with `change` applied to what was said of each axis."""
+    shapes = pytree.tree_map(change, _dynamic_shapes.convert_str_to_export_dim(shapes)[0])
+    way = _capture_strategies.TorchExportStrictStrategy if strict else _capture_strategies.TorchExportNonStrictStrategy
+    result = way()(model, args, kwargs, shapes)
+    if result.exported_program is None:
+        assert result.exception is not None
+        raise result.exception
+    return result.exported_program
+
+
+def has_own_example(model: torch.nn.Module) -> bool:
+    """Whether this is a `torch.onnx.ExportableModule`, which torch 2.11 lacks."""
+    return isinstance(model, getattr(torch.onnx, "ExportableModule", ()))
+
+
+def parameter_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]

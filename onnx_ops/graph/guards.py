@@ -1,0 +1,110 @@
+"""Conditions on sizes. What is certain is settled at translation, and the rest is checked when the model runs.
+
+ONNX has no assertion. A check looks up position 0 or 1 in a table that holds a single zero, so it fails when the
+condition does. That zero is then added to a tensor that the result needs, or optimizers would remove the check.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import dataclasses
+import functools
+import operator
+from collections.abc import Hashable, Iterator, Sequence
+
+from onnx_ops.errors import require
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import (
+    BOOL,
+    INT32,
+    INT64,
+    Dim,
+    Shape,
+    Size,
+    Tensor,
+    ancestors,
+    at_most,
+    binary,
+    cast,
+    constant,
+    exceeds,
+    is_size,
+    may_match,
+    measure,
+    vector,
+)
+
+_zeros: contextvars.ContextVar[dict[Hashable, Tensor]] = contextvars.ContextVar("onnx_ops checks")
+
+
+def ensure(holds: Tensor, cause: str, key: Hashable = None) -> None:
+    """Fail the run unless a one-element condition holds. Checks with the same `key` are made once."""
+    lookup = emit.gather(constant([0]), 0, emit.where(emit.reshape(holds, (1,)), 0, 1))
+    _zeros.get().setdefault(key or holds, dataclasses.replace(lookup, label=cause))
+
+
+def ensure_equal(left: Shape, right: Shape, cause: str) -> None:
+    require(may_match(left, right), cause)
+    for a, b in zip(left, right, strict=True):
+        if a != b:
+            ensure(vector([a]).equals(vector([b])), cause, frozenset((a, b)))
+
+
+def ensure_at_most(dim: Dim, limit: Dim, cause: str) -> None:
+    require(not exceeds(dim, limit), cause)
+    if not at_most(dim, limit):
+        ensure(binary("LessOrEqual", vector([dim]), vector([limit]), BOOL), cause, ("at most", dim, limit))
+
+
+def ensure_broadcasts(shape: Shape, whole: Shape, cause: str) -> None:
+    """Each size must be 1 or that of `whole`. Expand alone would also let `whole` give way."""
+    for dim, length in zip(shape, whole, strict=True):
+        if isinstance(dim, int):
+            ensure_equal((dim,), (1 if dim == 1 else length,), cause)
+        elif dim != length:
+            ensure(dim.vector.equals(1) | dim.vector.equals(vector([length])), cause, ("broadcasts", dim, length))
+
+
+@contextlib.contextmanager
+def collected() -> Iterator[dict[Hashable, Tensor]]:
+    """The zeros of the checks that are made within."""
+    zeros: dict[Hashable, Tensor] = {}
+    token = _zeros.set(zeros)
+    try:
+        yield zeros
+    finally:
+        _zeros.reset(token)
+
+
+def threaded(results: Sequence[Tensor], zeros: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+    """Tensors that the results need, each with an equal one to use in its place that waits for the checks."""
+    if not zeros:
+        return {}
+    zero = functools.reduce(operator.add, zeros)
+    earlier = set(ancestors([zero]))
+    carriers = dict.fromkeys(_carrier(result, earlier, is_size(zero)) for result in results)
+    return {carrier: _waiting(carrier, zero) for carrier in carriers}
+
+
+def _carrier(result: Tensor, earlier: set[Tensor], on_sizes: bool) -> Tensor:
+    """The smallest index or mask that can wait for the checks, or failing that the result itself."""
+    if result.op == "Slice" and on_sizes and result.inputs[1] and result.inputs[1] not in earlier:
+        return result.inputs[1]
+    # A size will not do: the optimizer replaces those that it can infer.
+    later = ancestors([result], lambda x: x not in earlier and not is_size(x))
+    found = [x for x in later if x.dtype in (INT64, INT32, BOOL) and (x.value is not None or x in earlier)]
+    found = [x for x in found if not is_size(x) and x.numel != 0 and not x.holds_sizes]
+    return min(found, key=lambda x: (x.rank, x.numel if isinstance(x.numel, int) else emit.END), default=result)
+
+
+def _waiting(x: Tensor, zero: Tensor) -> Tensor:
+    scalar = emit.gather(zero, 0, constant(0))
+    if x.dtype in (INT64, INT32):
+        return x + cast(zero if x.rank else scalar, x.dtype)
+    if x.dtype == BOOL:
+        return binary("Xor", x, cast(zero if x.rank else scalar, BOOL))
+    if x.rank == 0:
+        return emit.gather(emit.reshape(x, (1,)), 0, scalar)
+    # A copy. The optimizer would remove a Slice, an Expand or a Reshape that seems to keep the shape.
+    return emit.gather(x, 0, emit.iota(Size.fresh(measure(x, 0))) + zero)

@@ -1,0 +1,47 @@
+"""Every use of a part of onnxscript that it does not promise to keep. tests/test_internals.py pins each."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import onnxscript
+from onnxscript import evaluator, ir, onnx_types, opset18
+
+
+class TracedFunction(onnxscript.TracedOnnxFunction):
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # aten has a parameter named self too
+        return self.func(*args, **kwargs)
+
+
+def is_tracing() -> bool:
+    """Whether a tracer, such as the exporter's, collects the nodes. onnxscript's own evaluators compute eagerly."""
+    return not isinstance(evaluator.default(), evaluator.BaseEvaluator)
+
+
+def trace(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> ir.Node:
+    """Hand a node to the current tracer."""
+    operator = opset18[op]
+    if op == "Loop":  # by name, as the exporter misreads a variadic input that follows other inputs
+        outputs = operator(M=inputs[0], cond=inputs[1], v_initial=inputs[2:], **attributes)
+    else:
+        outputs = operator(*inputs, **attributes)
+    node = (outputs if isinstance(outputs, ir.Value) else outputs[0]).producer()
+    assert node is not None
+    # The exporter spells out defaults, and TensorRT refuses even reduction="none".
+    for name in set(node.attributes) - set(attributes):
+        del node.attributes[name]
+    return node
+
+
+def declared_type(x: Any) -> tuple[ir.DataType, tuple[Any, ...]] | None:
+    """The element type and shape of an annotation such as `FLOAT["n", 4]`, or None for anything else."""
+    if not (isinstance(x, type) and issubclass(x, onnx_types.TensorType)):
+        return None
+    return x.dtype, () if x.shape is None else x.shape if isinstance(x.shape, tuple) else (x.shape,)
+
+
+def annotation(dtype: ir.DataType, shape: tuple[Any, ...]) -> Any:
+    """The reverse of `declared_type`."""
+    scalar_type: Any = onnx_types.tensor_type_registry[dtype]
+    return scalar_type[shape] if shape else scalar_type
