@@ -16,7 +16,7 @@ class TracedFunction(onnxscript.TracedOnnxFunction):
 
 def is_tracing() -> bool:
     """Whether a tracer, such as the exporter's, collects the nodes. onnxscript's own evaluators compute eagerly."""
-    return not isinstance(evaluator.default(), evaluator.BaseEvaluator)
+    return not isinstance(evaluator.default(), evaluator.ORTEvaluator | evaluator.OnnxReferenceRuntimeEvaluator)
 
 
 def trace(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> ir.Node:
