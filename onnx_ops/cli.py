@@ -6,10 +6,13 @@ import argparse
 import contextlib
 import io
 import logging
+import os
+import re
 import sys
 import tempfile
 import warnings
 import zipfile
+import zlib
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -37,9 +40,7 @@ def _parser() -> argparse.ArgumentParser:
         description="Convert a file saved by torch.export.save. Loading such a file can run code: trust its source.",
     )
     export.add_argument("program", type=Path, help="the .pt2 file")
-    export.add_argument(
-        "-o", "--output", type=Path, required=True, help="the .onnx file; large weights go to OUTPUT.data"
-    )
+    export.add_argument("-o", "--output", required=True, help="the .onnx file; large weights go to OUTPUT.data")
     export.add_argument("--target", choices=targets.TARGETS, default="portable", help="what to tune for (%(default)s)")
     export.add_argument("--verify", action="store_true", help="compare with PyTorch on the saved example inputs")
     commands.add_parser("ops", help="list the supported overloads")
@@ -52,11 +53,17 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\n".join(f"aten.{name}" for name in sorted(FUNCTIONS)))
         return 0
     try:
-        _export(args.program, args.output, args.target, args.verify)
+        _export(args.program, _file_path(args.output), args.target, args.verify)
     except (_Failure, OSError, ModuleNotFoundError, onnx_ops.TranslationError) as error:
         print("onnx-ops:", *str(error).split(), file=sys.stderr)
         return 1
     return 0
+
+
+def _file_path(text: str) -> Path:
+    if text.endswith(("/", os.sep)):  # a Path would forget it
+        raise _Failure(f"{text} names a folder: choose an output file, such as {text}model.onnx")
+    return Path(text)
 
 
 def _export(source: Path, output: Path, target: str, verify: bool) -> None:
@@ -92,10 +99,22 @@ def _check_paths(source: Path, output: Path) -> None:
         raise _Failure(f"{source} is not a file: give the path of one saved by torch.export.save")
     if not zipfile.is_zipfile(source):
         raise _Failure(f"{source} is truncated or not a .pt2 archive: save the program again with torch.export.save")
+    if damage := _damage(source):
+        raise _Failure(f"{source} is damaged ({damage}): copy it again, or save it again with torch.export.save")
     if not output.parent.is_dir():
         raise _Failure(f"the folder {output.parent} does not exist: create it or choose another output")
     if output.is_dir() or (output.exists() and output.samefile(source)):
         raise _Failure(f"{output} is a folder or the input itself: choose another output file")
+
+
+def _damage(source: Path) -> str | None:
+    """PyTorch does not compare the checksums, so it would load weights that have changed."""
+    try:
+        with zipfile.ZipFile(source) as archive:
+            member = archive.testzip()
+    except (zipfile.BadZipFile, zlib.error, EOFError) as error:
+        return str(error)
+    return member and f"the checksum of {member} fails"
 
 
 def _load(source: Path) -> Any:
@@ -104,9 +123,11 @@ def _load(source: Path) -> Any:
     try:
         with source.open("rb") as file:  # given a path, torch insists on the .pt2 suffix
             return torch.export.load(file)
-    except Exception as error:  # a damaged archive can raise anything
+    except Exception as error:  # a foreign archive can raise anything
+        # The error's own text points at warnings, which are not shown.
+        cause = re.sub(r",? *check the warnings above.*", "", _root_cause(error), flags=re.IGNORECASE)
         raise _Failure(
-            f"{source} is not a program that torch {torch.__version__} can load ({_root_cause(error)}): "
+            f"{source} is not a program that torch {torch.__version__} can load ({cause}): "
             "save it with torch.export.save, not torch.save or torch.jit.save"
         ) from None
 

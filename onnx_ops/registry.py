@@ -19,6 +19,11 @@ FUNCTIONS: dict[str, Function] = {}
 """Both go by overload, such as "index.Tensor"."""
 
 _OPSET = onnxscript.values.Opset(standalone.DOMAIN, 1)
+_SHARED_KEYWORDS = """
+    Keywords of every function:
+        target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+        before: For graph values, the node before which the new ones go. The default is the graph's end.
+"""
 
 
 def aten_op(*overloads: str, broadcasts: bool = False) -> Callable[[calls.Lowering], Function]:
@@ -38,6 +43,7 @@ def aten_op(*overloads: str, broadcasts: bool = False) -> Callable[[calls.Loweri
             first, *others = runtime.run(runtime.session(model.SerializeToString()), feed)
             return (first, *others) if others else first
 
+        function.__doc__ = f"{lowering.__doc__}{_SHARED_KEYWORDS}"
         traced = internals.TracedFunction(_OPSET, function)
         OPS.update(dict.fromkeys(overloads, op))
         FUNCTIONS.update(dict.fromkeys(overloads, traced))

@@ -22,10 +22,19 @@ _IR_VERSION = 8  # the one that came with opset 18
 def to_model(
     function: Callable[..., Any], *args: Any, target: str | Target = "portable", **kwargs: Any
 ) -> onnx.ModelProto:
-    """A model of one call of `function`.
+    """A model of one call of `function`. Its output is named `output`, or `output_0` and so on if it has several.
 
-    Give each tensor as an onnxscript type, such as `FLOAT["n", 4]`, or as an example array. It becomes
-    an input named after its parameter: `self`, `index`, or `indices_1` for the second of `indices`.
+    Args:
+        function: One of the `aten_` functions.
+        *args, **kwargs: Its arguments. Give each tensor as an onnxscript type, such as `FLOAT["n", 4]`, or as an
+            example array. It becomes an input named after its parameter: `indices_1` is the second of `indices`.
+        target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+
+    Example:
+        >>> from onnxscript import FLOAT, INT64
+        >>> model = onnx_ops.to_model(onnx_ops.aten_index_select, FLOAT["n", 4], 0, INT64["k"])
+        >>> [entry.name for entry in model.graph.input]
+        ['self', 'index']
     """
     return model_and_feed(function, calls.bind(function, args, kwargs), target)[0]
 
@@ -33,7 +42,17 @@ def to_model(
 def to_function(
     function: Callable[..., Any], *args: Any, name: str | None = None, target: str | Target = "portable", **kwargs: Any
 ) -> onnx.FunctionProto:
-    """A function in the domain "onnx_ops" for arguments like these, which are given as to `to_model`."""
+    """A function in the domain "onnx_ops" for arguments like these.
+
+    Args:
+        function, *args, target, **kwargs: As for `to_model`.
+        name: That of the ONNX function. The default is that of `function`.
+
+    Example:
+        >>> from onnxscript import FLOAT, INT64
+        >>> onnx_ops.to_function(onnx_ops.aten_take, FLOAT["n"], INT64["k"], name="Take").name
+        'Take'
+    """
     graph, _ = _trace(function, calls.bind(function, args, kwargs), target)
     return ir.serde.serialize_function(ir.Function(DOMAIN, name or function.__name__, graph=graph, attributes=[]))
 

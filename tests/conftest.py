@@ -4,6 +4,9 @@ import torch  # before onnxruntime, which then finds the CUDA libraries that tor
 # isort: split
 import onnxruntime
 
+from onnx_ops.exporter.internals import remember_torchlib
+
+remember_torchlib()
 onnxruntime.set_default_logger_severity(4)
 torch.set_num_threads(1)
 

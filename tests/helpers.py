@@ -36,7 +36,7 @@ def export(program, runs, target="portable", route="table", **options):
         for same in zip(*runs, strict=True)
     )
     options |= {"input_names": [f"input_{i}" for i in range(len(dynamic))], "verbose": False}
-    options["dynamic_shapes"] = (dynamic,) if any(dynamic) else None
+    options.setdefault("dynamic_shapes", (dynamic,) if any(dynamic) else None)
     module, example = Program(program).eval(), copy.deepcopy(runs[0])
     if route == "export":
         exported = onnx_ops.export(module, example, target=target, **options)

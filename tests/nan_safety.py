@@ -11,8 +11,9 @@ from onnx_ops import runtime
 
 def probed(model, feed, names):
     probe = copy.deepcopy(model)
-    probe.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
-    arrays = runtime.run(runtime.session(probe.SerializeToString()), feed)[1:]
+    probe.graph.node.extend(onnx.helper.make_node("Identity", [name], [f"probe {i}"]) for i, name in enumerate(names))
+    probe.graph.output.extend(onnx.ValueInfoProto(name=f"probe {i}") for i in range(len(names)))
+    arrays = runtime.run(runtime.session(probe.SerializeToString()), feed)[len(model.graph.output) :]
     return [torch.from_numpy(np.array(x)) for x in arrays]
 
 
@@ -25,8 +26,10 @@ def with_branches_taken(model, feed):
             (condition,) = probed(model, feed, node.input)
             taken = onnx.helper.get_node_attr_value(node, "then_branch" if condition else "else_branch")
             flat.graph.node.extend(taken.node)
-            node = onnx.helper.make_node("Identity", [taken.output[0].name], node.output)
-        flat.graph.node.append(node)
+            pairs = zip(taken.output, node.output, strict=True)
+            flat.graph.node.extend(onnx.helper.make_node("Identity", [inner.name], [name]) for inner, name in pairs)
+        else:
+            flat.graph.node.append(node)
     for node in flat.graph.node:
         node.ClearField("name")  # unique only within one graph
     return flat
@@ -37,7 +40,8 @@ def assert_no_nan_in_spinning_scatters(model, feed):
 
     Without NaN going in, one could only come from a zero and an infinity that meet, in some order.
     """
-    model = with_branches_taken(model, feed)
+    while any(node.op_type == "If" for node in model.graph.node):
+        model = with_branches_taken(model, feed)
     for node in model.graph.node:
         attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
         if attributes.get("reduction") in (b"mul", b"max", b"min"):

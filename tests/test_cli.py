@@ -61,6 +61,7 @@ def test_weights_over_2_gb_go_to_external_data(tmp_path):
         (lambda path, good: path.write_bytes(b""), "truncated"),
         (lambda path, good: path.write_bytes(good[: len(good) // 2]), "truncated"),
         (lambda path, good: torch.save(Filter().state_dict(), path), "not torch.save"),
+        (lambda path, good: path.write_bytes(good.replace(b"\0\0\x80@", b"\0\0\x80A", 1)), "checksum"),
     ],
 )
 def test_a_bad_file_gives_one_line_and_keeps_the_output(make, cause, saved, tmp_path, capsys):
@@ -69,7 +70,7 @@ def test_a_bad_file_gives_one_line_and_keeps_the_output(make, cause, saved, tmp_
     output.write_text("precious")
     assert main(["export", str(source), "-o", str(output)]) == 1
     line = one_line(capsys)
-    assert cause in line and "torch.export.save" in line
+    assert cause in line and "torch.export.save" in line and "warnings above" not in line
     assert output.read_text() == "precious"
 
 
@@ -84,6 +85,11 @@ def test_the_output_may_not_be_the_input_or_in_a_missing_folder(saved, tmp_path,
     for output, cause in ((saved, "the input itself"), (tmp_path / "no" / "m.onnx", "does not exist")):
         assert main(["export", str(saved), "-o", str(output)]) == 1
         assert cause in one_line(capsys)
+
+
+def test_an_output_that_ends_in_a_slash_is_no_file(saved, tmp_path, capsys):
+    assert main(["export", str(saved), "-o", f"{tmp_path}/new/"]) == 1
+    assert "names a folder" in one_line(capsys) and not list(tmp_path.iterdir())
 
 
 def test_an_unknown_target_lists_the_known_ones(saved, capsys):

@@ -1,11 +1,16 @@
 """The examples in the README, the docs and examples/ run as written."""
 
+import doctest
+import inspect
 import re
 import runpy
 from pathlib import Path
 
+import numpy as np
 import pytest
+import torch
 
+import onnx_ops
 from tests.helpers import python_without
 
 ROOT = Path(__file__).parent.parent
@@ -34,3 +39,16 @@ def test_the_example_script(capsys):
     runpy.run_path(str(ROOT / "examples" / "compare.py"), run_name="__main__")
     errors = re.findall(r"onnx_ops.* error (\S+)", capsys.readouterr().out)
     assert len(errors) == 4 and all(float(error) < 1e-4 for error in errors)
+
+
+PUBLIC = [*onnx_ops.__all__, "translation_table", "export", "dynamo_export", "verify"]
+
+
+@pytest.mark.parametrize("name", [name for name in PUBLIC if name.islower()])
+def test_a_docstring_names_each_argument_and_its_example_runs(name):
+    function = getattr(onnx_ops, name)
+    described = " ".join(re.findall(r"^ {8}([\w*, ]+):", function.__doc__, re.MULTILINE))
+    assert set(inspect.signature(function).parameters) <= set(re.findall(r"\w+", described))
+    names = {"onnx_ops": onnx_ops, "np": np, "torch": torch}
+    result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(function.__doc__, names, name, None, 0))
+    assert result.attempted and not result.failed

@@ -8,7 +8,7 @@ from onnxscript import BOOL, FLOAT, INT64
 import onnx_ops
 from onnx_ops import TranslationError, to_model
 from onnx_ops.targets import TARGETS
-from tests.helpers import T, direct, export, forcing
+from tests.helpers import ALL, T, assert_matches, assign, direct, export, forcing, run
 from tests.test_random_programs import STRATEGIES
 
 aten = torch.ops.aten
@@ -102,3 +102,56 @@ def test_a_source_that_is_too_short_fails(way):
 def test_a_mask_that_does_not_broadcast_to_its_neighbour_fails(selected):
     with pytest.raises(Exception, match="ONNXRuntimeError"):
         onnx_ops.aten_index(np.zeros((5, 5)), [np.arange(5) < selected, np.arange(3)])
+
+
+def rows(count, *shape):
+    return torch.zeros(count, *shape)
+
+
+# The first run is valid. PyTorch rejects the second, whose sizes disagree.
+MISFITS = {
+    "narrow": (lambda x: x.narrow(0, 1, 3), [(rows(6),), (rows(3),)]),
+    "mask": (lambda x, mask: x[mask], [(rows(4, 5), rows(4, 5) == 0), (rows(3, 2), rows(2, 3) == 0)]),
+    "masked write": (
+        lambda x, mask: assign(x, mask, 1.0),
+        [(rows(4, 5), rows(4, 5) == 0), (rows(3, 2), rows(1, 2) == 0)],
+    ),
+    "assignment": (lambda x, v: assign(x, ALL, v), [(rows(4), rows(4)), (rows(1), rows(3))]),
+    "index_copy": (
+        lambda x, i, v: x.index_copy(0, i, v),
+        [(rows(9, 8), torch.arange(n), rows(k, 8)) for n, k in ((4, 4), (2, 3), (2, 1))],
+    ),
+    "index_add": (
+        lambda x, i, v: x.index_add(0, i, v),
+        [(rows(9, 8), torch.arange(n), rows(k, 8)) for n, k in ((4, 4), (2, 3), (2, 1))],
+    ),
+    "scatter": (
+        lambda x, i, v: x.scatter(0, i, v),
+        [(rows(9), torch.arange(n), rows(k)) for n, k in ((4, 4), (3, 1))],
+    ),
+}
+
+
+@pytest.mark.parametrize("route, target", [("table", "portable"), ("export", "cpu"), ("export", "cuda")])
+@pytest.mark.parametrize("name", MISFITS)
+def test_sizes_that_disagree_only_at_run_time_fail(name, route, target):
+    program, (valid, *invalid) = MISFITS[name]
+    model = export(program, [valid, *invalid], target, route)
+    assert_matches(model, program, [valid])
+    for inputs in invalid:
+        with pytest.raises((RuntimeError, IndexError)):
+            program(*inputs)
+        with pytest.raises(Exception, match="ONNXRuntimeError"):
+            run(model, inputs)
+
+
+def test_the_table_alone_fails_where_capture_assumed_equal_sizes():
+    runs = [(rows(5, 2), rows(5, 2)), (rows(3, 2), rows(1, 2) + 1)]
+    program = lambda x, values: assign(x, (ALL, slice(1, None)), values[:, 1:]) + x.shape[0]  # noqa: E731
+    with pytest.raises(Exception, match="must stay equal"):
+        run(export(program, runs), runs[1])
+
+
+def test_a_misspelt_strategy_is_refused():
+    with pytest.raises(ValueError, match="unknown strategy 'splise'"):
+        forcing("splise")

@@ -1,5 +1,7 @@
 """`onnx_ops.export` and `onnx_ops.dynamo_export`."""
 
+import types
+
 import numpy as np
 import onnx
 import pytest
@@ -208,4 +210,22 @@ def test_the_model_and_torch_are_untouched_even_after_an_error(target):
 def test_dynamo_export_takes_the_models_own_arguments():
     model = Lookup().eval()
     program = onnx_ops.dynamo_export(model, T([4, 0]), start=T(1))
+    torch.testing.assert_close(program(T([5, 2]), start=T(0))[0], model(T([5, 2]), start=T(0)))
+
+
+def test_dynamo_export_takes_what_the_old_call_took():
+    def function(x, batch):
+        return x[batch["at"]]
+
+    program = onnx_ops.dynamo_export(function, torch.arange(5), {"at": T([1, 2])}, export_options=None)
+    assert program(torch.arange(5), {"at": T([4, 0])})[0].tolist() == [4, 0]
+    options = types.SimpleNamespace(dynamic_shapes=True)
+    program = onnx_ops.dynamo_export(function, torch.arange(5), {"at": T([1, 2])}, export_options=options)
+    assert program(torch.arange(9), {"at": T([8, 0, 1])})[0].tolist() == [8, 0, 1]
+
+
+def test_dynamic_axes_with_keywords():
+    model = Lookup().eval()
+    options = {"input_names": ["rows", "start"], "dynamic_axes": {"rows": {0: "count"}}}
+    program = onnx_ops.export(model, (T([4, 0, 1]), {"start": T(1)}), **options)
     torch.testing.assert_close(program(T([5, 2]), start=T(0))[0], model(T([5, 2]), start=T(0)))

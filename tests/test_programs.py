@@ -4,8 +4,10 @@ import onnx
 import pytest
 import torch
 
+from onnx_ops import TranslationError
+from onnx_ops.targets import TARGETS
 from tests.helpers import ALL, NAN, ORT_TARGETS, T, assert_matches, assign, check, export, forcing
-from tests.programs import capture, cases, deployed, founding, reported
+from tests.programs import capture, cases, deployed, edges, founding, reported
 
 
 @pytest.mark.parametrize("target", ORT_TARGETS)
@@ -27,6 +29,17 @@ def test_sorted_reductions_in_deployed_programs(case, provider):
 @pytest.mark.parametrize("case", cases(capture))
 def test_programs_that_need_export(case, provider):
     check(*case(), "portable", provider, route="export")
+
+
+@pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.parametrize("case", cases(edges))
+def test_edges(case, target, provider):
+    program, runs = case()
+    if runs[0][0].dtype == torch.float64 and target == "tensorrt":
+        with pytest.raises(TranslationError, match="lacks the type"):
+            export(program, runs, target, "export")
+    else:
+        check(program, runs, target, provider, route="export")
 
 
 @pytest.mark.parametrize("opset", [18, 21, 23])

@@ -65,3 +65,42 @@ def test_lists_are_not_taken_for_tensors():
         onnx_ops.aten_index_select(np.zeros(3), 0, [0, 1])
     with pytest.raises(TypeError, match="NumPy arrays"):
         onnx_ops.aten_nonzero([1, 0])
+
+
+def host(opset=18, **shapes):
+    inputs = [ir.val(name, ir.DataType.FLOAT, shape) for name, shape in shapes.items()]
+    return ir.Graph(inputs, [], nodes=[], name="host", opset_imports={"": opset}), *inputs
+
+
+def finished(graph, result):
+    graph.outputs.append(result)
+    return ir.to_proto(ir.Model(graph, ir_version=8))
+
+
+@pytest.mark.parametrize("unknown", ["?", None, "*"])
+def test_two_sizes_of_no_name_are_not_equal(unknown):
+    graph, x, src = host(x=[unknown, 2], src=[unknown, 2])
+    model = finished(graph, onnx_ops.aten_slice_scatter(x, src, 0, 0, 2))
+    assert run(model, x=np.zeros((3, 2), "f"), src=np.ones((2, 2), "f"))[:, 0].tolist() == [1, 1, 0]
+
+
+def test_an_older_opset_is_refused_and_the_graph_is_untouched():
+    graph, x = host(13, x=[4])
+    with pytest.raises(onnx_ops.TranslationError, match=r"aten::slice.*opset 13.*need opset 18"):
+        onnx_ops.aten_slice(x, 0, 1)
+    assert len(graph) == 0
+
+
+def test_names_stay_apart_after_a_node_is_removed():
+    graph, x = host(x=[4])
+    graph.append(spare := ir.node("Neg", [x]))
+    y = onnx_ops.aten_slice(x, 0, 1)
+    graph.remove(spare, safe=True)
+    assert run(finished(graph, onnx_ops.aten_slice(y, 0, 1)), x=np.arange(4, dtype="f")).tolist() == [2, 3]
+
+
+def test_nodes_can_go_before_a_given_one():
+    graph, x = host(x=[4])
+    graph.append(last := ir.node("Neg", [x], outputs=[ir.val("y", ir.DataType.FLOAT, [2])]))
+    last.replace_input_with(0, onnx_ops.aten_slice(x, 0, 2, before=last))
+    assert run(finished(graph, last.outputs[0]), x=np.arange(4, dtype="f")).tolist() == [-2, -3]

@@ -1,12 +1,11 @@
 """The shape of the graphs, which is what makes them fast."""
 
-import math
-
-import onnx
 import pytest
 import torch
 
+from onnx_ops.exporter.arrays import to_array
 from tests.helpers import ALL, ORT_TARGETS, assign, export, nodes, op_types
+from tests.nan_safety import probed
 from tools.workloads import WORKLOADS
 
 
@@ -15,9 +14,16 @@ def workload(name, target="portable", scale=0.25):
     return export(program, [inputs], target)
 
 
-def largest_intermediate(model):
-    values = onnx.shape_inference.infer_shapes(model, data_prop=True).graph.value_info
-    return max((math.prod(dim.dim_value for dim in value.type.tensor_type.shape.dim) for value in values), default=0)
+def largest_intermediate(model, inputs, types=None):
+    """In elements, from a run: shape inference knows no size that depends on the data."""
+    names = [
+        name
+        for node in model.graph.node
+        if "Sequence" not in node.op_type + str(node.attribute)
+        for name in node.output
+    ]
+    values = probed(model, {f"input_{i}": to_array(x) for i, x in enumerate(inputs)}, names)
+    return max(value.numel() for value in values if types is None or value.dtype in types)
 
 
 @pytest.mark.parametrize("name", ["read_rows", "read_middle_axis"])
@@ -50,7 +56,7 @@ def test_graphs_are_small_linear_and_free_of_races(name):
     assert len(model.graph.node) <= 25
     assert sum(tensor.ByteSize() for tensor in model.graph.initializer) < 4096
     assert "Transpose" not in op_types(model)
-    assert largest_intermediate(model) <= 2 * max(x.numel() for x in (*inputs, program(*inputs)))
+    assert largest_intermediate(model, inputs) <= 2 * max(x.numel() for x in (*inputs, program(*inputs)))
     assert not any(reduces(node) for node in nodes(model.graph) if node.op_type == "ScatterND")
 
 
@@ -62,10 +68,7 @@ def reduces(node):
 def test_expanded_indices_and_masks_are_never_materialized(name):
     program, inputs = WORKLOADS[name](0.25)
     model = export(program, [inputs], "cpu")
-    values = onnx.shape_inference.infer_shapes(model).graph.value_info
-    types = (onnx.TensorProto.INT64, onnx.TensorProto.INT32, onnx.TensorProto.BOOL)
-    shapes = [value.type.tensor_type.shape.dim for value in values if value.type.tensor_type.elem_type in types]
-    assert max(math.prod(dim.dim_value for dim in shape) for shape in shapes) < 8 * inputs[1].numel()
+    assert largest_intermediate(model, inputs, (torch.int64, torch.int32, torch.bool)) < 8 * inputs[1].numel()
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

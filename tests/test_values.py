@@ -68,8 +68,8 @@ def test_int64_never_passes_through_a_float(way, reduce, provider):
 
 
 @pytest.mark.parametrize("include_self", [True, False])
-def test_an_excerpt_elects_its_leaders_once(include_self, provider):
-    """On a GPU any repeat of an index may win, so a second election inside an If could disagree with the first."""
+def test_an_excerpt_picks_the_last_repeats_once(include_self, provider):
+    """On a GPU any repeat of an index may win, so a second pick inside an If could disagree with the first."""
 
     def inspect(model, feed):
         assert_no_nan_in_spinning_scatters(model, feed)

@@ -22,7 +22,16 @@ from onnx_ops.registry import aten_op
     broadcasts=True,
 )
 def aten_index(self: Tensor, indices: Key) -> Tensor:
-    """`self[indices]`, where None keeps an axis whole."""
+    """`self[indices]`, where None keeps an axis whole.
+
+    Args:
+        self: The tensor to read.
+        indices: For each leading axis, integer positions, a mask or None.
+
+    Example:
+        >>> onnx_ops.aten_index(np.array([[1, 2], [3, 4]]), [None, np.array([-1])]).tolist()
+        [[2], [4]]
+    """
     return select(self, indices)
 
 
@@ -34,13 +43,33 @@ def aten_index(self: Tensor, indices: Key) -> Tensor:
     broadcasts=True,
 )
 def aten_index_put(self: Tensor, indices: Key, values: Tensor, accumulate: bool = False) -> Tensor:
-    """A copy of `self` after `self[indices] = values`, or `+=` with every repeat counted."""
+    """A copy of `self` after `self[indices] = values`, or `+=` with every repeat counted.
+
+    Args:
+        self, indices: As for `aten_index`.
+        values: They broadcast to the shape of `self[indices]`.
+        accumulate: Whether to add instead of overwriting.
+
+    Example:
+        >>> onnx_ops.aten_index_put(np.array([0, 0]), [np.array([1, 1])], np.array(5), True)
+        array([ 0, 10])
+    """
     return put(self, indices, values, Reduction("sum", self.dtype) if accumulate else None)
 
 
 @aten_op("_unsafe_masked_index.default", broadcasts=True)
 def aten_unsafe_masked_index(self: Tensor, mask: Tensor, indices: Key, fill: Scalar) -> Tensor:
-    """`self[indices]` where the mask is set, and `fill` elsewhere. There the indices may be out of range."""
+    """`self[indices]` where the mask is set, and `fill` elsewhere. There the indices may be out of range.
+
+    Args:
+        self, indices: As for `aten_index`, with no masks among the indices.
+        mask: It broadcasts to the result.
+        fill: A number.
+
+    Example:
+        >>> onnx_ops.aten_unsafe_masked_index(np.array([5, 6]), np.array([True, False]), [np.array([1, 9])], 0)
+        array([6, 0])
+    """
     checks.bool_mask(mask)
     value = checks.scalar(fill, self.dtype)
     if self.numel == 0:
@@ -53,7 +82,17 @@ def aten_unsafe_masked_index(self: Tensor, mask: Tensor, indices: Key, fill: Sca
 
 @aten_op("_unsafe_masked_index_put_accumulate.default", broadcasts=True)
 def aten_unsafe_masked_index_put_accumulate(self: Tensor, mask: Tensor, indices: Key, values: Tensor) -> Tensor:
-    """Add `values` at `indices` where the mask is set. Elsewhere the indices may be out of range."""
+    """Add `values` at `indices` where the mask is set. Elsewhere the indices may be out of range.
+
+    Args:
+        self, indices, values: As for `aten_index_put`, with no masks among the indices.
+        mask: It broadcasts with the values.
+
+    Example:
+        >>> x, mask = np.array([5, 6]), np.array([True, False])
+        >>> onnx_ops.aten_unsafe_masked_index_put_accumulate(x, mask, [np.array([1, 9])], np.array(1))
+        array([5, 7])
+    """
     checks.bool_mask(mask)
     if self.numel == 0:
         return self

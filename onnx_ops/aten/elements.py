@@ -36,13 +36,32 @@ from onnx_ops.targets import Strategy
 
 @aten_op("gather.default")
 def aten_gather(self: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = False) -> Tensor:
-    """`out[i][j] = self[index[i][j]][j]` for dim 0, and likewise for the others."""
+    """`out[i][j] = self[index[i][j]][j]` for dim 0, and likewise for the others.
+
+    Args:
+        self, dim: The tensor and its axis.
+        index: A position along `dim` for each element of the result.
+        sparse_grad: Ignored.
+
+    Example:
+        >>> onnx_ops.aten_gather(np.array([[1, 2], [3, 4]]), 1, np.array([[1], [0]])).tolist()
+        [[2], [3]]
+    """
     return _gather(self, dim, index)
 
 
 @aten_op("take_along_dim.default", broadcasts=True)
 def aten_take_along_dim(self: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
-    """`gather` after broadcasting the other dims, or of the flattened tensors when `dim` is None."""
+    """`gather` after broadcasting the other dims, or of the flattened tensors when `dim` is None.
+
+    Args:
+        self, dim: The tensor and its axis.
+        indices: int64 positions. With a `dim`, those past an end wrap round.
+
+    Example:
+        >>> onnx_ops.aten_take_along_dim(np.array([[1, 2], [3, 4]]), np.array([[1]]), 1).tolist()
+        [[2], [4]]
+    """
     checks.long_index(indices)
     if dim is None:
         return _gather(emit.flatten(self), 0, emit.flatten(indices))
@@ -60,20 +79,48 @@ def aten_take_along_dim(self: Tensor, indices: Tensor, dim: int | None = None) -
 
 @aten_op("scatter.src", "scatter.reduce")
 def aten_scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, *, reduce: str | None = None) -> Tensor:
-    """`out[index[i][j]][j] = src[i][j]` for dim 0. `reduce` may be "add" or "multiply"."""
+    """`out[index[i][j]][j] = src[i][j]` for dim 0. `reduce` may be "add" or "multiply".
+
+    Args:
+        self, dim: The tensor and its axis.
+        index: A position along `dim` for each element that is written.
+        src: The values. It may be larger than `index`.
+        reduce: None overwrites.
+
+    Example:
+        >>> onnx_ops.aten_scatter(np.array([0, 0, 0]), 0, np.array([2, 0]), np.array([5, 6]))
+        array([6, 0, 5])
+    """
     return _scatter(self, dim, index, src, _legacy_reduction(reduce, self))
 
 
 @aten_op("scatter.value", "scatter.value_reduce")
 def aten_scatter_value(self: Tensor, dim: int, index: Tensor, value: Scalar, *, reduce: str | None = None) -> Tensor:
-    """`aten_scatter` with one value for every index."""
+    """`aten_scatter` with one value for every index.
+
+    Args:
+        self, dim, index, reduce: As for `aten_scatter`.
+        value: A number.
+
+    Example:
+        >>> onnx_ops.aten_scatter_value(np.array([0, 0, 0]), 0, np.array([2, 0]), 7)
+        array([7, 0, 7])
+    """
     src = emit.expand(checks.scalar(value, self.dtype), index.shape)
     return _scatter(self, dim, index, src, _legacy_reduction(reduce, self))
 
 
 @aten_op("scatter_add.default")
 def aten_scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
-    """`out[index[i][j]][j] += src[i][j]` for dim 0."""
+    """`out[index[i][j]][j] += src[i][j]` for dim 0.
+
+    Args:
+        self, dim, index, src: As for `aten_scatter`.
+
+    Example:
+        >>> onnx_ops.aten_scatter_add(np.array([0, 0]), 0, np.array([1, 1]), np.array([2, 3]))
+        array([0, 5])
+    """
     return _scatter(self, dim, index, src, checks.reduction("sum", self))
 
 
@@ -81,20 +128,49 @@ def aten_scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tens
 def aten_scatter_reduce(
     self: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    """A scatter that takes the "sum", "prod", "mean", "amax" or "amin" of what reaches each element."""
+    """A scatter that takes the "sum", "prod", "mean", "amax" or "amin" of what reaches each element.
+
+    Args:
+        self, dim, index, src: As for `aten_scatter`.
+        reduce: The name of the reduction.
+        include_self: Whether the old value of an element that is reached takes part.
+
+    Example:
+        >>> onnx_ops.aten_scatter_reduce(np.array([2, 2]), 0, np.array([1, 1]), np.array([1, 3]), "prod")
+        array([2, 6])
+    """
     return _scatter(self, dim, index, src, checks.reduction(reduce, self, include_self))
 
 
 @aten_op("take.default")
 def aten_take(self: Tensor, index: Tensor) -> Tensor:
-    """The elements at `index` of the flattened tensor."""
+    """The elements at `index` of the flattened tensor.
+
+    Args:
+        self: The tensor to read.
+        index: int64 positions, in the shape of the result.
+
+    Example:
+        >>> onnx_ops.aten_take(np.array([[1, 2], [3, 4]]), np.array([3, 0]))
+        array([4, 1])
+    """
     checks.long_index(index)
     return read(axis_plan(emit.flatten(self), 0, index))
 
 
 @aten_op("put.default")
 def aten_put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
-    """`self` with `source` written, or added, at `index` of the flattened tensor."""
+    """`self` with `source` written, or added, at `index` of the flattened tensor.
+
+    Args:
+        self, index: As for `aten_take`.
+        source: One value for each position.
+        accumulate: Whether to add instead of overwriting.
+
+    Example:
+        >>> onnx_ops.aten_put(np.array([[1, 2], [3, 4]]), np.array([3]), np.array([9])).tolist()
+        [[1, 2], [3, 9]]
+    """
     checks.long_index(index)
     checks.same_dtype(self, source)
     plan = axis_plan(emit.flatten(self), 0, emit.flatten(index))

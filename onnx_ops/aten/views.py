@@ -34,7 +34,16 @@ from onnx_ops.registry import aten_op
 
 @aten_op("select.int")
 def aten_select(self: Tensor, dim: int, index: SymInt) -> Tensor:
-    """The slice at `index` along `dim`, without that dim."""
+    """The slice at `index` along `dim`, without that dim.
+
+    Args:
+        self, dim: The tensor and its axis.
+        index: An integer, or a tensor that holds one.
+
+    Example:
+        >>> onnx_ops.aten_select(np.array([[1, 2], [3, 4]]), 1, -1)
+        array([2, 4])
+    """
     axis = _axis(self, dim)
     position, length = _position(index, self.shape[axis]), self.shape[axis]
     if isinstance(position, int) and isinstance(length, int):
@@ -46,7 +55,16 @@ def aten_select(self: Tensor, dim: int, index: SymInt) -> Tensor:
 def aten_slice(
     self: Tensor, dim: int = 0, start: SymInt | None = None, end: SymInt | None = None, step: SymInt = 1
 ) -> Tensor:
-    """`self[start:end:step]` along `dim`."""
+    """`self[start:end:step]` along `dim`.
+
+    Args:
+        self, dim: The tensor and its axis.
+        start, end, step: Integers, or tensors that hold one. The step must be positive.
+
+    Example:
+        >>> onnx_ops.aten_slice(np.arange(6), 0, 1, None, 2)
+        array([1, 3, 5])
+    """
     return _slice(self, dim, start, end, step)
 
 
@@ -59,7 +77,16 @@ def narrowed(self: Tensor, dim: int, start: SymInt, end: SymInt, step: SymInt = 
 
 @aten_op("narrow.default", "narrow.Tensor", "narrow_copy.default")
 def aten_narrow(self: Tensor, dim: int, start: SymInt, length: SymInt) -> Tensor:
-    """`length` slices along `dim` from `start`, which may be negative or a 0-d tensor."""
+    """`length` slices along `dim` from `start`, which may be negative or a 0-d tensor.
+
+    Args:
+        self, dim: The tensor and its axis.
+        start, length: The range, which must fit.
+
+    Example:
+        >>> onnx_ops.aten_narrow(np.arange(6), 0, np.array(-3), 2)
+        array([3, 4])
+    """
     axis = _axis(self, dim)
     require(not isinstance(start, Tensor) or start.rank == 0, "start must be 0-d")
     size, count, given = self.shape[axis], checks.integer(length), checks.integer(start)
@@ -76,13 +103,32 @@ def aten_narrow(self: Tensor, dim: int, start: SymInt, length: SymInt) -> Tensor
 
 @aten_op("copy.default", broadcasts=True)
 def aten_copy(self: Tensor, src: Tensor, non_blocking: bool = False) -> Tensor:
-    """`src` in the dtype and shape of `self`, as `self[...] = src` leaves it."""
+    """`src` in the dtype and shape of `self`, as `self[...] = src` leaves it.
+
+    Args:
+        self: Only its type and shape count.
+        src: It broadcasts to that shape.
+        non_blocking: Ignored.
+
+    Example:
+        >>> onnx_ops.aten_copy(np.zeros(2), np.array([7]))
+        array([7., 7.])
+    """
     return emit.expand(cast(fitted(src, self.shape), self.dtype), self.shape)
 
 
 @aten_op("select_scatter.default")
 def aten_select_scatter(self: Tensor, src: Tensor, dim: int, index: SymInt) -> Tensor:
-    """`self` with the slice at `index` along `dim` replaced by `src`."""
+    """`self` with the slice at `index` along `dim` replaced by `src`.
+
+    Args:
+        self, dim, index: As for `aten_select`.
+        src: A tensor in the shape of that slice.
+
+    Example:
+        >>> onnx_ops.aten_select_scatter(np.array([[1, 2], [3, 4]]), np.array([0, 0]), 1, 0).tolist()
+        [[0, 2], [0, 4]]
+    """
     axis = _axis(self, dim)
     position, length = _position(index, self.shape[axis]), self.shape[axis]
     values = emit.reshape(_copied(src, self, replaced(self.shape, axis)), replaced(self.shape, axis, 1))
@@ -95,7 +141,16 @@ def aten_select_scatter(self: Tensor, src: Tensor, dim: int, index: SymInt) -> T
 def aten_slice_scatter(
     self: Tensor, src: Tensor, dim: int = 0, start: SymInt | None = None, end: SymInt | None = None, step: SymInt = 1
 ) -> Tensor:
-    """`self` with `self[start:end:step]` along `dim` replaced by `src`."""
+    """`self` with `self[start:end:step]` along `dim` replaced by `src`.
+
+    Args:
+        self, dim, start, end, step: As for `aten_slice`.
+        src: A tensor in the shape of that slice.
+
+    Example:
+        >>> onnx_ops.aten_slice_scatter(np.arange(4), np.array([9, 9]), 0, 0, None, 2)
+        array([9, 1, 9, 3])
+    """
     axis, stride = _axis(self, dim), checks.integer(step)
     first, count = slices.bounds(self.shape[axis], checks.optional_integer(start), checks.optional_integer(end), stride)
     if isinstance(count, Size) and src.rank == self.rank and isinstance(src.shape[axis], int):
@@ -106,7 +161,17 @@ def aten_slice_scatter(
 
 @aten_op("diagonal_scatter.default")
 def aten_diagonal_scatter(self: Tensor, src: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
-    """`self` with a diagonal replaced by `src`."""
+    """`self` with a diagonal replaced by `src`.
+
+    Args:
+        self, dim1, dim2: The tensor, and the axes of its rows and columns.
+        src: The new diagonal, along its last axis.
+        offset: How far the diagonal lies above the main one.
+
+    Example:
+        >>> onnx_ops.aten_diagonal_scatter(np.array([[1, 2], [3, 4]]), np.array([0, 0])).tolist()
+        [[0, 2], [3, 0]]
+    """
     rows, columns = _axis(self, dim1), _axis(self, dim2)
     require(rows != columns, "dim1 and dim2 must differ")
     starts = {rows: max(-offset, 0), columns: max(offset, 0)}
@@ -122,7 +187,17 @@ def aten_diagonal_scatter(self: Tensor, src: Tensor, offset: int = 0, dim1: int 
 def aten_as_strided(
     self: Tensor, size: Sequence[SymInt], stride: Sequence[SymInt], storage_offset: SymInt | None = None
 ) -> Tensor:
-    """A strided view of the elements of `self` in row-major order."""
+    """A strided view of the elements of `self` in row-major order.
+
+    Args:
+        self: The tensor to read.
+        size, stride: For each axis of the view, its length and its step in elements.
+        storage_offset: The first element.
+
+    Example:
+        >>> onnx_ops.aten_as_strided(np.arange(4), [2, 2], [1, 1], 1).tolist()
+        [[1, 2], [2, 3]]
+    """
     return read(_strided_plan(self, size, stride, storage_offset))
 
 
@@ -130,7 +205,16 @@ def aten_as_strided(
 def aten_as_strided_scatter(
     self: Tensor, src: Tensor, size: Sequence[SymInt], stride: Sequence[SymInt], storage_offset: SymInt | None = None
 ) -> Tensor:
-    """`self` with a strided view of its elements in row-major order replaced by `src`."""
+    """`self` with a strided view of its elements in row-major order replaced by `src`.
+
+    Args:
+        self, size, stride, storage_offset: As for `aten_as_strided`.
+        src: A tensor of that size.
+
+    Example:
+        >>> onnx_ops.aten_as_strided_scatter(np.arange(4), np.array([9, 9]), [2], [3])
+        array([9, 1, 2, 9])
+    """
     plan = _strided_plan(self, size, stride, storage_offset)
     return emit.reshape(write(plan, _copied(src, self, plan.shape)), self.shape)
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
+import functools
 import inspect
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -13,7 +15,14 @@ import torch
 from torch._dynamo.exc import Unsupported
 from torch.export import ExportedProgram
 from torch.fx import Node
-from torch.onnx._internal.exporter import _capture_strategies, _dispatching, _dynamic_shapes, _errors, _flags
+from torch.onnx._internal.exporter import (
+    _capture_strategies,
+    _dispatching,
+    _dynamic_shapes,
+    _errors,
+    _flags,
+    _registration,
+)
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -132,3 +141,17 @@ def has_own_example(model: torch.nn.Module) -> bool:
 
 def parameter_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
+
+
+@functools.cache
+def remember_torchlib() -> None:
+    """For tests and tools that export often: two thirds of a small export go to parsing torchlib's source again."""
+    registries: Any = _registration.ONNXRegistry
+    build = functools.cache(registries.from_torchlib)
+
+    def from_torchlib(*args: Any, **kwargs: Any) -> Any:
+        registry = copy.copy(build(*args, **kwargs))
+        registry.functions = {target: list(found) for target, found in registry.functions.items()}
+        return registry
+
+    registries.from_torchlib = staticmethod(from_torchlib)

@@ -67,7 +67,7 @@ def may_be_few(data: Tensor, values: Tensor, reduction: Reduction) -> bool:
 
 
 def _in_an_excerpt(data: Tensor, axis: int, keys: Tensor, rows: Tensor, reduction: Reduction) -> Tensor:
-    """Copy out one row for each key, reduce into the copy of each key's last repeat, and write those back.
+    """Copy out one row for each key (the excerpt), reduce into that of each key's last repeat, and write them back.
 
     Where there turn out to be more keys than rows in the data, the excerpt is the data itself.
     """

@@ -1,4 +1,7 @@
-"""Reductions by ScatterElements, the one reducing operator whose CPU threads cannot race."""
+"""Reductions by ScatterElements, the one reducing operator whose CPU threads cannot race.
+
+A bank is one of several tensors in the shape of the target, joined along the axis so that one scatter fills them all.
+"""
 
 from __future__ import annotations
 
