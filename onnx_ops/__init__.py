@@ -18,6 +18,7 @@ from onnx_ops.aten.along_dim import (
     aten_index_reduce,
     aten_index_select,
 )
+from onnx_ops.aten.bags import aten_embedding_bag, aten_embedding_renorm
 from onnx_ops.aten.elements import (
     aten_gather,
     aten_put,
@@ -28,7 +29,24 @@ from onnx_ops.aten.elements import (
     aten_take,
     aten_take_along_dim,
 )
+from onnx_ops.aten.grouping import (
+    aten_bincount,
+    aten_histc,
+    aten_unique,
+    aten_unique_consecutive,
+    aten_unique_dim,
+    aten_unique_dim_consecutive,
+)
 from onnx_ops.aten.masked import aten_masked_fill, aten_masked_scatter, aten_masked_select, aten_nonzero
+from onnx_ops.aten.ordering import aten_argsort, aten_cummax, aten_cummin, aten_kthvalue, aten_median, aten_sort
+from onnx_ops.aten.ragged import (
+    aten_grouped_mm,
+    aten_pad_sequence,
+    aten_repeat_interleave,
+    aten_repeat_interleave_positions,
+    aten_segment_reduce,
+)
+from onnx_ops.aten.searching import aten_bucketize, aten_isin, aten_nonzero_static, aten_searchsorted
 from onnx_ops.aten.views import (
     aten_as_strided,
     aten_as_strided_scatter,
@@ -56,11 +74,20 @@ aten_unsafe_index_put = aten_index_put
 # The names that need torch are left out, so that `import *` works without it.
 __all__ = [
     "TranslationError",
+    "aten_argsort",
     "aten_as_strided",
     "aten_as_strided_scatter",
+    "aten_bincount",
+    "aten_bucketize",
     "aten_copy",
+    "aten_cummax",
+    "aten_cummin",
     "aten_diagonal_scatter",
+    "aten_embedding_bag",
+    "aten_embedding_renorm",
     "aten_gather",
+    "aten_grouped_mm",
+    "aten_histc",
     "aten_index",
     "aten_index_add",
     "aten_index_copy",
@@ -68,23 +95,37 @@ __all__ = [
     "aten_index_put",
     "aten_index_reduce",
     "aten_index_select",
+    "aten_isin",
+    "aten_kthvalue",
     "aten_masked_fill",
     "aten_masked_scatter",
     "aten_masked_select",
+    "aten_median",
     "aten_narrow",
     "aten_narrow_copy",
     "aten_nonzero",
+    "aten_nonzero_static",
+    "aten_pad_sequence",
     "aten_put",
+    "aten_repeat_interleave",
+    "aten_repeat_interleave_positions",
     "aten_scatter",
     "aten_scatter_add",
     "aten_scatter_reduce",
     "aten_scatter_value",
+    "aten_searchsorted",
+    "aten_segment_reduce",
     "aten_select",
     "aten_select_scatter",
     "aten_slice",
     "aten_slice_scatter",
+    "aten_sort",
     "aten_take",
     "aten_take_along_dim",
+    "aten_unique",
+    "aten_unique_consecutive",
+    "aten_unique_dim",
+    "aten_unique_dim_consecutive",
     "aten_unsafe_index",
     "aten_unsafe_index_put",
     "aten_unsafe_masked_index",

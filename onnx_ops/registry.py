@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -43,7 +44,7 @@ def aten_op(*overloads: str, broadcasts: bool = False) -> Callable[[calls.Loweri
             first, *others = runtime.run(runtime.session(model.SerializeToString()), feed)
             return (first, *others) if others else first
 
-        function.__doc__ = f"{lowering.__doc__}{_SHARED_KEYWORDS}"
+        function.__doc__ = f"{inspect.getdoc(lowering)}\n\n{inspect.cleandoc(_SHARED_KEYWORDS)}"
         traced = internals.TracedFunction(_OPSET, function)
         OPS.update(dict.fromkeys(overloads, op))
         FUNCTIONS.update(dict.fromkeys(overloads, traced))

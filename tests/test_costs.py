@@ -49,9 +49,10 @@ def test_a_small_read_stays_small(program, target, tmp_path):
 @pytest.mark.parametrize("rows", [False, True])
 def test_few_updates_cost_about_one_copy(rows, reduce, target, tmp_path):
     x, index, values = torch.randn(100_000, 8), torch.randint(1000, (50, 8)), torch.randn(50, 8)
+    picks = index[:, 0].clone()
 
     def program(x):
-        return x.index_reduce(0, index[:, 0], values, reduce) if rows else x.scatter_reduce(0, index, values, reduce)
+        return x.index_reduce(0, picks, values, reduce) if rows else x.scatter_reduce(0, index, values, reduce)
 
     assert sum(computed_elements(program, x, target=target, folder=tmp_path)) <= 4 * x.numel()
 

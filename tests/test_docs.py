@@ -47,7 +47,7 @@ PUBLIC = [*onnx_ops.__all__, "translation_table", "export", "dynamo_export", "ve
 @pytest.mark.parametrize("name", [name for name in PUBLIC if name.islower()])
 def test_a_docstring_names_each_argument_and_its_example_runs(name):
     function = getattr(onnx_ops, name)
-    described = " ".join(re.findall(r"^ {8}([\w*, ]+):", function.__doc__, re.MULTILINE))
+    described = " ".join(re.findall(r"^ {4}([\w*, ]+):", inspect.getdoc(function), re.MULTILINE))
     assert set(inspect.signature(function).parameters) <= set(re.findall(r"\w+", described))
     names = {"onnx_ops": onnx_ops, "np": np, "torch": torch}
     result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(function.__doc__, names, name, None, 0))

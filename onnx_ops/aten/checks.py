@@ -59,6 +59,33 @@ def scalar(value: Scalar, dtype: ir.DataType) -> Tensor:
     return constant(int(value) % (limits.max + 1) if wraps else int(value), dtype)
 
 
+def promoted(left: Scalar, right: Scalar) -> tuple[Tensor, Tensor]:
+    """Both in the type in which PyTorch compares them, widened for arithmetic."""
+    # Within a kind, a tensor with axes outranks a 0-d one, and that a number.
+    ranked = [(_kind(x), min(x.rank, 1) if isinstance(x, Tensor) else -1) for x in (left, right)]
+    defaults = (BOOL, INT64, ir.DataType.FLOAT)
+    types = [x.dtype if isinstance(x, Tensor) else defaults[_kind(x)] for x in (left, right)]
+    dtype, *others = {dtype for dtype, rank in zip(types, ranked, strict=True) if rank == max(ranked)}
+    for other in others:
+        are_halves = dtype.is_floating_point() and dtype.itemsize == other.itemsize
+        wider = np.dtype("float32") if are_halves else np.promote_types(dtype.numpy(), other.numpy())
+        dtype = ir.DataType.from_numpy(wider)
+
+    def converted(x: Scalar) -> Tensor:
+        exact = x if isinstance(x, Tensor) else constant(np.array(x).astype(dtype.numpy()), dtype)
+        return emit.widened("arithmetic", cast(exact, dtype))
+
+    return converted(left), converted(right)
+
+
+def _kind(x: Scalar) -> int:
+    """0 for bool, 1 for integers and 2 for floats."""
+    if isinstance(x, Tensor):
+        return 2 if x.dtype.is_floating_point() else int(x.dtype != BOOL)
+    require(isinstance(x, int | float), f"{x!r} is not a real number")
+    return 2 if isinstance(x, float) else int(not isinstance(x, bool))
+
+
 def same_dtype(self: Tensor, source: Tensor) -> None:
     require(self.dtype == source.dtype, f"{source} must have the dtype of {self}")
 

@@ -8,7 +8,7 @@ from onnx_ops import targets
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.errors import require
-from onnx_ops.graph import emit, guards
+from onnx_ops.graph import control, emit, guards
 from onnx_ops.graph.expression import (
     INT64,
     Tensor,
@@ -217,7 +217,7 @@ def _gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
         covered, whole = product(replaced(index.shape, axis)), product(replaced(data.shape, axis))
         if targets.current().has_short_index or covered == whole:
             return result
-        return emit.branch(vector([covered]).equals(whole), result, emit.reshape(read(plan), index.shape), (index,))
+        return control.branch(vector([covered]).equals(whole), result, emit.reshape(read(plan), index.shape), (index,))
 
     result = cheapest(
         Way(Strategy.ELEMENTS_IN_BATCHES, in_batches, batched, rows_pay and tuples_pay(data)),

@@ -135,12 +135,28 @@ def _captured(model: torch.nn.Module, args: Any, kwargs: Any, options: dict[str,
         for name in ("input_names", "output_names", "dynamic_shapes"):
             options[name] = getattr(own, name)() if options.get(name) is None else options[name]
     if options.get("dynamic_shapes") is None and options.get("dynamic_axes") is not None:
-        options["dynamic_shapes"], args, kwargs = internals.shapes_of_axes(model, args, kwargs, options)
+        call = inspect.signature(model.forward).bind(*args, **kwargs)  # the names go by the signature's order
+        args, kwargs, axes = call.args, call.kwargs, _by_tensor(call, options)
+        options["dynamic_shapes"] = axes.dynamic_shapes(model, args, kwargs)
     return capture(model, args, kwargs, options.get("dynamic_shapes"))
+
+
+def _by_tensor(call: inspect.BoundArguments, options: dict[str, Any]) -> torch.export.ShapesCollection:
+    """`dynamic_axes`, which goes by the names of the model's inputs."""
+    leaves = [(name, x) for name, argument in call.arguments.items() for x in pytree.tree_leaves(argument)]
+    names, shapes = iter(options.get("input_names") or ()), torch.export.ShapesCollection()
+    tensors = {next(names, name): x for name, x in leaves if isinstance(x, torch.Tensor)}
+    for name, axes in options["dynamic_axes"].items():
+        if name in tensors:
+            shapes[tensors[name]] = axes if isinstance(axes, dict) else dict.fromkeys(axes or (), Dim.DYNAMIC)
+        elif name not in (options.get("output_names") or ()):
+            raise ValueError(f"dynamic_axes names {name!r}, but the inputs are {list(tensors)}")
+    return shapes
 
 
 def _edited(program: ExportedProgram, overloads: list[Any]) -> ExportedProgram:
     """A new program with no complex indexing, whose strided ops do not depend on memory layout."""
+    internals.forget_pending_sizes(program)
     program = program.run_decompositions({})
     for module in program.graph_module.modules():
         strided.make_layouts_explicit(module)

@@ -113,11 +113,11 @@ def _by_axis(axes: Any) -> dict[int, Any]:
     return dict(axes) if isinstance(axes, dict) else dict(enumerate(axes or ()))
 
 
-def shapes_of_axes(model: torch.nn.Module, args: Any, kwargs: Any, options: Mapping[str, Any]) -> tuple[Any, Any, Any]:
-    """`dynamic_axes` as `dynamic_shapes`, and the arguments and keywords in the order that it takes."""
-    names = {"input_names": options.get("input_names"), "output_names": set(options.get("output_names") or ())}
-    convert: Any = _dynamic_shapes.from_dynamic_axes_to_dynamic_shapes
-    return convert(model, args, kwargs, dynamic_axes=options["dynamic_axes"], **names)
+def forget_pending_sizes(program: ExportedProgram) -> None:
+    """A translation that failed leaves sizes behind, which the next trace of the program would trip over."""
+    for node in program.graph.nodes:
+        if mode := getattr(node.meta.get("val"), "fake_mode", None):
+            mode.shape_env.pending_fresh_unbacked_symbols.clear()
 
 
 @_flags.set_onnx_exporting_flag  # libraries ask for it, to choose code that can be exported

@@ -23,6 +23,7 @@ from onnx_ops.exporter import internals
 from onnx_ops.graph.arguments import Origin
 
 _SYMBOL = re.compile(r"\b[su]\d+\b")
+_STORED = (InputKind.CONSTANT_TENSOR, InputKind.PARAMETER)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +71,8 @@ def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Facts:
     kinds = [spec.kind for spec in program.graph_signature.input_specs]
     given = [node for node, kind in zip(inputs, kinds, strict=True) if kind == InputKind.USER_INPUT]
     labels = dict(_labels(given, dynamic_shapes))
-    meanings, first, twins = collections.defaultdict(set), {}, {}
+    meanings, twins = collections.defaultdict(set), {}
+    first: dict[Any, str] = {}
     for node in (node for node in given if node.name in user_inputs):
         for axis, size in _dynamic_sizes(node):
             label = labels.get((node, axis), (node, axis))
@@ -83,7 +85,7 @@ def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Facts:
     if size := next(([size] for node in nodes for _, size in _dynamic_sizes(node)), None):
         merged |= internals.merged_with_data(*size)
     used = [node.meta["val"] for node in nodes if node.target == torch.ops.aten.sym_size.int and _is_used(node)]
-    constants = {node.name for node, kind in zip(inputs, kinds, strict=True) if kind == InputKind.CONSTANT_TENSOR}
+    constants = {node.name for node, kind in zip(inputs, kinds, strict=True) if kind in _STORED}
     return _Facts(merged, {symbol for size in used for symbol in _SYMBOL.findall(str(size))}, twins, constants)
 
 

@@ -11,7 +11,7 @@ from onnxscript import ir
 
 from onnx_ops import calls, targets
 from onnx_ops.aten import views
-from onnx_ops.errors import TranslationError
+from onnx_ops.errors import TranslationError, require
 from onnx_ops.exporter import internals, origin, strided
 from onnx_ops.exporter.messages import source_line
 from onnx_ops.registry import OPS
@@ -53,9 +53,19 @@ def entry(
             if node.target in strided.OPS:
                 strided.require_plain_layout(node)
             arguments = calls.bind(op.lowering, args, kwargs)
-            return (_NARROWED if is_narrow else op).emit(arguments, target, knowledge(translation))
+            return _as_declared(node, (_NARROWED if is_narrow else op).emit(arguments, target, knowledge(translation)))
         except TranslationError as error:
             raise type(error)(f"{error}{source_line(node)}") from None
 
     translate.__name__ = op.lowering.__name__
     return translate
+
+
+def _as_declared(node: torch.fx.Node, result: ir.Value | tuple[ir.Value, ...]) -> ir.Value | tuple[ir.Value, ...]:
+    """As many results as the overload has. A lowering may leave out those that serve only training."""
+    declared, results = node.meta["val"], result if isinstance(result, tuple) else (result,)
+    if not isinstance(declared, list | tuple):
+        return result
+    missing = [user for user in node.users if user.users and user.args[1] not in range(len(results))]
+    require(not missing, f"{node.target}: only its first result is translated, as the others serve training")
+    return (*results, *(ir.Value() for _ in declared))[: len(declared)]

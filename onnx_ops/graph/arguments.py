@@ -97,7 +97,9 @@ class _Reader:
         tensor = dataclasses.replace(
             _leaf(value),
             shape=tuple(shape),
-            known_constant=self.origin.is_constant(list(_through(value, ("Identity", "Cast", "Expand")))[-1]),
+            known_constant=self.origin.is_constant(
+                list(_through(value, ("Identity", "Cast", "Expand", "Transpose")))[-1]
+            ),
             negated=value.dtype == BOOL and _may_become(value, "Not"),
         )
         if small and all(dim in (1, whole) for dim, whole in zip(small.shape, shape, strict=True)):

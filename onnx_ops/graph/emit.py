@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -14,8 +14,6 @@ from onnx_ops.errors import require
 from onnx_ops.graph.expression import (
     BOOL,
     INT64,
-    Body,
-    Branch,
     Dim,
     Operand,
     Shape,
@@ -171,6 +169,10 @@ def transpose(x: Tensor, order: Sequence[int]) -> Tensor:
     return Tensor(x.dtype, tuple(x.shape[axis] for axis in order), "Transpose", (x,), {"perm": tuple(order)})
 
 
+def swapped(x: Tensor, one: int, other: int) -> Tensor:
+    return transpose(x, [{one: other, other: one}.get(axis, axis) for axis in range(x.rank)])
+
+
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     if len(parts) == 1:
@@ -275,10 +277,14 @@ def size_of(x: Tensor) -> Size:
     return Size.fresh(reshape(cast(x, INT64), [1]))
 
 
-def nonzero(x: Tensor) -> Tensor:
-    """The coordinates of the non-zero elements, as int64[rank, count]."""
+def require_data_sizes() -> None:
     target = targets.current()
     require(target.has_nonzero, f"the size of the result depends on the data, which target {target.name!r} lacks")
+
+
+def nonzero(x: Tensor) -> Tensor:
+    """The coordinates of the non-zero elements, as int64[rank, count]."""
+    require_data_sizes()
     found = Tensor(INT64, (), "NonZero", (cast(x, BOOL),))
     return dataclasses.replace(found, shape=(x.rank, Size.fresh(measure(found, 1))))
 
@@ -294,24 +300,19 @@ def modulo(x: Tensor, length: Dim) -> Tensor:
     return binary("Mod", x, larger(length, 1))
 
 
-def branch(condition: Tensor, then: Tensor, otherwise: Tensor, operands: tuple[Tensor, ...]) -> Tensor:
-    """Compute only one of two results. Their `operands` are computed once, before: on a GPU, twice may differ."""
-    branches = {"then_branch": Branch(operands, then), "else_branch": Branch(operands, otherwise)}
-    return Tensor(then.dtype, then.shape, "If", (reshape(condition, ()),), branches)
+def extreme(left: Tensor, right: Tensor, smallest: bool) -> Tensor:
+    if left.dtype == INT64:  # Max and Min are wrong from 2**31 in ONNX Runtime 1.23
+        return where(left < right if smallest else left > right, left, right)
+    return binary("Min" if smallest else "Max", left, right)
 
 
-def loop(trips: Dim, initial: Tensor, advance: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
-    """Apply `advance(step, state)` to `initial`, `trips` times."""
-    if trips == 0:
-        return initial
-    step, state = Tensor(INT64, ()), Tensor(initial.dtype, initial.shape)
-    body = Body(step, state, advance(step, state), carries_sequence=initial.op == "SequenceConstruct")
-    inputs = (as_tensor(trips), constant(True, BOOL), initial)
-    return Tensor(initial.dtype, initial.shape, "Loop", inputs, {"body": body})
+def matmul(left: Tensor, right: Tensor) -> Tensor:
+    return Tensor(left.dtype, (*left.shape[:-1], right.shape[-1]), "MatMul", (left, right))
 
 
-def concat_loop(trips: Dim, piece: Callable[[Tensor], Tensor], axis: int, shape: Shape, dtype: ir.DataType) -> Tensor:
-    """The concatenation of `piece(step)` over all steps, whose lengths along `axis` may differ."""
-    seed = Tensor(dtype, (), "SequenceConstruct", (full(replaced(shape, axis, 0), 0, dtype),))
-    pieces = loop(trips, seed, lambda step, done: Tensor(dtype, (), "SequenceInsert", (done, piece(step))))
-    return Tensor(dtype, shape, "ConcatFromSequence", (pieces,), {"axis": axis})
+def outputs(node: Tensor, likes: Sequence[Tensor]) -> tuple[Tensor, ...]:
+    """All the outputs of one node, with the types and shapes of these tensors."""
+    return tuple(
+        dataclasses.replace(node, dtype=like.dtype, shape=like.shape, output=position, output_count=len(likes))
+        for position, like in enumerate(likes)
+    )

@@ -31,6 +31,7 @@ class Tensor:
     inputs: tuple[Tensor | None, ...] = ()
     attributes: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     output: int = 0
+    output_count: int = 1
     value: ir.Value | None = None
     # A tensor of the same rank of which this one is a broadcast.
     unexpanded: Tensor | None = None
@@ -141,20 +142,20 @@ Operand: TypeAlias = Tensor | Size | int | float
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Body:
-    """A Loop's subgraph: it computes `result` from the iteration number and the carried state."""
+    """A Loop's subgraph: it computes `results` from the iteration number and the carried states."""
 
     step: Tensor
-    state: Tensor
-    result: Tensor
+    states: tuple[Tensor, ...]
+    results: tuple[Tensor, ...]
     carries_sequence: bool
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Branch:
-    """An If's subgraph. It computes `result` from `operands`, which belong to the enclosing graph."""
+    """An If's subgraph. It computes `results` from `operands`, which belong to the enclosing graph."""
 
     operands: tuple[Tensor, ...]
-    result: Tensor
+    results: tuple[Tensor, ...]
 
 
 def constant(value: Any, dtype: ir.DataType = INT64) -> Tensor:

@@ -19,7 +19,7 @@ def is_tracing() -> bool:
     return not isinstance(evaluator.default(), evaluator.ORTEvaluator | evaluator.OnnxReferenceRuntimeEvaluator)
 
 
-def trace(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> ir.Node:
+def trace(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], output_count: int) -> ir.Node:
     """Hand a node to the current tracer."""
     operator = opset18[op]
     if op == "Loop":  # by name, as the exporter misreads a variadic input that follows other inputs
@@ -28,6 +28,7 @@ def trace(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]
         outputs = operator(*inputs, **attributes)
     node = (outputs if isinstance(outputs, ir.Value) else outputs[0]).producer()
     assert node is not None
+    node.resize_outputs(output_count)  # the exporter gives a variadic output one value
     # The exporter spells out defaults, and TensorRT refuses even reduction="none".
     for name in set(node.attributes) - set(attributes):
         del node.attributes[name]

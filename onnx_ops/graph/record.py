@@ -25,7 +25,7 @@ _traced_calls = itertools.count()
 class Sink:
     """Where nodes go. No name in their graph starts with `prefix` yet."""
 
-    add: Callable[[str, Sequence[ir.Value | None], dict[str, Any]], ir.Node]
+    add: Callable[[str, Sequence[ir.Value | None], dict[str, Any], int], ir.Node]
     prefix: str
 
 
@@ -59,9 +59,9 @@ def into_host(values: Sequence[ir.Value], before: ir.Node | None) -> Sink:
 def _into_graph(graph: ir.Graph, prefix: str, before: ir.Node | None = None, opset: int = OPSET) -> Sink:
     numbers = itertools.count()
 
-    def add(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]) -> ir.Node:
+    def add(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], output_count: int) -> ir.Node:
         name = f"{prefix}{op}_{next(numbers)}"
-        node = ir.node(op, inputs, attributes, num_outputs=2 if op == "TopK" else 1, version=opset, name=name)
+        node = ir.node(op, inputs, attributes, num_outputs=output_count, version=opset, name=name)
         for position, output in enumerate(node.outputs):
             output.name = f"{name}_{position}"
         graph.insert_before(before, node) if before else graph.append(node)
@@ -82,13 +82,7 @@ def record(op: str, results: Sequence[Tensor], substitutes: Mapping[Tensor, Tens
     recorder = _Recorder(op, sink, itertools.count())
     for original, substitute in substitutes.items():
         recorder.values[original] = recorder.value(substitute)
-    outputs: list[ir.Value] = []
-    for result in results:
-        value = recorder.value(result)
-        if value not in recorder.own or value in outputs:  # the exporter renames what it is given
-            value = sink.add("Identity", [value], {}).outputs[0]
-        outputs.append(annotate(value, result))
-    return outputs
+    return recorder.outputs(results)
 
 
 @dataclasses.dataclass
@@ -111,6 +105,19 @@ class _Recorder:
             self.values[tensor] = known
         return self.values[result]
 
+    def outputs(self, results: Sequence[Tensor]) -> list[ir.Value]:
+        """Distinct values made here, as a subgraph needs. The exporter too renames what it is given."""
+        found: list[ir.Value] = []
+        for result in results:
+            value = self.value(result)
+            if value not in self.own or value in found or not value.producer():
+                value = self.sink.add("Identity", [value], {}, 1).outputs[0]
+            found.append(annotate(value, result))
+        return found
+
+    def _visible(self) -> dict[Tensor, ir.Value]:
+        return self.outer._visible() | self.values if self.outer else self.values
+
     def _known(self, tensor: Tensor) -> ir.Value | None:
         if tensor in self.values:
             return self.values[tensor]
@@ -122,7 +129,7 @@ class _Recorder:
         key = (tensor.op, inputs, *((name, _fingerprint(value)) for name, value in tensor.attributes.items()))
         if key not in self.nodes:
             attributes = {name: self._attribute(value) for name, value in tensor.attributes.items()}
-            node = self.sink.add(tensor.op, inputs, attributes)
+            node = self.sink.add(tensor.op, inputs, attributes, tensor.output_count)
             if tensor.label:  # ONNX Runtime names the failing node
                 node.name = f"{self.op}: {tensor.label} ({self.sink.prefix}{next(self.numbers)})"
             self.nodes[key] = node.outputs
@@ -146,25 +153,22 @@ class _Recorder:
             self.value(operand)
         graph, sink = self._subgraph("branch")
         # Sizes are computed again inside: on CUDA, one from outside would be copied to the device and back.
-        shared = {tensor: value for tensor, value in self.values.items() if not is_size(tensor)}
+        shared = {tensor: value for tensor, value in self._visible().items() if not is_size(tensor)}
         inner = _Recorder(self.op, sink, self.numbers, values=shared)
-        graph.outputs.append(annotate(inner.value(branch.result), branch.result))
+        graph.outputs.extend(inner.outputs(branch.results))
         return graph
 
     def _body(self, body: Body) -> ir.Graph:
         graph, sink = self._subgraph("loop")
         step = annotate(ir.Value(name=f"{sink.prefix}step"), body.step)
         going = annotate(ir.Value(name=f"{sink.prefix}going"), Tensor(BOOL, ()))
-        state = ir.Value(name=f"{sink.prefix}state")
-        graph.inputs.extend([step, going, state])
-        inner = _Recorder(self.op, sink, self.numbers, self, {body.step: step, body.state: state}, own={step, state})
-        result = inner.value(body.result)
-        for value in (state, result):
-            if body.carries_sequence:
-                value.type = ir.SequenceType(ir.TensorType(body.state.dtype))
-            else:
-                annotate(value, body.state)
-        graph.outputs.extend([annotate(sink.add("Identity", [going], {}).outputs[0], Tensor(BOOL, ())), result])
+        states = {x: annotate(ir.Value(name=f"{sink.prefix}state{i}"), x) for i, x in enumerate(body.states)}
+        graph.inputs.extend([step, going, *states.values()])
+        inner = _Recorder(self.op, sink, self.numbers, self, {body.step: step, **states}, own={step, *states.values()})
+        results = inner.outputs(body.results)
+        for value in (*states.values(), *results) if body.carries_sequence else ():
+            value.type, value.shape = ir.SequenceType(ir.TensorType(body.states[0].dtype)), None
+        graph.outputs.extend([annotate(sink.add("Identity", [going], {}, 1).outputs[0], Tensor(BOOL, ())), *results])
         return graph
 
 

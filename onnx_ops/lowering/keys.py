@@ -25,6 +25,7 @@ from onnx_ops.graph.expression import (
 )
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import indices, masks
+from onnx_ops.lowering.indexing.counts import compacted
 from onnx_ops.lowering.indexing.indices import Key, is_mask, key_plan, matched, merge_masked_axes, row_mask
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.read import read, take
@@ -140,7 +141,7 @@ def _put_by_padding(data: Tensor, key: indices.Key, values: Tensor, reduction: R
     plan = indices.plan_of(
         view,
         {
-            axis: Index(stretched(_compacted(flags[axis]), 0, counts[axis]), trusted=True)
+            axis: Index(stretched(compacted(flags[axis], flags[axis].numel), 0, counts[axis]), trusted=True)
             if axis in flags
             else Index(stretched(index.positions, index.positions.rank - 1, padded(index.positions.shape, 1)[-1]))
             for axis, index in true.indices.items()
@@ -155,10 +156,3 @@ def _put_by_padding(data: Tensor, key: indices.Key, values: Tensor, reduction: R
         if not isinstance(count, int):
             result = emit.where(as_tensor(count).equals(0), view, result)
     return emit.reshape(result, data.shape)
-
-
-def _compacted(mask: Tensor) -> Tensor:
-    """The positions where a 1-d mask is set, followed by zeros up to its own length."""
-    length = mask.numel
-    slot = emit.where(mask, emit.running_total(mask) - 1, length)
-    return emit.cropped(emit.scatter_elements(emit.full((length + 1,), 0), 0, slot, emit.iota(length)), (length,))

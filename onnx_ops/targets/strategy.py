@@ -48,6 +48,27 @@ class Strategy(str, enum.Enum):
     EXTREME_AFTER_A_LOOK = "extreme after a look"
     EXTREME_IN_BANKS = "extreme in banks"
 
+    SORT_IN_ROWS = "sort in rows"
+    SORT_WHOLE = "sort whole"
+
+    TIES_AFTER_A_LOOK = "ties after a look"
+    TIES_BY_A_SECOND_SORT = "ties by a second sort"
+
+    DISTINCT_BY_TABLE = "distinct by table"
+    DISTINCT_BY_SORTING = "distinct by sorting"
+
+    MEMBERS_BY_COMPARING = "members by comparing"
+    MEMBERS_BY_SEARCHING = "members by searching"
+
+    OWNERS_BY_TALLY = "owners by tally"
+    OWNERS_BY_SEARCH = "owners by search"
+
+    GROUPS_IN_BUCKETS = "groups in buckets"
+    GROUPS_BY_OWNERS = "groups by owners"
+
+    PRODUCTS_WRITTEN_OUT = "products written out"
+    PRODUCTS_IN_A_LOOP = "products in a loop"
+
     @classmethod
     def _missing_(cls, value: object) -> NoReturn:
         raise ValueError(f"unknown strategy {value!r}: choose from {', '.join(member.value for member in cls)}")

@@ -23,6 +23,7 @@ _KERNEL_GAPS: Widening = {
     "Where": {T.BOOL: T.UINT8, T.INT8: T.INT32, T.INT16: T.INT32, T.BFLOAT16: T.FLOAT},
     "Expand": {T.BFLOAT16: T.FLOAT},
     "ConstantOfShape": {T.BFLOAT16: T.FLOAT},
+    "MatMul": {T.BFLOAT16: T.FLOAT},
     "GatherND": {**_SMALL_INTEGERS, T.INT32: T.INT64},
     "arithmetic": {T.BOOL: T.INT32, **_SMALL_INTEGERS, **_HALVES},
 }
@@ -43,7 +44,8 @@ class Target:
     widening: Widening = dataclasses.field(default_factory=lambda: _KERNEL_GAPS)
     missing_types: frozenset[ir.DataType] = frozenset()
     size_limit: tuple[int, int] | None = None  # the most axes and the most elements of any tensor
-    has_nonzero: bool = True
+    longest_sort: int | None = None
+    has_nonzero: bool = True  # or any other size that depends on the data
     has_reducing_scatter: bool = True
     has_negative_indices: bool = True
     has_long_scatter: bool = True  # more indices along the axis than the data has elements
@@ -82,10 +84,12 @@ TARGETS = {
             },
             missing_types=frozenset({T.DOUBLE, T.INT8, T.UINT8, T.INT16, T.UINT16, T.UINT32, T.UINT64}),
             size_limit=(8, 2**31 - 1),
+            longest_sort=3840,
             has_nonzero=False,
             has_reducing_scatter=False,
             has_negative_indices=False,
             has_long_scatter=False,
+            tuning=Tuning(most_unrolled=0),
         ),
     )
 }

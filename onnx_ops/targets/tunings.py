@@ -42,3 +42,14 @@ class Tuning:
     block: int = 2**18
     # The most rows into which keys are cut, to be sorted apart and merged.
     sort_rows: int = 64
+    # Integers are sorted in rows if each value in their range occurs this often on average.
+    fewest_ties: int = 2
+    # Sorting this many again costs less than a look at whether that is needed.
+    few_sorted: int = 256
+    # A table may be this many times as long as the integers that it counts.
+    table_share: int = 4
+    # Comparing with this many values, one by one, beats sorting and searching them.
+    few_compared: int = 16
+
+    # A loop of up to this many steps is written out.
+    most_unrolled: int = 32

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from onnxscript import ir
 
-from onnx_ops.graph import emit
+from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import BOOL, INT64, Tensor, binary, cast, constant
 
 # By aten's name: the elementwise operator, the reducing operator, and ScatterElements' attribute.
@@ -50,8 +50,8 @@ class Reduction:
         return limits.min if self.name == "amax" else limits.max
 
     def pair(self, left: Tensor, right: Tensor) -> Tensor:
-        if self.operator in ("Max", "Min") and left.dtype == INT64:  # both are wrong from 2**31 in ORT 1.23
-            return emit.where(left > right if self.name == "amax" else left < right, left, right)
+        if self.operator in ("Max", "Min"):
+            return emit.extreme(left, right, self.name == "amin")
         return binary(self.operator, left, right)
 
     def along(self, x: Tensor, axis: int) -> Tensor:
@@ -64,7 +64,7 @@ class Reduction:
         probe = emit.reduced("ReduceSum", emit.unary("Abs", constant(1024, x.dtype) / x), axis)
         mended = result * emit.where(probe > 0, 1, emit.unary("Reciprocal", probe))
         total = emit.grand_total(x)  # finite only if every element is
-        return emit.branch(emit.unary("IsNaN", total - total, BOOL), mended, result, (x,))
+        return control.branch(emit.unary("IsNaN", total - total, BOOL), mended, result, (x,))
 
     def finish(self, old: Tensor, total: Tensor, count: Tensor) -> Tensor:
         """The new value of elements that held `old` and received `count` values, reduced to `total`."""

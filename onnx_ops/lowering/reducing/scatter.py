@@ -7,12 +7,11 @@ from __future__ import annotations
 
 import math
 
-from onnxscript import ir
-
 from onnx_ops import targets
-from onnx_ops.graph import emit
+from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, exceeds, product
 from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing.counts import tally
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.targets import Strategy, tuning
 
@@ -21,11 +20,7 @@ def scatter_reduce(data: Tensor, axis: int, index: Tensor, values: Tensor, reduc
     """The index has the shape of the values, or size 1 on every other axis, along which they span the data."""
     base, values = emit.widened("arithmetic", data), emit.widened("arithmetic", values)
     tally_shape = data.shape if index.shape == values.shape else _line(data, axis)
-    # CUDA adds floats natively, but integers in a retry loop that crawls on a hub.
-    exact = ir.DataType.FLOAT if at_most(index.shape[axis], 2**24 - 1) else ir.DataType.DOUBLE
-    counts = emit.scatter_elements(
-        emit.full(tally_shape, 0, exact), axis, index, emit.full(index.shape, 1, exact), "add"
-    )
+    counts = tally(tally_shape, axis, index)
     counts = counts if data.dtype.is_floating_point() else cast(counts, INT64)
     if reduction.name == "mean":
         hit = counts > 0
@@ -98,7 +93,7 @@ def _extreme(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: 
     def after_a_look() -> Tensor:
         (plain,) = _into_banks([empty], axis, index, [], values, reduction)
         may_hold_nan = emit.unary("IsNaN", emit.grand_total(values), BOOL)
-        return with_base(emit.branch(may_hold_nan, reduction.pair(ordinary, nans), plain, (index, values)))
+        return with_base(control.branch(may_hold_nan, reduction.pair(ordinary, nans), plain, (index, values)))
 
     # Routing takes a CPU three times as long as the scatter. A GPU minds an If more: it rules out CUDA graphs.
     look_pays = targets.current().minds_cpu and not at_most(values.numel, tuning().small)

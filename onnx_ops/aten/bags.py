@@ -1,0 +1,119 @@
+"""Bags of embeddings."""
+
+from __future__ import annotations
+
+import math
+
+from onnx_ops.aten import checks
+from onnx_ops.errors import require
+from onnx_ops.graph import emit, guards
+from onnx_ops.graph.expression import BOOL, INT64, Tensor, binary, cast, constant, vector
+from onnx_ops.lowering.indexing import counts, slices
+from onnx_ops.lowering.indexing.indices import axis_plan
+from onnx_ops.lowering.indexing.read import read
+from onnx_ops.lowering.indexing.write import write
+from onnx_ops.lowering.ragged import edges as group_edges
+from onnx_ops.lowering.ragged import groups
+from onnx_ops.lowering.reducing.combine import Reduction
+from onnx_ops.registry import aten_op
+
+_MODES = ("sum", "mean", "amax")
+
+
+@aten_op(
+    "embedding_bag.default",
+    "embedding_bag.padding_idx",
+    "_embedding_bag.default",
+    "_embedding_bag_forward_only.default",
+)
+def aten_embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Tensor:
+    """The reduction of each bag of rows, or zeros for an empty one. aten's other results serve only training.
+
+    Args:
+        weight, indices: The table, and the rows of all the bags.
+        offsets: Where each bag starts among the indices.
+        scale_grad_by_freq, sparse: Ignored.
+        mode: 0 sums, 1 averages and 2 takes the maximum.
+        per_sample_weights: For a sum, a factor for each index.
+        include_last_offset: Whether a further offset ends the last bag.
+        padding_idx: A row that is left out of every bag.
+
+    Example:
+        >>> onnx_ops.aten_embedding_bag(np.array([[1.0], [4.0]]), np.array([0, 1, 1]), np.array([0, 2])).tolist()
+        [[5.0], [4.0]]
+    """
+    require(weight.rank == 2 and weight.dtype.is_floating_point(), "the weight must be a floating-point matrix")
+    require(indices.rank in (1, 2) and offsets.rank == 1, "the indices must be 1-d or 2-d, and the offsets 1-d")
+    require(mode in range(3), "mode must be 0, 1 or 2")
+    for index in (indices, offsets):
+        checks.integer_index(index)
+    reduction, picks, factors = Reduction(_MODES[mode], weight.dtype), emit.flatten(indices), per_sample_weights
+    edges = emit.concat([cast(offsets, INT64), *([] if include_last_offset else [vector([picks.numel])])], 0)
+    guards.ensure_at_most(1, edges.numel, "include_last_offset needs at least one offset")
+    group_edges.ensure_within(edges, picks.numel, "the offsets must ascend, and stay within the indices")
+    if factors:
+        require(mode == 0, "per_sample_weights needs mode 0, the sum")
+        checks.same_dtype(weight, factors)
+        factors = emit.widened("arithmetic", checks.shaped(emit.flatten(factors), picks.shape))
+    if padding_idx is not None:
+        # The other entries move up. What is left at the end lies in no bag.
+        is_kept = ~picks.equals(slices.from_front(padding_idx, weight.shape[0]))
+        kept, edges = counts.compacted(is_kept, picks.numel), emit.lookup(group_edges.from_counts(is_kept), edges)
+        picks, factors = emit.lookup(picks, kept), factors and emit.lookup(factors, kept)
+
+    def rows(places: Tensor | None) -> Tensor:
+        found = emit.widened("arithmetic", read(axis_plan(weight, 0, emit.lookup(picks, places) if places else picks)))
+        if factors:
+            return found * emit.placed(emit.lookup(factors, places) if places else factors, 0, found.rank)
+        # PyTorch's maximum skips NaN, unless it comes first in its bag.
+        return emit.where(emit.unary("IsNaN", found, BOOL), -math.inf, found) if mode == 2 else found
+
+    starts, ends = group_edges.bounds(edges)
+    totals, sizes = groups.totals(rows, edges, reduction), emit.placed(ends - starts, 0, 2)
+    if mode == 2 and picks.numel != 0:
+        spare = emit.concat([picks, emit.full((1,), 0, picks.dtype)], 0)
+        first = emit.widened("arithmetic", emit.gather(weight, 0, emit.lookup(spare, starts)))
+        totals = reduction.pair(first, totals)
+    if mode == 2:
+        totals = emit.where(sizes.equals(0), 0, totals)
+    return cast(reduction.averaged(totals, binary("Max", sizes, 1)), weight.dtype)
+
+
+@aten_op("embedding_renorm.default")
+def aten_embedding_renorm(self: Tensor, indices: Tensor, max_norm: float, norm_type: float) -> Tensor:
+    """A table whose rows at `indices` are scaled down to a norm, as the `max_norm` of an embedding asks.
+
+    Args:
+        self, indices: The table and the rows.
+        max_norm: Rows of a smaller norm stay as they are.
+        norm_type: The power of the norm.
+
+    Example:
+        >>> onnx_ops.aten_embedding_renorm(np.array([[3.0, 4.0]]), np.array([0]), 1.0, 2.0).round(3).tolist()
+        [[0.6, 0.8]]
+    """
+    require(self.rank == 2 and self.dtype.is_floating_point(), "the table must be a floating-point matrix")
+    plan = axis_plan(self, 0, emit.flatten(indices))
+    if 0 in plan.shape:
+        return self
+    rows = emit.widened("arithmetic", read(plan))
+    sizes = emit.unary("Abs", rows)
+    if math.isinf(norm_type):
+        norms = Reduction("amax" if norm_type > 0 else "amin", rows.dtype).along(sizes, 1)
+    elif norm_type == 0:
+        norms = cast(counts.count_set(~sizes.equals(0), 1), rows.dtype)
+    else:
+        norms = binary("Pow", emit.reduced("ReduceSum", binary("Pow", sizes, norm_type), 1), 1 / norm_type)
+    norms = emit.placed(cast(cast(norms, self.dtype), rows.dtype), 0, 2)
+    scaled = rows * emit.where(norms > max_norm, constant(max_norm, rows.dtype) / (norms + 1e-7), 1)
+    return write(plan, cast(scaled, self.dtype), repeats_agree=True)

@@ -1,0 +1,49 @@
+"""Counting: how often each position occurs, where a mask is set, and what range some values span."""
+
+from __future__ import annotations
+
+from onnxscript import ir
+
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Dim, Shape, Tensor, at_most, binary, cast, smaller, vector
+
+
+def exact_float(limit: Dim) -> ir.DataType:
+    """A type that holds every count up to `limit`. CUDA adds floats natively, but integers in a retry loop."""
+    return ir.DataType.FLOAT if at_most(limit, 2**24 - 1) else ir.DataType.DOUBLE
+
+
+def tally(shape: Shape, axis: int, index: Tensor) -> Tensor:
+    """How many of a scatter's indices reach each element of a target of this shape, as floats."""
+    dtype = exact_float(index.shape[axis])
+    return emit.scatter_elements(emit.full(shape, 0, dtype), axis, index, emit.full(index.shape, 1, dtype), "add")
+
+
+def count_set(mask: Tensor, axis: int) -> Tensor:
+    """How many elements are set along an axis that is not empty, as floats."""
+    return emit.reduced("ReduceSum", cast(mask, exact_float(mask.shape[axis])), axis)
+
+
+def any_set(mask: Tensor) -> Tensor:
+    return emit.reshape(emit.grand_total(cast(mask, ir.DataType.FLOAT)), (1,)) > 0
+
+
+def extent(x: Tensor) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of 0 and these 1-d integers, as float64: CUDA would reduce integers in float32."""
+    values = cast(emit.concat([x, emit.full((1,), 0, x.dtype)], 0), ir.DataType.DOUBLE)
+    return emit.reduced("ReduceMin", values, 0), emit.reduced("ReduceMax", values, 0)
+
+
+def compacted(mask: Tensor, capacity: Dim, fill: Dim = 0) -> Tensor:
+    """The first `capacity` positions where a 1-d mask is set, followed by `fill` if there are fewer."""
+    slot = emit.where(mask, emit.running_total(mask) - 1, capacity)
+    slot = slot if at_most(mask.numel, capacity) else binary("Min", slot, capacity)
+    table = emit.full((capacity + 1,), fill) if isinstance(fill, int) else emit.expand(vector([fill]), (capacity + 1,))
+    return emit.cropped(emit.scatter_elements(table, 0, slot, emit.iota(mask.numel)), (capacity,))
+
+
+def previous(x: Tensor) -> Tensor:
+    """Each row's predecessor. The first is its own."""
+    length = x.shape[0]
+    first = emit.sliced(x, 0, 0, 1, smaller(length, 1))
+    return emit.sliced(emit.concat([first, x], 0), 0, 0, -1, length)

@@ -1,0 +1,1 @@
+"""Sorting, searching, and the runs of equal elements that sorting leaves."""

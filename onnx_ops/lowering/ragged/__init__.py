@@ -1,0 +1,1 @@
+"""Groups of neighbouring rows, whose lengths come from the data."""

@@ -1,0 +1,44 @@
+"""The one step from counts to positions.
+
+Edges are ascending positions: group `i` holds the rows from `edges[i]` up to `edges[i + 1]`.
+"""
+
+from __future__ import annotations
+
+from onnx_ops import targets
+from onnx_ops.graph import emit, guards
+from onnx_ops.graph.expression import INT64, Dim, Tensor, cast, replaced
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing import counts
+from onnx_ops.lowering.ordering import search
+from onnx_ops.targets import Strategy
+
+
+def from_counts(lengths: Tensor) -> Tensor:
+    """The edges of groups of these lengths, along the last axis."""
+    axis = lengths.rank - 1
+    return emit.running_total(emit.concat([emit.full(replaced(lengths.shape, axis, 1), 0), cast(lengths, INT64)], axis))
+
+
+def bounds(edges: Tensor) -> tuple[Tensor, Tensor]:
+    """Where each group starts and ends, along the last axis."""
+    axis, groups = edges.rank - 1, edges.shape[-1] - 1
+    return emit.sliced(edges, axis, 0, -1, groups), emit.sliced(edges, axis, 1, emit.END, groups)
+
+
+def ensure_within(edges: Tensor, total: Dim, cause: str) -> None:
+    """Fail the run unless these 1-d edges ascend from 0 or more to `total` or less."""
+    disordered = (edges < counts.previous(edges)) | (edges < 0) | (edges > total)
+    guards.ensure(~counts.any_set(disordered), cause)
+
+
+def passed(edges: Tensor, total: Dim) -> Tensor:
+    """For each position below `total`, how many of the 1-d edges are at or before it. None may be past `total`."""
+
+    def by_tally() -> Tensor:
+        return emit.cropped(emit.running_total(counts.tally((total + 1,), 0, edges)), (total,))
+
+    return cheapest(
+        Way(Strategy.OWNERS_BY_TALLY, by_tally, targets.current().has_reducing_scatter),
+        Way(Strategy.OWNERS_BY_SEARCH, lambda: search.first_place(edges, emit.iota(total), search.passes)),
+    )

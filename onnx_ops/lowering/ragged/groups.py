@@ -1,0 +1,54 @@
+"""Reducing each group of neighbouring rows."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from onnx_ops import targets
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Dim, Tensor, at_most, product
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing.plan import Index, Plan
+from onnx_ops.lowering.indexing.write import write
+from onnx_ops.lowering.ragged import edges as group_edges
+from onnx_ops.lowering.reducing import segments
+from onnx_ops.lowering.reducing.combine import Reduction
+from onnx_ops.lowering.reducing.reduce import accumulate
+from onnx_ops.targets import Strategy, tuning
+
+# Rows that need never exist all at once: given places it computes those rows, and given None all of them.
+Rows = Callable[[Tensor | None], Tensor]
+
+
+def totals(rows: Rows, edges: Tensor, reduction: Reduction) -> Tensor:
+    """Each group's reduction, in the arithmetic type. That of no rows is the identity. A mean is not yet divided."""
+    whole, groups = emit.widened("arithmetic", rows(None)), edges.numel - 1
+    count, *row_shape = whole.shape
+    reduction = Reduction("sum" if reduction.name == "mean" else reduction.name, whole.dtype)
+
+    def blank(length: Dim) -> Tensor:
+        return emit.full((length, *row_shape), reduction.identity, whole.dtype)
+
+    def in_buckets() -> Tensor:
+        starts, ends = group_edges.bounds(edges)
+        filled = emit.true_positions(ends > starts)
+        starts, lengths = emit.lookup(starts, filled), emit.lookup(ends - starts, filled)
+        order, found = segments.in_buckets(starts, lengths, rows, whole, 0, reduction)
+        return write(Plan(blank(groups), {0: Index(emit.lookup(filled, order), True, True)}, 0), found)
+
+    def by_owners() -> Tensor:
+        # The rows before the first edge and after the last have a group each, which is then dropped.
+        owners = Index(group_edges.passed(edges, count), trusted=True)
+        return emit.sliced(accumulate(Plan(blank(groups + 2), {0: owners}, 0), whole, reduction), 0, 1, -1, groups)
+
+    target = targets.current()
+    large = not at_most(product(row_shape), tuning().short_row) and not at_most(whole.numel, tuning().few_reduced)
+    return cheapest(
+        Way(
+            Strategy.GROUPS_IN_BUCKETS,
+            in_buckets,
+            target.has_nonzero and whole.numel != 0,
+            large and not target.minds_gpu,
+        ),
+        Way(Strategy.GROUPS_BY_OWNERS, by_owners),
+    )
