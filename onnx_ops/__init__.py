@@ -60,12 +60,12 @@ from onnx_ops.aten.views import (
 )
 from onnx_ops.errors import TranslationError
 from onnx_ops.standalone import to_function, to_model
+from onnx_ops.verification import verify
 
 if TYPE_CHECKING:
     from onnx_ops.exporter.export import dynamo_export as dynamo_export
     from onnx_ops.exporter.export import export as export
     from onnx_ops.exporter.table import translation_table as translation_table
-    from onnx_ops.exporter.verify import verify as verify
 
 aten_narrow_copy = aten_narrow
 aten_unsafe_index = aten_index
@@ -132,9 +132,10 @@ __all__ = [
     "aten_unsafe_masked_index_put_accumulate",
     "to_function",
     "to_model",
+    "verify",
 ]
 
-_NEEDS_TORCH = {"translation_table": "table", "export": "export", "dynamo_export": "export", "verify": "verify"}
+_NEEDS_TORCH = {"translation_table": "table", "export": "export", "dynamo_export": "export"}
 
 
 def __getattr__(name: str) -> Any:

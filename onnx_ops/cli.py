@@ -136,13 +136,8 @@ def _verify(program: Any, staged: Path) -> Any:
     if not program.example_inputs:
         raise _Failure("the program holds no example inputs: leave out --verify, or call onnx_ops.verify")
     args, kwargs = program.example_inputs
-    module = program.module()
-
-    def positional(*inputs: Any) -> Any:
-        return module(*inputs[: len(args)], **dict(zip(kwargs, inputs[len(args) :], strict=True)))
-
     try:
-        return onnx_ops.verify(positional, staged, [(*args, *kwargs.values())])
+        return onnx_ops.verify(program, staged, [(*args, kwargs)])
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise _Failure(f"cannot verify: {_root_cause(error)}; leave out --verify to write the model anyway") from None
 

@@ -15,6 +15,7 @@ import torch
 
 from onnx_ops import TranslationError, runtime
 from onnx_ops.exporter.arrays import as_real, to_tensor
+from onnx_ops.exporter.internals import remember_torchlib
 from opinfo import routes
 from opinfo.backends import BACKENDS, Feed
 from opinfo.samples import Sample, samples
@@ -56,6 +57,7 @@ def quiet_worker() -> None:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     torch.set_num_threads(1)
+    remember_torchlib()
     runtime.onnxruntime().set_default_logger_severity(4)
 
 

@@ -115,4 +115,6 @@ def test_help_warns_and_needs_no_torch():
 
 def test_ops_lists_the_table(capsys):
     assert main(["ops"]) == 0
-    assert capsys.readouterr().out.split() == sorted(map(str, onnx_ops.translation_table()))
+    assert capsys.readouterr().out.split() == sorted(
+        str(op) for op in onnx_ops.translation_table() if op.namespace == "aten"
+    )

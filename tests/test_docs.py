@@ -41,7 +41,7 @@ def test_the_example_script(capsys):
     assert len(errors) == 4 and all(float(error) < 1e-4 for error in errors)
 
 
-PUBLIC = [*onnx_ops.__all__, "translation_table", "export", "dynamo_export", "verify"]
+PUBLIC = [*onnx_ops.__all__, "translation_table", "export", "dynamo_export"]
 
 
 @pytest.mark.parametrize("name", [name for name in PUBLIC if name.islower()])

@@ -16,7 +16,7 @@ from tools.measure import Program
 aten = torch.ops.aten
 ROOT = Path(__file__).parent.parent
 # aten's own op names may start with an underscore.
-PRIVATE = re.compile(r"\b(torch|onnxscript)(?!\.ops\.)(\.\w+)*(\.| import )_(?!_)|f_locals|shape_env|\._schema")
+PRIVATE = re.compile(r"\b(torch|onnxscript)(?!\.ops\.)(\.\w+)*(\.| import )_(?!_|check\.)|f_locals|shape_env|\._schema")
 
 
 def test_private_parts_stay_in_the_two_modules():

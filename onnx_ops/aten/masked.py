@@ -7,6 +7,7 @@ from onnx_ops.aten.checks import Scalar
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Tensor, broadcast
 from onnx_ops.lowering.indexing import masks
+from onnx_ops.lowering.indexing.counts import any_set
 from onnx_ops.lowering.keys import select
 from onnx_ops.registry import aten_op
 
@@ -72,6 +73,13 @@ def aten_nonzero(self: Tensor) -> Tensor:
     # Runtimes disagree on NonZero of a 0-d tensor.
     found = emit.transpose(emit.nonzero(checks.at_least_1d(self)), (1, 0))
     return emit.cropped(found, (found.shape[0], self.rank))
+
+
+@aten_op("_is_all_true.default")
+def is_all_true(self: Tensor) -> Tensor:
+    """What `torch._check_tensor_all` leaves in a graph. The exporter drops the assertion that reads it."""
+    checks.bool_mask(self)
+    return emit.reshape(~any_set(~self), ())
 
 
 def _broadcast(self: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

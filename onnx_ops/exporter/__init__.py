@@ -1,4 +1,4 @@
-"""The only code that imports torch: the translation table, `export` and `verify`."""
+"""The only code that imports torch: the translation table, `export`, and eager PyTorch for `verify`."""
 
 try:
     import torch  # noqa: F401

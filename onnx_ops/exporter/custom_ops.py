@@ -2,24 +2,54 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from onnx_ops import targets
-from onnx_ops.exporter import origin, table
+from onnx_ops.exporter import internals, origin, table
 from onnx_ops.registry import OPS
 
 
 @torch.library.custom_op("onnx_ops::broadcast_like", mutates_args=())
-def broadcast_like(like: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+def broadcast_like(like: Tensor, value: Tensor) -> Tensor:
     """`aten.copy`, but capture does not ask which sizes of `value` are 1."""
     return torch.empty_like(like).copy_(value)
+
+
+@torch.library.custom_op("onnx_ops::pad_sequence", mutates_args=())
+def pad_sequence(sequences: list[Tensor], batch_first: bool, padding_value: float, padding_side: str) -> Tensor:
+    """`aten.pad_sequence`, but capture does not ask which is the longest."""
+    return internals.pad_sequence(sequences, batch_first, padding_value, padding_side)
+
+
+@torch.library.custom_op("onnx_ops::grouped_mm", mutates_args=())
+def grouped_mm(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
+    """`aten._grouped_mm`, whose shape capture works out only for bfloat16."""
+    return internals.grouped_mm(left, right, offs).contiguous()
 
 
 broadcast_like.register_fake(lambda like, value: like.new_empty(like.shape))
 
 
+@pad_sequence.register_fake
+def _padded(sequences: list[Tensor], batch_first: bool, padding_value: float, padding_side: str) -> Tensor:
+    sizes = len(sequences), functools.reduce(torch.sym_max, [x.shape[0] for x in sequences])
+    return sequences[0].new_empty(*(sizes if batch_first else sizes[::-1]), *sequences[0].shape[1:])
+
+
+@grouped_mm.register_fake
+def _multiplied(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
+    groups = [(left if offs is None else offs).shape[0]] if left.ndim == right.ndim else []
+    return left.new_empty(*groups, left.shape[-2], right.shape[-1])
+
+
 def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
-    return {torch.ops.onnx_ops.broadcast_like.default: table.entry(OPS["copy.default"], target, origin.Declared)}
+    ours = {"broadcast_like": "copy", "pad_sequence": "pad_sequence", "grouped_mm": "_grouped_mm"}
+    return {
+        getattr(torch.ops.onnx_ops, name).default: table.entry(OPS[f"{op}.default"], target, origin.Declared)
+        for name, op in ours.items()
+    }

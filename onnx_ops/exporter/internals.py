@@ -12,7 +12,6 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch._dynamo.exc import Unsupported
 from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.onnx._internal.exporter import (
@@ -28,10 +27,11 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from onnx_ops.errors import require
 
-__all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "Unsupported", "assume", "pytree"]
+__all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "assume", "pytree"]
 
 CaptureError, ConversionError = _errors.TorchExportError, _errors.ConversionError
 assume = torch._check
+grouped_mm, pad_sequence = torch._grouped_mm, torch._C._nn.pad_sequence
 
 
 @dataclasses.dataclass(frozen=True)
@@ -134,6 +134,16 @@ def capture(
     return result.exported_program
 
 
+def traced_stack(error: BaseException) -> list[traceback.FrameSummary]:
+    """The user's frames at an error of strict capture, which runs none of them."""
+    return list(getattr(error, "real_stack", None) or ())
+
+
+def branches_on_data(error: BaseException) -> bool:
+    """Whether strict capture stopped at an `if` or a `while` on a tensor."""
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) and "Data-dependent branching" in str(error)
+
+
 def has_own_example(model: torch.nn.Module) -> bool:
     """Whether this is a `torch.onnx.ExportableModule`, which torch 2.11 lacks."""
     return isinstance(model, getattr(torch.onnx, "ExportableModule", ()))
@@ -155,3 +165,9 @@ def remember_torchlib() -> None:
         return registry
 
     registries.from_torchlib = staticmethod(from_torchlib)
+
+
+def op_infos() -> list[Any]:
+    from torch.testing._internal.common_methods_invocations import op_db  # takes seconds
+
+    return op_db

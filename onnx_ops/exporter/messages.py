@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -10,6 +11,7 @@ from pathlib import Path
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
+from onnx_ops.errors import TranslationError
 from onnx_ops.exporter import internals
 
 _MACHINERY = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")
@@ -38,19 +40,50 @@ def _lines(frames: Sequence[tuple[str, object, object]]) -> str:
     return "".join("\n  at {}:{}: {}".format(*frame) for frame in frames)
 
 
+def _place(error: BaseException) -> str:
+    """The failing line. If that is a library's, the last line of the user's own comes with it."""
+    stack = [frame for cause in causes(error) for frame in traceback.extract_tb(cause.__traceback__)]
+    stack += [frame for cause in causes(error) for frame in internals.traced_stack(cause)]
+    frames = [(x.filename, x.lineno, x.line) for x in stack if not _is_machinery(x.filename)]
+    own = [frame for frame in frames if "-packages" not in frame[0]]
+    return _lines(list(dict.fromkeys([*own[-1:], *frames[-1:]])))
+
+
+def _is_machinery(file: str) -> bool:
+    return file.startswith(_MACHINERY) or (file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file)
+
+
+def located(error: TranslationError) -> TranslationError:
+    return type(error)(f"{error}{_place(error)}")
+
+
+def _guard(error: BaseException) -> GuardOnDataDependentSymNode | None:
+    """The question about data that capture could not answer."""
+    while not isinstance(error, GuardOnDataDependentSymNode):
+        if not (earlier := error.__cause__ or error.__context__):
+            return None
+        error = earlier
+    return error
+
+
+def _is_branch(error: BaseException) -> bool:
+    guard = _guard(error)
+    return bool(guard and (guard.cond.is_Boolean or guard.cond.is_Relational)) or internals.branches_on_data(error)
+
+
+def most_telling(errors: Sequence[Exception]) -> Exception:
+    """Of non-strict and strict captures in turn, the one that got furthest. Strict capture gets past `int(tensor)`."""
+    loose, strict = errors[-2:]
+    return strict if _guard(loose) and not _is_branch(loose) and _is_branch(strict) else loose
+
+
 def capture_failure(error: BaseException) -> Exception:
     """A few lines for a program that could not be captured. The full trace stays as the cause."""
-    stack = [frame for cause in causes(error) for frame in traceback.extract_tb(cause.__traceback__)]
-    frames = [(x.filename, x.lineno, x.line) for x in stack if not x.filename.startswith(_MACHINERY)]
-    # The failing line may be a library's, so the last line of the user's own comes with it.
-    own = [frame for frame in frames if not re.search(r"(site|dist)-packages|/lib/python\d", frame[0])]
-    libraries = [frame for frame in frames if not frame[0].endswith("contextlib.py")]
-    where = _lines(list(dict.fromkeys([*own[-1:], *libraries[-1:]])))
+    if _is_branch(error) or _guard(error):
+        first, advice = (_BRANCH if _is_branch(error) else _NUMBER).split("\n", 1)
+        return internals.CaptureError(f"cannot capture the model: {first}{_place(error)}\n{advice}")
     *_, root = causes(error)
-    if not isinstance(root, GuardOnDataDependentSymNode):
-        return internals.CaptureError(f"cannot capture the model: {type(root).__name__}: {root}{where}")
-    first, advice = (_BRANCH if root.cond.is_Boolean or root.cond.is_Relational else _NUMBER).split("\n", 1)
-    return internals.CaptureError(f"cannot capture the model: {first}{where}\n{advice}")
+    return internals.CaptureError(f"cannot capture the model: {type(root).__name__}: {root}{_place(error)}")
 
 
 def missing_translations(found: Sequence[tuple[torch.fx.Node, str]]) -> Exception:

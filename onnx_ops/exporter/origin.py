@@ -82,8 +82,8 @@ def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Facts:
                     twins[symbol] = first.setdefault(label, symbol)
     merged = {symbol for symbol, found in meanings.items() if len(found) > 1}
     nodes = list(internals.nodes(program))
-    if size := next(([size] for node in nodes for _, size in _dynamic_sizes(node)), None):
-        merged |= internals.merged_with_data(*size)
+    if sizes := [size for node in nodes for _, size in _dynamic_sizes(node)]:
+        merged |= internals.merged_with_data(sizes[0])
     used = [node.meta["val"] for node in nodes if node.target == torch.ops.aten.sym_size.int and _is_used(node)]
     constants = {node.name for node, kind in zip(inputs, kinds, strict=True) if kind in _STORED}
     return _Facts(merged, {symbol for size in used for symbol in _SYMBOL.findall(str(size))}, twins, constants)
@@ -91,7 +91,7 @@ def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Facts:
 
 def _dynamic_sizes(node: Node) -> list[tuple[int, torch.SymInt]]:
     tensor = node.meta.get("val")
-    shape = tensor.shape if isinstance(tensor, torch.Tensor) else ()
+    shape: Any = tensor.shape if isinstance(tensor, torch.Tensor) else ()
     return [(axis, size) for axis, size in enumerate(shape) if isinstance(size, torch.SymInt)]
 
 

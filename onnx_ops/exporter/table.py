@@ -38,6 +38,9 @@ def translation_table(target: str | targets.Target = "portable") -> dict[Any, Ca
         packet, _, overload_name = name.partition(".")
         overload = getattr(getattr(torch.ops.aten, packet), overload_name)
         table[overload] = entry(dataclasses.replace(op, name=overload.name()), resolved)
+    if hasattr(torch.ops.transformers, "grouped_mm_fallback"):  # there once transformers has loaded its experts
+        overload = torch.ops.transformers.grouped_mm_fallback.default
+        table[overload] = entry(dataclasses.replace(OPS["_grouped_mm.default"], name=overload.name()), resolved)
     return table
 
 

@@ -11,11 +11,16 @@ from typing import Any
 import numpy as np
 from onnxscript import ir
 
+from onnx_ops import targets
 from onnx_ops.errors import require
 from onnx_ops.graph import internals
-from onnx_ops.graph.expression import BOOL, Body, Branch, Tensor, ancestors, is_size
+from onnx_ops.graph.expression import BOOL, INT32, INT64, Body, Branch, Tensor, ancestors, at_most, is_on_host, is_size
 
 OPSET = 18
+
+_MIXING = frozenset({"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where", "Concat", "Xor", "Gather"})
+_MIXING |= {"Equal", "Less", "Greater", "GreaterOrEqual"}
+_COPIED = (BOOL, INT32, INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 _NEXT_CALL = "onnx_ops.next_call"
 _traced_calls = itertools.count()
@@ -101,9 +106,24 @@ class _Recorder:
         for tensor in ancestors([result], lambda x: self._known(x) is None):
             if (known := self._known(tensor)) is None:
                 inputs = tuple(self.values[x] if x else None for x in tensor.inputs)
-                known = self._outputs(tensor, inputs)[tensor.output]
+                known = self._outputs(tensor, self._kept_on_device(tensor, inputs))[tensor.output]
             self.values[tensor] = known
         return self.values[result]
+
+    def _kept_on_device(self, tensor: Tensor, inputs: tuple[ir.Value | None, ...]) -> tuple[ir.Value | None, ...]:
+        """With CUDA, ONNX Runtime moves a node to the CPU if it reads only sizes, constants and the graph's inputs."""
+        given = [x for x in tensor.inputs if x and self.values[x].producer() is None and not at_most(x.numel, 8)]
+        others = [x for x in tensor.inputs if x and x not in given]
+        if not (given and tensor.op in _MIXING and targets.current().minds_gpu and is_on_host(others)):
+            return inputs
+
+        def copied(x: Tensor) -> ir.Value:
+            return self._outputs(Tensor(x.dtype, (), "Or" if x.dtype == BOOL else "Max"), (self.values[x],) * 2)[0]
+
+        return tuple(
+            copied(x) if x and x in given and x.dtype in _COPIED else v
+            for x, v in zip(tensor.inputs, inputs, strict=True)
+        )
 
     def outputs(self, results: Sequence[Tensor]) -> list[ir.Value]:
         """Distinct values made here, as a subgraph needs. The exporter too renames what it is given."""

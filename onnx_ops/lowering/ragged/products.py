@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from onnx_ops.graph import control, emit
-from onnx_ops.graph.expression import Size, Tensor, as_tensor, cast, constant, measure, replaced, vector
+from onnx_ops.graph.expression import Shape, Size, Tensor, as_tensor, cast, constant, measure, replaced, vector
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.ragged import edges as group_edges
 from onnx_ops.targets import Strategy
@@ -21,6 +21,7 @@ def grouped(left: Tensor, right: Tensor, edges: Tensor) -> Tensor:
     left, right = emit.widened("MatMul", left), emit.widened("MatMul", right)
     groups, (starts, ends) = edges.numel - 1, group_edges.bounds(edges)
     used = emit.size_of(emit.gather(edges, 0, as_tensor(groups)))
+    shape: Shape
     if left.rank == right.rank:
         axis, shape = 0, (groups, left.shape[0], right.shape[1])
         tail = emit.full(replaced(shape, 0, 0), 0, left.dtype)

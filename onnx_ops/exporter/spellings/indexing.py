@@ -1,4 +1,4 @@
-"""Respelling, while a model is captured, the indexing that `torch.export` cannot trace."""
+"""Keys, assignments and ranges that hold tensors."""
 
 from __future__ import annotations
 
@@ -9,20 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
-from torch.overrides import TorchFunctionMode
 
 from onnx_ops.exporter.custom_ops import broadcast_like
 from onnx_ops.exporter.internals import assume
 
 aten = torch.ops.aten
 _ALL = slice(None)
-
-
-class Respelling(TorchFunctionMode):
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        rule = _RULES.get(func)
-        result = rule(*args, **(kwargs or {})) if rule else NotImplemented
-        return func(*args, **(kwargs or {})) if result is NotImplemented else result
 
 
 def _is_mask(item: Any) -> bool:
@@ -73,8 +65,15 @@ def _has_position_in_company(items: list[Any]) -> bool:
 def _setitem(x: torch.Tensor, key: Any, value: Any) -> Any:
     items = list(key) if isinstance(key, tuple) else [key]
     if not (_has_awkward_mask(items) or any(map(_is_position, items))):
-        is_basic = isinstance(value, torch.Tensor) and not any(map(_is_advanced, items))
-        return _assign(x[tuple(map(_as_numbers, items))], value) if is_basic and _is_dynamic(value) else NotImplemented
+        if any(map(_is_advanced, items)):
+            return _write_beside_bounds(x, items, value) if any(map(_holds_numbers, items)) else NotImplemented
+        if not (any(map(_holds_numbers, items)) or (isinstance(value, torch.Tensor) and _is_dynamic(value))):
+            return NotImplemented
+        view, value = x[tuple(map(_as_numbers, items))], _as_tensor(value, x)
+        if not (any(map(_holds_numbers, items)) or _may_broadcast(value, view)) or x.is_complex():
+            return NotImplemented
+        aten.copy_.default(view, broadcast_like(view, value))
+        return None
     view, indices = _split(x, items)
     value = _as_tensor(value, x)
     while value.ndim and isinstance(value.shape[0], int) and value.shape[0] == 1:
@@ -83,11 +82,16 @@ def _setitem(x: torch.Tensor, key: Any, value: Any) -> Any:
     return None
 
 
+def _write_beside_bounds(x: torch.Tensor, items: list[Any], value: Any) -> None:
+    x[tuple(map(_as_numbers, items))] = value
+
+
 def _as_tensor(value: Any, like: torch.Tensor) -> torch.Tensor:
     if isinstance(value, torch.Tensor):
         return value.to(like.dtype)
     if isinstance(value, torch.SymInt | torch.SymFloat | torch.SymBool):
-        return torch.full((), value, dtype=like.dtype, device=like.device)
+        number: Any = value
+        return torch.full((), number, dtype=like.dtype, device=like.device)
     return torch.tensor(value, dtype=like.dtype, device=like.device)  # the translation of `full` rounds to float32
 
 
@@ -101,10 +105,6 @@ def _may_broadcast(value: Any, like: torch.Tensor) -> bool:
         return False
     pairs = zip(reversed(value.shape), reversed(like.shape), strict=False)
     return not all(has_static_value(size) or statically_known_true(size == whole) for size, whole in pairs)
-
-
-def _assign(view: torch.Tensor, value: torch.Tensor) -> Any:
-    return NotImplemented if _copy(view, value) is NotImplemented else None
 
 
 def _copy(input: torch.Tensor, other: Any, non_blocking: bool = False) -> Any:
@@ -143,7 +143,7 @@ def _split(x: torch.Tensor, items: list[Any]) -> tuple[torch.Tensor, list[torch.
             basic.append(_ALL)
             axes.append(item if item.ndim else item.long())
         else:
-            basic.append(item)
+            basic.append(_as_numbers(item))
             axes += [None] * (item is None or isinstance(item, slice))
     view = x[tuple(basic)]
     # A 0-d index acts as an integer: it must neither separate the other indices nor stand apart from them.
@@ -204,7 +204,7 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     return NotImplemented
 
 
-_RULES: dict[Any, Callable[..., Any]] = {
+RULES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__getitem__: _getitem,
     torch.Tensor.__setitem__: _setitem,
     torch.Tensor.copy_: _copy,

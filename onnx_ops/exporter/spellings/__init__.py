@@ -1,0 +1,21 @@
+"""Respelling, while a model is captured, the calls that `torch.export` cannot trace or would trace wrongly.
+
+A rule takes a torch function's arguments. It returns the result, or NotImplemented to let the call go on.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.overrides import TorchFunctionMode
+
+from onnx_ops.exporter.spellings import indexing, sizes, sparse
+
+_RULES = indexing.RULES | sizes.RULES | sparse.RULES
+
+
+class Respelling(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        rule = _RULES.get(func)
+        result = rule(*args, **(kwargs or {})) if rule else NotImplemented
+        return func(*args, **(kwargs or {})) if result is NotImplemented else result

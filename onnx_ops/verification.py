@@ -1,0 +1,182 @@
+"""Comparing an ONNX model with a reference: eager PyTorch, or another ONNX model."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import tempfile
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from onnx_ops import runtime
+
+# Relative and absolute, with room for sums taken in another order. Other types must be equal.
+_TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
+
+
+@dataclasses.dataclass(frozen=True)
+class Mismatch:
+    """One output that differs for one input tuple, both by position. `output` is None if the run failed."""
+
+    input: int
+    output: int | None
+    description: str
+    max_error: float = float("nan")
+    varies_between_runs: bool = False
+
+    def __str__(self) -> str:
+        if self.output is None:
+            return f"input {self.input}: {self.description}"
+        steadiness = "changes between runs" if self.varies_between_runs else "is the same in every run"
+        return f"input {self.input}, output {self.output}: {self.description}; the answer {steadiness}"
+
+
+@dataclasses.dataclass(frozen=True, repr=False)
+class Report:
+    """True if every run matched."""
+
+    conditions: str
+    mismatches: tuple[Mismatch, ...]
+    reference: str = "PyTorch"
+
+    def __bool__(self) -> bool:
+        return not self.mismatches
+
+    def __repr__(self) -> str:
+        verdict = "DIFFERS from" if self.mismatches else "matches"
+        return "\n  ".join([f"The model {verdict} {self.reference} ({self.conditions})", *map(str, self.mismatches)])
+
+
+def verify(
+    model: Any,
+    exported: Any,
+    inputs: Sequence[tuple[Any, ...] | Mapping[str, Any]],
+    *,
+    provider: str = "cpu",
+    runs: int = 10,
+    threads: int = 4,
+    rtol: float | None = None,
+    atol: float | None = None,
+) -> Report:
+    """Run `exported` several times on each input, and compare every run with `model`. Neither changes, nor the inputs.
+
+    Args:
+        model: A module, a function or an `ExportedProgram`. Or the path of an .onnx file, which needs no PyTorch.
+        exported: An `ONNXProgram`, or the path of an .onnx file.
+        inputs: A list of argument tuples. As in `export`, a dict at a tuple's end holds keywords. So does a dict alone.
+        provider: "cpu", "cuda" or the name of an ONNX Runtime provider.
+        runs, threads: How often each input runs, and on how many threads. A race hides in a single run.
+        rtol, atol: The tolerances for floating-point outputs. The defaults go by the type.
+
+    Returns:
+        A report that is true if every run matched, and otherwise prints each mismatch.
+
+    Example:
+        >>> model, args = torch.nn.Embedding(5, 2).eval(), (torch.tensor([4, 0]),)
+        >>> onnx_ops.verify(model, onnx_ops.export(model, args, verbose=False), [args])
+        The model matches PyTorch (1 input(s), 10 runs each, cpu, 4 threads)
+    """
+    if not inputs or isinstance(inputs, Mapping) or not all(isinstance(x, tuple | list | Mapping) for x in inputs):
+        raise ValueError("inputs must be a non-empty list of tuples, such as [(x, index)]")
+    if runs < 1:
+        raise ValueError("runs must be at least 1")
+    reference = _reference(model)
+    mismatches: list[Mismatch] = []
+    with tempfile.TemporaryDirectory() as folder:
+        if not isinstance(exported, str | os.PathLike):
+            exported.save(path := Path(folder, "model.onnx"))  # a file, since a message holds only 2 GB
+            exported = path
+        session = runtime.session(_existing(exported), provider, threads)
+        names = [entry.name for entry in session.get_inputs()]
+        for position, given in enumerate(inputs):
+            arguments = (dict(given),) if isinstance(given, Mapping) else given
+            feed = _feed(names, reference.leaves(arguments, len(names)))
+            expected = reference.outputs(arguments, feed)
+            try:
+                results = [runtime.run(session, feed) for _ in range(runs)]
+            except Exception as error:  # ONNX Runtime's errors share no narrower base
+                mismatches.append(Mismatch(position, None, f"the run failed: {' '.join(str(error).split())}"))
+                continue
+            mismatches += _compare(position, expected, results, rtol, atol)
+    conditions = f"{len(inputs)} input(s), {runs} runs each, {provider}, {threads} threads"
+    return Report(conditions, tuple(mismatches), reference.name)
+
+
+class _File:
+    """An ONNX model as the reference. It runs on one thread of the CPU, where nothing can race."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.name, self._session = Path(path).name, runtime.session(_existing(path), "cpu", threads=1)
+
+    def leaves(self, arguments: Sequence[Any], _: int) -> list[tuple[str | None, NDArray[Any]]]:
+        groups = [x.items() if isinstance(x, Mapping) else [(None, x)] for x in arguments]
+        return [(name, np.asarray(x)) for group in groups for name, x in group]
+
+    def outputs(self, arguments: Sequence[Any], feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+        names = [entry.name for entry in self._session.get_inputs()]
+        return runtime.run(self._session, _feed(names, list(feed.items())))
+
+
+def _reference(model: Any) -> Any:
+    if isinstance(model, str | os.PathLike):
+        return _File(model)
+    from onnx_ops.exporter.reference import Eager
+
+    return Eager(model)
+
+
+def _existing(path: str | os.PathLike[str]) -> str:
+    if not Path(path).is_file():
+        raise FileNotFoundError(f"no ONNX file at {path}")
+    return str(path)
+
+
+def _feed(names: Sequence[str], leaves: Sequence[tuple[str | None, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
+    """An array goes to the input of its name, if there is one. The others go in order."""
+    if len(leaves) != len(names):
+        raise ValueError(f"the ONNX model takes {len(names)} inputs {names}, but the tuple has {len(leaves)} tensors")
+    named, others = dict(leaves), (x for name, x in leaves if name not in names)
+    return {name: named[name] if name in named else next(others) for name in names}
+
+
+def _compare(
+    position: int, expected: list[Any], results: list[list[Any]], rtol: float | None, atol: float | None
+) -> Iterator[Mismatch]:
+    if len(results[0]) < len(expected):
+        yield Mismatch(position, None, f"the model has {len(results[0])} outputs, the reference {len(expected)}")
+        return
+    for output, want in enumerate(expected):
+        answers = [result[output] for result in results]
+        differences = [found for answer in answers if (found := _difference(answer, want, rtol, atol))]
+        if differences:
+            varies = any(_difference(answer, answers[0], rtol, atol) for answer in answers)
+            error, description = max(differences)
+            yield Mismatch(
+                position, output, f"{description} ({len(differences)} of {len(answers)} runs)", error, varies
+            )
+
+
+def _difference(
+    got: NDArray[Any], want: NDArray[Any], rtol: float | None, atol: float | None
+) -> tuple[float, str] | None:
+    if (got.dtype, got.shape) != (want.dtype, want.shape):
+        return float("inf"), f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
+    if "float" in want.dtype.name:
+        rtol, atol = (_TOLERANCES.get(want.dtype.name, 0.0) if given is None else given for given in (rtol, atol))
+        got, want = got.astype(np.float64), want.astype(np.float64)
+        wrong = np.asarray(~np.isclose(got, want, rtol, atol, equal_nan=True))
+    else:
+        wrong = np.asarray(got != want)
+    if not wrong.any():
+        return None
+    with np.errstate(invalid="ignore"):
+        errors = np.nan_to_num(abs(got.astype(np.float64) - want.astype(np.float64)), nan=np.inf, posinf=np.inf)
+    worst = tuple(map(int, np.unravel_index(np.where(wrong, errors, -1).argmax(), want.shape)))
+    # Python's integers keep a difference between large int64 values exact.
+    error = float(errors[worst]) or float(abs(got[worst].item() - want[worst].item()))
+    where = f"at {list(worst)}: got {got[worst].item()}, expected {want[worst].item()}"
+    return error, f"{int(wrong.sum())} of {want.size} elements differ, by up to {error:.4g} {where}"
