@@ -62,7 +62,7 @@ def test_sizes_merged_with_data_are_found():
 
 def test_capture_tells_libraries_that_it_is_for_onnx():
     model = Program(lambda x: x + torch.onnx.is_in_onnx_export())
-    assert internals.capture(model, (T(1),), {}, None, False, lambda x: x).module()(T(1)) == 2
+    assert internals.capture(model, (T(1),), {}, None, False).module()(T(1)) == 2
 
 
 def test_parameter_names():

@@ -4,19 +4,18 @@ from __future__ import annotations
 
 import contextlib
 import copy
-import dataclasses
 import functools
 import io
 import logging
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.export import Dim, ExportedProgram
+from torch.export import ExportedProgram
 
 from onnx_ops.errors import TranslationError
-from onnx_ops.exporter import internals, messages
+from onnx_ops.exporter import conditions, internals, messages
 from onnx_ops.exporter.spellings import Respelling
 from onnx_ops.exporter.spellings.sparse import with_entries
 
@@ -24,40 +23,23 @@ from onnx_ops.exporter.spellings.sparse import with_entries
 def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
     """Only strict capture can follow `int(tensor)`, and only the other can enter every kind of Python."""
     model, errors = with_entries(model), []
-    # Some code asks whether a tensor is empty, of a size that also depends on the data. Then no input may be empty.
-    for change in (_as_declared, _never_empty) if shapes else (_as_declared,):
-        for strict in (False, True):
-            try:
-                with _silent_unless_it_succeeds():
-                    return _respelled_capture(model, args, kwargs, shapes, strict, change)
-            except TranslationError as error:
-                raise messages.located(error) from None
-            except Exception as error:
-                errors.append(error)
-    error = messages.most_telling(errors)
+    for strict in (False, True):
+        attempt = functools.partial(_respelled_capture, model, args, kwargs, shapes, strict)
+        try:
+            with _silent_unless_it_succeeds():
+                return conditions.settled(attempt)
+        except TranslationError as error:
+            raise messages.located(error) from None
+        except Exception as error:
+            errors.append(error)
+    error = messages.most_telling(*errors)
     raise messages.capture_failure(error) from error
 
 
-def _as_declared(axis: Any) -> Any:
-    return axis
-
-
-def _never_empty(axis: Any) -> Any:
-    if isinstance(axis, type(Dim.AUTO)) and axis.type != Dim.STATIC.type:
-        return dataclasses.replace(axis, min=max(axis.min or 0, 1))
-    if type(axis) is Dim and axis.min < 1:
-        raised = copy.copy(axis)
-        raised.min = 1
-        return raised
-    return axis
-
-
-def _respelled_capture(
-    model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict: bool, change: Callable[[Any], Any]
-) -> ExportedProgram:
+def _respelled_capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict: bool) -> ExportedProgram:
     if strict:  # it traces a mode that is already active
-        with Respelling():
-            return internals.capture(model, args, kwargs, shapes, strict, change)
+        with Respelling(), internals.plain_recurrent_layers():
+            return internals.capture(model, args, kwargs, shapes, strict)
     # Here the mode must start inside `forward`, to come before those of the tracer.
     twin = copy.copy(model)
     forward = twin.forward
@@ -68,7 +50,7 @@ def _respelled_capture(
             return forward(*args, **kwargs)
 
     twin.forward = respelled_forward
-    return internals.capture(twin, args, kwargs, shapes, strict, change)
+    return internals.capture(twin, args, kwargs, shapes, strict)
 
 
 @contextlib.contextmanager

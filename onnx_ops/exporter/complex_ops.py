@@ -21,11 +21,6 @@ _COMPANIONS = (
 )
 
 
-def is_needed(program: torch.export.ExportedProgram) -> bool:
-    values = (node.meta.get("val") for node in internals.nodes(program))
-    return any(isinstance(value, torch.Tensor) and value.is_complex() for value in values)
-
-
 def decompositions(overloads: list[Any]) -> dict[Any, Callable[..., Any]]:
     return {overload: functools.partial(_decompose, overload) for overload in (*overloads, *_NONZERO, *_COMPANIONS)}
 

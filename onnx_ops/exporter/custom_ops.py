@@ -9,9 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops import targets
+from onnx_ops import calls, targets
 from onnx_ops.exporter import internals, origin, table
+from onnx_ops.graph import expression, guards
 from onnx_ops.registry import OPS
+
+LARGEST_INDEX = 2**31 - 1
 
 
 @torch.library.custom_op("onnx_ops::broadcast_like", mutates_args=())
@@ -32,6 +35,20 @@ def grouped_mm(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
     return internals.grouped_mm(left, right, offs).contiguous()
 
 
+@torch.library.custom_op("onnx_ops::checked_index", mutates_args=())
+def checked_index(number: Tensor) -> Tensor:
+    """A number that capture has taken for an index. The exporter would drop a plain assertion."""
+    internals.assume(0 <= int(number) <= LARGEST_INDEX)
+    return number.clone()
+
+
+def _lower_checked_index(number: expression.Tensor) -> expression.Tensor:
+    wide = expression.cast(number, expression.INT64)
+    guards.ensure(~((wide < 0) | (wide > LARGEST_INDEX)), "a size that is taken from data must be from 1 to 2**31")
+    return number
+
+
+checked_index.register_fake(torch.empty_like)
 broadcast_like.register_fake(lambda like, value: like.new_empty(like.shape))
 
 
@@ -48,8 +65,8 @@ def _multiplied(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
 
 
 def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
-    ours = {"broadcast_like": "copy", "pad_sequence": "pad_sequence", "grouped_mm": "_grouped_mm"}
+    ours = {"broadcast_like": OPS["copy.default"], "pad_sequence": OPS["pad_sequence.default"]}
+    ours |= {"grouped_mm": OPS["_grouped_mm.default"], "checked_index": calls.Op("aten::item", _lower_checked_index)}
     return {
-        getattr(torch.ops.onnx_ops, name).default: table.entry(OPS[f"{op}.default"], target, origin.Declared)
-        for name, op in ours.items()
+        getattr(torch.ops.onnx_ops, name).default: table.entry(op, target, origin.Declared) for name, op in ours.items()
     }

@@ -88,6 +88,7 @@ def _export(
     table = ours | custom_ops.entries(target) | dict(options.pop("custom_translation_table", None) or {})
 
     def translated(program: ExportedProgram) -> torch.onnx.ONNXProgram:
+        internals.forget_pending_sizes(program)
         result = torch.onnx.export(program, (), f, dynamo=True, custom_translation_table=table, **options)
         assert result is not None
         return result
@@ -96,15 +97,16 @@ def _export(
         try:
             return translated(program)
         except torch.onnx.OnnxExporterError as error:
-            # Editing the graph takes two more traces, so only the programs that need it pay for it.
-            on_layout = any(isinstance(cause, strided.LayoutError) for cause in messages.causes(error))
-            if not (on_layout or complex_ops.is_needed(program)):
+            # Editing the graph takes two more traces, so only the programs that may need it pay for it.
+            causes = list(messages.causes(error))
+            if any(type(cause) is TranslationError for cause in causes):
                 raise
-        return translated(_edited(program, list(ours)))
+            missing = [node.target for cause in causes for node, _ in internals.untranslated(cause)]
+        return translated(_edited(program, list(ours), missing))
     except Exception as error:
         for cause in messages.causes(error):
-            if missing := internals.untranslated(cause):
-                raise messages.missing_translations(missing) from None
+            if found := internals.untranslated(cause):
+                raise messages.missing_translations(found) from None
             if isinstance(cause, TranslationError):
                 raise cause from None
         raise
@@ -154,11 +156,12 @@ def _by_tensor(call: inspect.BoundArguments, options: dict[str, Any]) -> torch.e
     return shapes
 
 
-def _edited(program: ExportedProgram, overloads: list[Any]) -> ExportedProgram:
-    """A new program with no complex indexing, whose strided ops do not depend on memory layout."""
+def _edited(program: ExportedProgram, ours: list[Any], missing: list[Any]) -> ExportedProgram:
+    """A new program that does not depend on memory layout, with complex indexing and `missing` ops decomposed."""
     internals.forget_pending_sizes(program)
     program = program.run_decompositions({})
     for module in program.graph_module.modules():
         strided.make_layouts_explicit(module)
     complex_ops.take_inputs_as_pairs(program)
-    return program.run_decompositions(complex_ops.decompositions(overloads))
+    pointwise = {op: rule for op in missing if (rule := internals.pointwise_decomposition(op))}
+    return program.run_decompositions(pointwise | complex_ops.decompositions(ours))

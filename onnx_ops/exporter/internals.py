@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -10,10 +11,14 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from types import FrameType
 from typing import Any
+from unittest import mock
 
+import sympy
 import torch
+from sympy.logic.boolalg import Boolean
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import (
     _capture_strategies,
     _dispatching,
@@ -24,6 +29,7 @@ from torch.onnx._internal.exporter import (
 )
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 from onnx_ops.errors import require
 
@@ -114,18 +120,16 @@ def _by_axis(axes: Any) -> dict[int, Any]:
 
 
 def forget_pending_sizes(program: ExportedProgram) -> None:
-    """A translation that failed leaves sizes behind, which the next trace of the program would trip over."""
+    """Strict capture and a failed translation leave sizes behind, which the next trace of the program would trip over."""
     for node in program.graph.nodes:
         if mode := getattr(node.meta.get("val"), "fake_mode", None):
             mode.shape_env.pending_fresh_unbacked_symbols.clear()
 
 
 @_flags.set_onnx_exporting_flag  # libraries ask for it, to choose code that can be exported
-def capture(
-    model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict: bool, change: Callable[[Any], Any]
-) -> ExportedProgram:
-    """One of the exporter's own two captures, with `change` applied to what was said of each axis."""
-    shapes = pytree.tree_map(change, _dynamic_shapes.convert_str_to_export_dim(shapes)[0])
+def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict: bool) -> ExportedProgram:
+    """One of the exporter's own two captures."""
+    shapes = _dynamic_shapes.convert_str_to_export_dim(shapes)[0]
     way = _capture_strategies.TorchExportStrictStrategy if strict else _capture_strategies.TorchExportNonStrictStrategy
     result = way()(model, args, kwargs, shapes)
     if result.exported_program is None:
@@ -134,14 +138,81 @@ def capture(
     return result.exported_program
 
 
+@contextlib.contextmanager
+def plain_recurrent_layers() -> Iterator[None]:
+    """With dynamic shapes the exporter traces these as loops, which strict capture cannot enter."""
+    with mock.patch.object(_capture_strategies, "_patch_dynamic_shape_rnn_decompositions", contextlib.nullcontext):
+        yield
+
+
+@dataclasses.dataclass(frozen=True)
+class Question:
+    """A condition on sizes or data that capture cannot decide."""
+
+    condition: Any
+    _symbols: Any
+
+    def ranges(self) -> dict[Any, tuple[Any, Any]]:
+        """The least and the greatest value of each integer in it."""
+        known = self._symbols.var_to_range
+        return {x: (known[x].lower, known[x].upper) for x in self.condition.free_symbols if x.is_integer}
+
+    def is_from_data(self, symbol: Any) -> bool:
+        return self._symbols.is_unbacked_symint(symbol)
+
+    def answer_within(self, ranges: Mapping[Any, tuple[Any, Any]]) -> bool | None:
+        """The answer, if it is certain while these symbols keep to these ranges."""
+        known = self._symbols.var_to_range | {x: ValueRanges(*limits) for x, limits in ranges.items()}
+        bounds = bound_sympy(self.condition, known)
+        return bool(bounds.lower) if bounds.is_singleton() else None
+
+    def assume(self, condition: Any) -> None:
+        self._symbols.guard_or_defer_runtime_assert(condition, "onnx_ops checks this when the model runs")
+
+
+@contextlib.contextmanager
+def answering(answer: Callable[[Question], bool | None]) -> Iterator[None]:
+    """Ask `answer` before capture gives up on a condition. None lets it give up."""
+    evaluate = ShapeEnv.evaluate_expr
+
+    def evaluate_expr(symbols: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return evaluate(symbols, condition, *args, **kwargs)
+        except GuardOnDataDependentSymNode:
+            found = (
+                answer(Question(symbols.simplify(condition), symbols))
+                if isinstance(condition, Boolean) and not condition.is_Symbol
+                else None
+            )
+            if found is None:
+                raise
+            return sympy.sympify(found)
+
+    with mock.patch.object(ShapeEnv, "evaluate_expr", evaluate_expr):
+        yield
+
+
+def symbol_of(node: Node) -> Any:
+    """The symbol for the integer that a node computes, if it has one."""
+    number = node.meta.get("val")
+    return number.node.expr if isinstance(number, torch.SymInt) else None
+
+
+def pointwise_decomposition(overload: Any) -> Callable[..., Any] | None:
+    """PyTorch's own, for an op whose sizes it cannot bake in. Activations' derivatives lack the tag."""
+    is_pointwise = torch.Tag.pointwise in overload.tags or overload.name().endswith("lu_backward")
+    return torch._decomp.decomposition_table.get(overload) if is_pointwise else None
+
+
 def traced_stack(error: BaseException) -> list[traceback.FrameSummary]:
     """The user's frames at an error of strict capture, which runs none of them."""
     return list(getattr(error, "real_stack", None) or ())
 
 
 def branches_on_data(error: BaseException) -> bool:
-    """Whether strict capture stopped at an `if` or a `while` on a tensor."""
-    return isinstance(error, torch._dynamo.exc.TorchDynamoException) and "Data-dependent branching" in str(error)
+    """Whether strict capture stopped at a condition on data. Only its text says so."""
+    texts = ("Data-dependent branching", "Could not guard on data-dependent")
+    return isinstance(error, torch._dynamo.exc.TorchDynamoException) and any(text in str(error) for text in texts)
 
 
 def has_own_example(model: torch.nn.Module) -> bool:

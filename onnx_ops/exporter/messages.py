@@ -66,21 +66,20 @@ def _guard(error: BaseException) -> GuardOnDataDependentSymNode | None:
     return error
 
 
-def _is_branch(error: BaseException) -> bool:
+def is_branch(error: BaseException) -> bool:
     guard = _guard(error)
     return bool(guard and (guard.cond.is_Boolean or guard.cond.is_Relational)) or internals.branches_on_data(error)
 
 
-def most_telling(errors: Sequence[Exception]) -> Exception:
-    """Of non-strict and strict captures in turn, the one that got furthest. Strict capture gets past `int(tensor)`."""
-    loose, strict = errors[-2:]
-    return strict if _guard(loose) and not _is_branch(loose) and _is_branch(strict) else loose
+def most_telling(loose: Exception, strict: Exception) -> Exception:
+    """Of the two captures' errors, that of the one which got further. Only strict capture gets past `int(tensor)`."""
+    return strict if _guard(loose) and not is_branch(loose) and is_branch(strict) else loose
 
 
 def capture_failure(error: BaseException) -> Exception:
     """A few lines for a program that could not be captured. The full trace stays as the cause."""
-    if _is_branch(error) or _guard(error):
-        first, advice = (_BRANCH if _is_branch(error) else _NUMBER).split("\n", 1)
+    if is_branch(error) or _guard(error):
+        first, advice = (_BRANCH if is_branch(error) else _NUMBER).split("\n", 1)
         return internals.CaptureError(f"cannot capture the model: {first}{_place(error)}\n{advice}")
     *_, root = causes(error)
     return internals.CaptureError(f"cannot capture the model: {type(root).__name__}: {root}{_place(error)}")

@@ -83,8 +83,18 @@ def require_plain_layout(node: Node) -> None:
 
 
 def make_layouts_explicit(module: torch.fx.GraphModule) -> None:
-    """Give each strided op of a functional graph a contiguous 1-d copy of the storage that it addresses."""
+    """Give each strided op of a functional graph a contiguous 1-d copy of the storage that it addresses.
+
+    A `view` gets a contiguous input too: decomposing attention changes the strides that made it possible.
+    """
     for node in list(module.graph.nodes):
+        if node.target == aten.view.default and (source := node.all_input_nodes[0]).target == aten.transpose.int:
+            with module.graph.inserting_before(node):
+                copied = module.graph.call_function(
+                    aten.clone.default, (source,), {"memory_format": torch.contiguous_format}
+                )
+            copied.meta = dict(source.meta)
+            node.replace_input_with(source, copied)
         if node.target in OPS and not _is_plain(node.all_input_nodes[0]):
             with module.graph.inserting_before(node):
                 _address_storage(module.graph, node)

@@ -24,6 +24,8 @@ def trace(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]
     operator = opset18[op]
     if op == "Loop":  # by name, as the exporter misreads a variadic input that follows other inputs
         outputs = operator(M=inputs[0], cond=inputs[1], v_initial=inputs[2:], **attributes)
+    elif op == "Split":  # the exporter counts its outputs by an attribute, which is removed below
+        outputs = operator(*inputs, **attributes, num_outputs=output_count)
     else:
         outputs = operator(*inputs, **attributes)
     node = (outputs if isinstance(outputs, ir.Value) else outputs[0]).producer()
