@@ -13,7 +13,7 @@ import numpy as np
 from onnxscript import ir
 
 from onnx_ops import targets
-from onnx_ops.errors import TranslationError, require
+from onnx_ops.errors import TranslationError, require, require_support
 from onnx_ops.graph import arguments as graph_values
 from onnx_ops.graph import guards, internals, record
 from onnx_ops.graph.expression import Tensor, ancestors, constant, exceeds
@@ -86,7 +86,7 @@ class Op:
                 sink = record.into_tracer() if traced and not before else record.into_host(values, before)
             except TranslationError as error:
                 call = ", ".join(f"{name}={argument!r}" for name, argument in arguments.items())
-                raise TranslationError(f"{self.name}({call}): {error}") from None
+                raise type(error)(f"{self.name}({call}): {error}") from None
             outputs = record.record(self.name, results, guards.threaded(results, list(zeros.values())), sink)
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
@@ -107,7 +107,9 @@ def _check_types(lowering: Lowering, arguments: Arguments) -> None:
     for tensor in leaves(arguments):
         if isinstance(tensor, Tensor):
             require(tensor.dtype not in _UNSUPPORTED, f"{tensor} is not a real number type")
-            require(tensor.dtype not in target.missing_types, f"target {target.name!r} lacks the type of {tensor}")
+            require_support(
+                tensor.dtype not in target.missing_types, f"target {target.name!r} lacks the type of {tensor}"
+            )
 
 
 def _check_sizes(results: Sequence[Tensor]) -> None:
@@ -117,4 +119,6 @@ def _check_sizes(results: Sequence[Tensor]) -> None:
     axes, elements = target.size_limit
     for tensor in ancestors(results):
         fits = tensor.rank <= axes and not exceeds(tensor.numel, elements)
-        require(fits, f"it needs a {tensor}, but target {target.name!r} allows {axes} axes and {elements} elements")
+        require_support(
+            fits, f"it needs a {tensor}, but target {target.name!r} allows {axes} axes and {elements} elements"
+        )

@@ -1,8 +1,17 @@
-"""The library's one exception."""
+"""The library's exceptions."""
 
 
 class TranslationError(ValueError):
     """An operator's arguments are invalid, or the chosen target cannot express it."""
+
+
+class UnsupportedError(TranslationError):
+    """The arguments are valid, but beyond a documented limit."""
+
+
+def require_support(condition: object, cause: str) -> None:
+    if not condition:
+        raise UnsupportedError(cause)
 
 
 def require(condition: object, cause: str) -> None:

@@ -6,19 +6,22 @@ import argparse
 import importlib.metadata
 import itertools
 import os
+import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 
 import onnx_ops
 from onnx_ops.targets import TARGETS
-from opinfo import report
-from opinfo.backends import BACKENDS
+from opinfo import expected, report
+from opinfo.backends import BACKENDS, ENGINE_PACKAGES
 from opinfo.judge import MATCH, Job
 from opinfo.routes import ROUTES
 from opinfo.runner import run_jobs
 from opinfo.samples import COMPLEX_DTYPES, OPS, REAL_DTYPES, samples
+from tools import results as saved
 
 _BATCH = 24
 
@@ -42,6 +45,8 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--number", type=int, help="take only the sample with this number")
     parser.add_argument("--workers", type=int, default=os.cpu_count())
     parser.add_argument("--brief", action="store_true", help="print one line for each failure")
+    parser.add_argument("--json", type=Path, help="also save the counts in this file, under --name")
+    parser.add_argument("--name", default="run", help="the name of this run in that file")
     return parser
 
 
@@ -75,6 +80,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         BACKENDS[args.provider](probe, {"self": x})
     except (ImportError, RuntimeError) as error:
         parser.exit(2, f"cannot use {args.provider}: {error}\n")
+    if short := [f"{op} in {dtype}" for op in args.op for dtype in args.dtype if expected.lost(op, dtype)]:
+        parser.exit(1, f"fewer samples than opinfo/counts.json pins: {', '.join(short)}\n")
     jobs = _jobs(args)
     total = sum(len(job.numbers) for job in jobs)
     if not total:
@@ -89,6 +96,10 @@ def main(argv: Sequence[str] | None = None) -> int:
             print(f"{len(results)}/{total}", end="\r" if sys.stderr.isatty() else "\n", file=sys.stderr, flush=True)
     print(report.table(results, args.op, args.dtype), report.summary(results), sep="\n\n")
     print(", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("torch", "onnx", "onnxscript")))
+    if args.json:
+        options = re.sub(r" --(json|name|workers) \S+| --brief", "", " ".join(["", *(argv or sys.argv[1:])])).strip()
+        place = saved.environment(args.provider, ENGINE_PACKAGES.get(args.provider, ()))
+        saved.save(args.json, {args.name: {"options": options, **place, **report.counts(results)}})
     failed = any(result.outcome in report.FAILURES for result in results)
     return int(failed or not any(result.outcome == MATCH for result in results))
 

@@ -1,4 +1,4 @@
-"""The runtimes. Each takes a model and its inputs, and returns the first output and any remarks."""
+"""The runtimes. Each takes a model and its inputs, and returns the outputs and any remarks."""
 
 from __future__ import annotations
 
@@ -43,6 +43,28 @@ def cuda(model: onnx.ModelProto, feed: Feed) -> Answer:
         if math.prod(shape) > _LARGEST_SHAPE_VECTOR
     }
     return outputs, sorted(fallbacks)
+
+
+def cuda_graph(model: onnx.ModelProto, feed: Feed) -> Answer:
+    """Capture a CUDA graph on other floating-point values, then replay it on these. Shapes must be static."""
+    ort = runtime.onnxruntime()
+    providers = [(runtime.PROVIDERS["cuda"], {"enable_cuda_graph": 1, "use_tf32": 0})]
+    session = ort.InferenceSession(model.SerializeToString(), providers=providers, enable_fallback=False)
+    if runtime.PROVIDERS["cuda"] not in session.get_providers():
+        raise RuntimeError("provider 'cuda' failed to start")
+    binding, given = session.io_binding(), {entry.name: feed[entry.name] for entry in session.get_inputs()}
+    others = {name: np.array(x + 1 if x.dtype.kind == "f" else x) for name, x in given.items()}
+    inputs = {name: ort.OrtValue.ortvalue_from_numpy(x, "cuda") for name, x in others.items()}
+    outputs = [ort.OrtValue.ortvalue_from_numpy(np.zeros_like(x), "cuda") for x in cpu(model, feed)[0]]
+    for name, value in inputs.items():
+        binding.bind_ortvalue_input(name, value)
+    for entry, value in zip(session.get_outputs(), outputs, strict=True):
+        binding.bind_ortvalue_output(entry.name, value)
+    session.run_with_iobinding(binding)
+    for name, value in inputs.items():
+        value.update_inplace(np.require(given[name], requirements="C"))
+    session.run_with_iobinding(binding)
+    return [value.numpy() for value in outputs], []
 
 
 def tensorrt(model: onnx.ModelProto, feed: Feed) -> Answer:
@@ -98,5 +120,6 @@ def openvino(model: onnx.ModelProto, feed: Feed) -> Answer:
 
 
 BACKENDS: dict[str, Callable[[onnx.ModelProto, Feed], Answer]] = {
-    backend.__name__: backend for backend in (cpu, cuda, tensorrt, tvm, openvino)
+    backend.__name__: backend for backend in (cpu, cuda, cuda_graph, tensorrt, tvm, openvino)
 }
+ENGINE_PACKAGES = {"tensorrt": ["tensorrt-rtx-cu13-libs"], "tvm": ["apache-tvm"], "openvino": ["openvino"]}

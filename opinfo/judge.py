@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import io
 import logging
+import re
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -14,16 +15,19 @@ import onnx
 import torch
 
 from onnx_ops import TranslationError, runtime
+from onnx_ops.errors import UnsupportedError
 from onnx_ops.exporter.arrays import as_real, to_tensor
-from onnx_ops.exporter.internals import remember_torchlib
-from opinfo import routes
+from onnx_ops.exporter.internals import CaptureError, remember_torchlib
+from onnx_ops.exporter.messages import causes
+from opinfo import expected, routes
 from opinfo.backends import BACKENDS, Feed
 from opinfo.samples import Sample, samples
 
 MATCH, WRONG, ERROR, CRASH = "match", "wrong", "error", "crash"
 # Left out of the score: PyTorch cannot trace the sample, or we refuse it up front for a documented reason.
 UNTRACEABLE, REFUSED = "untraceable", "refused"
-_DOCUMENTED_REFUSALS = ("which target 'tensorrt' lacks", "'tensorrt' lacks the type", "not multiplied or ordered")
+# What ONNX Runtime says of a bad index. Our own checks fail in the same way.
+_OUT_OF_RANGE = re.compile(r"out of data bounds|Out of range value in index|invalid indice", re.IGNORECASE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -75,9 +79,9 @@ class _Trial:
         # An invalid sample may hold an index that is out of range, which only the CPU provider reports.
         outputs, remarks = BACKENDS["cpu" if self.sample.source == "errors" else self.job.provider](model, feed)
         self.remarks += remarks
-        return outputs[0]
+        return outputs
 
-    def result(self, compute: Callable[[], torch.Tensor]) -> Result:
+    def result(self, compute: Callable[[], list[torch.Tensor]]) -> Result:
         try:
             got = compute()
         except Exception as error:
@@ -85,19 +89,20 @@ class _Trial:
         if self.sample.source == "errors":
             return self._result(WRONG, "PyTorch rejects this, and it was accepted")
         cause = difference(self.sample, got)
+        if not cause and self.remarks:
+            return self._result(ERROR, "; ".join(self.remarks))
         return self._result(WRONG if cause else MATCH, cause)
 
     def _failed(self, error: BaseException) -> Result:
-        untraceable = type(error).__name__ == "TorchExportError" and self.job.route != "export"
-        while error.__cause__:
-            error = error.__cause__
-        cause = f"{type(error).__name__}: {error}"
-        if self.sample.source == "errors":
-            rejected = isinstance(error, TranslationError) or (self.models and "ONNXRuntimeError" in cause)
+        job, sample, chain = self.job, self.sample, list(causes(error))
+        cause = f"{type(chain[-1]).__name__}: {chain[-1]}"
+        if sample.source == "errors":
+            rejected = isinstance(error, TranslationError) or (self.models and _OUT_OF_RANGE.search(cause))
             return self._result(MATCH if rejected else ERROR, cause)
-        if isinstance(error, TranslationError) and any(reason in cause for reason in _DOCUMENTED_REFUSALS):
+        if isinstance(chain[-1], UnsupportedError) and expected.may_be_refused(sample, job.target, job.shapes):
             return self._result(REFUSED, cause)
-        return self._result(UNTRACEABLE if untraceable else ERROR, cause)
+        is_excused = job.route == "torchlib" or (job.route == "table" and sample.op in expected.UNTRACEABLE)
+        return self._result(UNTRACEABLE if is_excused and isinstance(error, CaptureError) else ERROR, cause)
 
     def _result(self, outcome: str, cause: str) -> Result:
         graph = "" if outcome == MATCH else "\n".join(onnx.printer.to_text(model) for model in self.models)
@@ -108,7 +113,7 @@ def _direct(job: Job) -> Result:
     trial = _Trial(job)
     direct = routes.Direct(job.target, job.shapes == "dynamic", trial.run)
 
-    def compute() -> torch.Tensor:
+    def compute() -> list[torch.Tensor]:
         got = direct(trial.sample, *trial.sample.tensors)
         assert direct.calls, "the sample reached none of our functions"
         return got
@@ -127,28 +132,32 @@ def _exported(job: Job) -> list[Result]:
             return [trials[0]._failed(error)]
         return [result for trial in trials for result in _exported(trial.job)]
     return [
-        trial.result(lambda trial=trial, part=part: to_tensor(trial.run(*part)))  # type: ignore[misc]
+        trial.result(lambda trial=trial, part=part: list(map(to_tensor, trial.run(*part))))  # type: ignore[misc]
         for trial, part in zip(trials, parts, strict=True)
     ]
 
 
-def difference(sample: Sample, got: torch.Tensor) -> str:
+def difference(sample: Sample, got: list[torch.Tensor]) -> str:
     """Empty if `got` is PyTorch's answer: exactly for ops that move values, else to its default tolerance.
 
     PyTorch rounds a 16-bit reduction after every step or only at the end, depending on the kernel that
-    it picks. So its answer computed in float32 and rounded once counts too.
+    it picks. So its answer computed in float32 and rounded once counts too. Where PyTorch may point at
+    any of several equal values, ours must point at one.
     """
     tensors: Sequence[torch.Tensor] = sample.tensors
     answers = [sample(*tensors)]
-    dtype = answers[0].dtype
+    dtype = answers[0][0].dtype
     if sample.reduces and dtype in (torch.float16, torch.bfloat16):
-        answers.append(sample(*(x.float() if x.dtype == dtype else x for x in tensors)).to(dtype))
+        answers.append([x.to(dtype) for x in sample(*(x.float() if x.dtype == dtype else x for x in tensors))])
+    if (axis := sample.tie_axis) is not None and got[1].shape == answers[0][1].shape and tensors[0].ndim:
+        places = got[1] if got[1].ndim == tensors[0].ndim else got[1].unsqueeze(axis)
+        got, answers = [got[0], tensors[0].gather(axis, places).view_as(got[0])], [[answers[0][0]] * 2]
     tolerance = None if sample.reduces else 0
-    causes = []
+    found = []
     for answer in answers:
         try:
-            torch.testing.assert_close(got, as_real(answer), rtol=tolerance, atol=tolerance, equal_nan=True)
+            torch.testing.assert_close(got, list(map(as_real, answer)), rtol=tolerance, atol=tolerance, equal_nan=True)
             return ""
         except AssertionError as error:
-            causes.append(str(error))
-    return causes[0]
+            found.append(str(error))
+    return found[0]

@@ -22,10 +22,21 @@ def failure(result: Result) -> str:
 
 
 def score(results: Iterable[Result]) -> str:
-    counts = collections.Counter(result.outcome for result in results)
+    return fraction(collections.Counter(result.outcome for result in results))
+
+
+def fraction(counts: collections.Counter[str]) -> str:
     total = counts[MATCH] + sum(counts[outcome] for outcome in FAILURES)
     wrong = f" ({counts[WRONG]} wrong)" if counts[WRONG] else ""
     return f"{counts[MATCH]}/{total}{wrong}" if total else "-"
+
+
+def counts(results: Sequence[Result]) -> dict[str, dict[str, collections.Counter[str]]]:
+    """How often each outcome occurred, by op and dtype."""
+    found: dict[str, dict[str, collections.Counter[str]]] = {}
+    for result in sorted(results, key=lambda result: (result.job.op, result.job.dtype, result.outcome)):
+        found.setdefault(result.job.op, {}).setdefault(result.job.dtype, collections.Counter())[result.outcome] += 1
+    return found
 
 
 def table(results: Sequence[Result], ops: Sequence[str], dtypes: Sequence[str]) -> str:

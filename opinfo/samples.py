@@ -10,8 +10,8 @@ from typing import Any
 
 import torch
 
-from onnx_ops.exporter.internals import pytree
-from opinfo import arrangements
+from onnx_ops.exporter.internals import op_infos, pytree
+from opinfo import arrangements, ragged
 
 REAL_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")
 COMPLEX_DTYPES = ("complex64", "complex128")
@@ -22,6 +22,13 @@ _MOVING = {"__getitem__", "index", "index_copy", "index_fill", "index_select", "
 _MOVING |= {"masked_fill", "masked_scatter", "masked_select", "nonzero", "_unsafe_masked_index"}
 _MOVING |= {"narrow", "narrow_copy", "select", "slice", "select_scatter", "slice_scatter", "diagonal_scatter"}
 _MOVING |= {"as_strided", "as_strided_scatter"}
+_ORDERING = {"sort", "argsort", "kthvalue", "median", "cummax", "cummin"}
+_UNIQUE = {"unique", "unique_consecutive"}
+_COMPLEX = _REDUCING | _MOVING
+_MOVING |= _ORDERING | _UNIQUE | {"searchsorted", "bucketize", "isin", "nonzero_static", "histc"}
+_MOVING |= {"repeat_interleave", "pad_sequence"}
+_REDUCING |= {"bincount", "segment_reduce", "embedding_bag", "_grouped_mm"}
+_OPINFO_NAMES = {"segment_reduce": "_segment_reduce", "embedding_bag": "nn.functional.embedding_bag"}
 OPS = tuple(sorted(_REDUCING | _MOVING, key=lambda name: name.strip("_")))
 
 
@@ -37,12 +44,11 @@ class Sample:
     def tensors(self) -> list[torch.Tensor]:
         return [x for x in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(x, torch.Tensor)]
 
-    def __call__(self, *tensors: torch.Tensor) -> Any:
-        """The op on these tensors in place of the sample's own."""
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        """The op's results for these tensors in place of the sample's own."""
         given = iter(tensors)
         args, kwargs = pytree.tree_map_only(torch.Tensor, lambda _: next(given), (self.args, self.kwargs))
-        result = self.function(*args, **kwargs)
-        return torch.stack(result) if isinstance(result, tuple) else result  # nonzero(as_tuple=True)
+        return pytree.tree_leaves(self.function(*args, **kwargs))
 
     @property
     def reduces(self) -> bool:
@@ -51,8 +57,25 @@ class Sample:
     @property
     def has_known_shape(self) -> bool:
         """Whether the result's shape follows from the arguments' shapes."""
+        if self.op == "repeat_interleave":
+            return len(self.tensors) == 1 or "output_size" in self.kwargs or self.tensors[1].numel() == 1
+        if self.op == "_grouped_mm":  # the sizes of its groups count too
+            return len(self.tensors) == 2
         masked = any(x.dtype in (torch.bool, torch.uint8) for x in self.tensors[1:])
-        return self.op not in ("nonzero", "masked_select") and not (self.op in ("index", "__getitem__") and masked)
+        from_data = {"nonzero", "masked_select", "bincount", *_UNIQUE, *("index", "__getitem__") * masked}
+        return self.op not in from_data
+
+    @property
+    def sorts(self) -> bool:
+        return self.op in _ORDERING - {"cummax", "cummin"} or self.op == "isin"
+
+    @property
+    def tie_axis(self) -> int | None:
+        """The axis along which the second result may point at any of several equal values."""
+        if self.op not in ("kthvalue", "median"):
+            return None
+        given = self.args[2 if self.op == "kthvalue" else 1 :]
+        return given[0] if given else self.kwargs.get("dim", -1 if self.op == "kthvalue" else None)
 
     def __str__(self) -> str:
         arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]
@@ -63,9 +86,11 @@ class Sample:
 def samples(op: str, dtype_name: str) -> list[Sample]:
     """Every sample of the op in that dtype, the same in each process."""
     dtype = getattr(torch, dtype_name)
+    if dtype.is_complex and op not in _COMPLEX:
+        return []
     torch.manual_seed(zlib.crc32(op.encode()))
     found = [sample for info in _infos(op) if dtype in info.supported_dtypes("cpu") for sample in _drawn(info, dtype)]
-    found += [Sample(op, "ours", function, args, {}) for function, args in arrangements.calls(op, dtype)]
+    found += [Sample(op, "ours", *call, {}) for call in (*arrangements.calls(op, dtype), *ragged.calls(op, dtype))]
     if dtype == torch.float32:
         errors = [
             error.sample_input for info in _infos(op) if info.error_inputs_func for error in info.error_inputs("cpu")
@@ -76,10 +101,12 @@ def samples(op: str, dtype_name: str) -> list[Sample]:
 
 
 def _infos(op: str) -> list[Any]:
-    from torch.testing._internal.common_methods_invocations import op_db  # takes seconds
-
     # The inputs of the "partial_views" variant share storage that a model's inputs cannot carry.
-    return [info for info in op_db if info.name == op and info.variant_test_name != "partial_views"]
+    return [
+        info
+        for info in op_infos()
+        if info.name == _OPINFO_NAMES.get(op, op) and info.variant_test_name != "partial_views"
+    ]
 
 
 def _drawn(info: Any, dtype: torch.dtype) -> Iterator[Sample]:
@@ -89,6 +116,11 @@ def _drawn(info: Any, dtype: torch.dtype) -> Iterator[Sample]:
 
 
 def _sample(info: Any, source: str, given: Any) -> Sample:
-    args = pytree.tree_map_only(torch.Tensor, lambda x: x.contiguous().clone(), (given.input, *given.args))
+    args = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().contiguous().clone(), (given.input, *given.args))
     function = (lambda x, key: x[key]) if info.name == "__getitem__" else info.op
-    return Sample(info.name, source, function, args, dict(given.kwargs))
+    op = next((op for op, name in _OPINFO_NAMES.items() if name == info.name), info.name)
+    if op == "embedding_bag":  # `max_norm` writes to the table
+        return Sample(
+            op, source, lambda table, *args, **kwargs: info.op(table.clone(), *args, **kwargs), args, dict(given.kwargs)
+        )
+    return Sample(op, source, function, args, dict(given.kwargs))

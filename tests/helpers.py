@@ -75,7 +75,7 @@ def direct(program, *inputs, target="portable", provider="cpu", dynamic=False, t
         onnx.checker.check_model(model, full_check=True)
         if inspect:
             inspect(model, feed)
-        return runtime.run(runtime.session(model.SerializeToString(), provider, threads), feed)[0]
+        return runtime.run(runtime.session(model.SerializeToString(), provider, threads), feed)
 
     mode = Direct(target, dynamic, run_model)
     result = mode(program, *inputs)

@@ -6,11 +6,13 @@ import time
 import pytest
 
 from onnx_ops.targets import TARGETS
-from opinfo import report
+from opinfo import expected, report
 from opinfo.__main__ import main
-from opinfo.judge import CRASH, MATCH, WRONG, Job, Result, judge
+from opinfo.backends import BACKENDS
+from opinfo.judge import CRASH, ERROR, MATCH, WRONG, Job, Result, judge
 from opinfo.runner import run_jobs
-from tests.conftest import HAS_CUDA
+from opinfo.samples import samples
+from tests.conftest import HAS_CUDA, needs_cuda
 
 
 def harness(line):
@@ -71,3 +73,27 @@ def test_a_missing_provider_fails_loudly(capsys):
     with pytest.raises(SystemExit, match="2"):
         harness("--provider cuda")
     assert "cannot use cuda" in capsys.readouterr().err
+
+
+def test_lost_samples_fail_the_run(monkeypatch, capsys):
+    monkeypatch.setitem(expected.COUNTS["take"], "float32", 1000)
+    with pytest.raises(SystemExit, match="1"):
+        harness("--op take --dtype float32")
+    assert "fewer samples" in capsys.readouterr().err
+
+
+def test_an_unrelated_error_is_no_refusal(monkeypatch):
+    def broken(model, feed):
+        raise RuntimeError("[ONNXRuntimeError] : 9 : NOT_IMPLEMENTED")
+
+    numbers = tuple(number for number, sample in enumerate(samples("gather", "float32")) if sample.source == "errors")
+    job = Job("gather", "float32", "direct", "static", "cpu", "portable", numbers)
+    assert {result.outcome for result in judge(job)} == {MATCH}
+    monkeypatch.setitem(BACKENDS, "cpu", broken)
+    assert ERROR in {result.outcome for result in judge(job)}
+
+
+@needs_cuda
+def test_static_graphs_are_captured_and_replayed():
+    options = "--route direct --dtype float32 --shapes static --samples opinfo ours --known-shapes --every 5"
+    assert harness(f"{options} --target cuda --provider cuda_graph") == 0

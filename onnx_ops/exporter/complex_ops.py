@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from onnx_ops.errors import require
+from onnx_ops.errors import require_support
 from onnx_ops.exporter import internals
 
 aten = torch.ops.aten
@@ -46,7 +46,7 @@ def _decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
     if not x.is_complex():
         return NotImplemented
     given = dict(zip(internals.parameter_names(overload), args, strict=False)) | kwargs
-    require(
+    require_support(
         given.get("reduce") in (None, "add", "sum", "mean"),
         f"{overload.name()}(self={str(x.dtype).removeprefix('torch.')}{list(x.shape)}, reduce={given.get('reduce')!r}):"
         " complex values can be moved and added, but not multiplied or ordered",

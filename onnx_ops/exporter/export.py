@@ -88,7 +88,6 @@ def _export(
     table = ours | custom_ops.entries(target) | dict(options.pop("custom_translation_table", None) or {})
 
     def translated(program: ExportedProgram) -> torch.onnx.ONNXProgram:
-        internals.forget_pending_sizes(program)
         result = torch.onnx.export(program, (), f, dynamo=True, custom_translation_table=table, **options)
         assert result is not None
         return result
@@ -99,7 +98,9 @@ def _export(
         except torch.onnx.OnnxExporterError as error:
             # Editing the graph takes two more traces, so only the programs that may need it pay for it.
             causes = list(messages.causes(error))
-            if any(type(cause) is TranslationError for cause in causes):
+            if any(
+                isinstance(cause, TranslationError) and not isinstance(cause, strided.LayoutError) for cause in causes
+            ):
                 raise
             missing = [node.target for cause in causes for node, _ in internals.untranslated(cause)]
         return translated(_edited(program, list(ours), missing))

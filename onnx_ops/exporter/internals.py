@@ -120,7 +120,7 @@ def _by_axis(axes: Any) -> dict[int, Any]:
 
 
 def forget_pending_sizes(program: ExportedProgram) -> None:
-    """Strict capture and a failed translation leave sizes behind, which the next trace of the program would trip over."""
+    """A failed translation leaves sizes behind, which the next trace of the program would trip over."""
     for node in program.graph.nodes:
         if mode := getattr(node.meta.get("val"), "fake_mode", None):
             mode.shape_env.pending_fresh_unbacked_symbols.clear()
@@ -179,11 +179,8 @@ def answering(answer: Callable[[Question], bool | None]) -> Iterator[None]:
         try:
             return evaluate(symbols, condition, *args, **kwargs)
         except GuardOnDataDependentSymNode:
-            found = (
-                answer(Question(symbols.simplify(condition), symbols))
-                if isinstance(condition, Boolean) and not condition.is_Symbol
-                else None
-            )
+            is_condition = isinstance(condition, Boolean) and not condition.is_Symbol  # else a number is wanted
+            found = answer(Question(condition, symbols)) if is_condition else None
             if found is None:
                 raise
             return sympy.sympify(found)
@@ -218,6 +215,10 @@ def branches_on_data(error: BaseException) -> bool:
 def has_own_example(model: torch.nn.Module) -> bool:
     """Whether this is a `torch.onnx.ExportableModule`, which torch 2.11 lacks."""
     return isinstance(model, getattr(torch.onnx, "ExportableModule", ()))
+
+
+def result_count(overload: Any) -> int:
+    return len(overload._schema.returns)
 
 
 def parameter_names(overload: Any) -> list[str]:

@@ -10,7 +10,7 @@ import numpy as np
 from onnxscript import ir
 
 from onnx_ops import targets
-from onnx_ops.errors import require
+from onnx_ops.errors import require_support
 from onnx_ops.graph.expression import (
     BOOL,
     INT64,
@@ -279,7 +279,9 @@ def size_of(x: Tensor) -> Size:
 
 def require_data_sizes() -> None:
     target = targets.current()
-    require(target.has_nonzero, f"the size of the result depends on the data, which target {target.name!r} lacks")
+    require_support(
+        target.has_nonzero, f"the size of the result depends on the data, which target {target.name!r} lacks"
+    )
 
 
 def nonzero(x: Tensor) -> Tensor:

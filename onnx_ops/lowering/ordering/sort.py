@@ -7,7 +7,7 @@ import math
 import ml_dtypes
 
 from onnx_ops import targets
-from onnx_ops.errors import require
+from onnx_ops.errors import require_support
 from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import (
     BOOL,
@@ -35,7 +35,7 @@ def argsort(x: Tensor, descending: bool = False, may_be_dense: bool = True) -> T
     if at_most(length, 1) or x.numel == 0:
         return emit.full(x.shape, 0)
     limit = target.longest_sort
-    require(
+    require_support(
         not limit or at_most(length, limit), f"target {target.name!r} sorts only a static length of at most {limit}"
     )
     keys = emit.widened("arithmetic", x)
