@@ -149,9 +149,8 @@ def difference(sample: Sample, got: list[torch.Tensor]) -> str:
     dtype = answers[0][0].dtype
     if sample.reduces and dtype in (torch.float16, torch.bfloat16):
         answers.append([x.to(dtype) for x in sample(*(x.float() if x.dtype == dtype else x for x in tensors))])
-    if (axis := sample.tie_axis) is not None and got[1].shape == answers[0][1].shape and tensors[0].ndim:
-        places = got[1] if got[1].ndim == tensors[0].ndim else got[1].unsqueeze(axis)
-        got, answers = [got[0], tensors[0].gather(axis, places).view_as(got[0])], [[answers[0][0]] * 2]
+    if (axis := sample.tie_axis) is not None and got[-1].shape == answers[0][-1].shape and tensors[0].ndim:
+        got, answers = _pointed_at(tensors[0], axis, got), [_pointed_at(tensors[0], axis, answers[0])]
     tolerance = None if sample.reduces else 0
     found = []
     for answer in answers:
@@ -161,3 +160,10 @@ def difference(sample: Sample, got: list[torch.Tensor]) -> str:
         except AssertionError as error:
             found.append(str(error))
     return found[0]
+
+
+def _pointed_at(x: torch.Tensor, axis: int, results: list[torch.Tensor]) -> list[torch.Tensor]:
+    """The results with their positions replaced by the values there, and by whether any position repeats."""
+    *values, places = results
+    places = places if places.ndim == x.ndim else places.unsqueeze(axis)
+    return [*values, x.gather(axis, places), places.sort(axis)[0].diff(dim=axis) == 0]

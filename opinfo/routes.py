@@ -74,7 +74,10 @@ class Direct(TorchDispatchMode):
             shape = [self.dim(name, axis, size) for axis, size in enumerate(x.shape)]
             source = declared(name, to_array(small))
             source.shape = ir.Shape([dim if stride else 1 for dim, stride in zip(shape, x.stride(), strict=True)])
-            sizes = declared(f"{name}_shape", np.array(x.shape), is_static=True)
+            if self.dynamic:
+                sizes = declared(f"{name}_shape", np.array(x.shape), is_static=True)
+            else:
+                graph.register_initializer(sizes := ir.val(f"{name}_shape", const_value=ir.tensor(np.array(x.shape))))
             graph.append(
                 node := ir.node("Expand", [source, sizes], outputs=[ir.val(f"{name}_all", source.dtype, shape)])
             )

@@ -71,11 +71,11 @@ class Sample:
 
     @property
     def tie_axis(self) -> int | None:
-        """The axis along which the second result may point at any of several equal values."""
-        if self.op not in ("kthvalue", "median"):
+        """The axis along which the last result may point at any of several equal values."""
+        if self.op not in ("kthvalue", "median", "sort", "argsort") or self.kwargs.get("stable"):
             return None
         given = self.args[2 if self.op == "kthvalue" else 1 :]
-        return given[0] if given else self.kwargs.get("dim", -1 if self.op == "kthvalue" else None)
+        return given[0] if given else self.kwargs.get("dim", None if self.op == "median" else -1)
 
     def __str__(self) -> str:
         arguments = [*map(repr, self.args), *(f"{name}={value!r}" for name, value in self.kwargs.items())]

@@ -1,9 +1,11 @@
 import copy
 import dataclasses
+import importlib.util
 import subprocess
 import sys
 
 import onnx
+import pytest
 import torch
 from torch.utils import _pytree as pytree
 
@@ -17,6 +19,14 @@ T = torch.tensor
 ALL = slice(None)
 INF, NAN = float("inf"), float("nan")
 ORT_TARGETS = ("portable", "cpu", "cuda")
+
+
+def needs(module, extra):
+    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs the {extra} extra")
+
+
+TENSORRT = needs("tensorrt_rtx_bindings", "tensorrt")
+TVM, OPENVINO, MODELS = needs("tvm", "tvm"), needs("openvino", "openvino"), needs("torch_geometric", "models")
 
 
 def forcing(*strategies, target="portable"):

@@ -1,7 +1,5 @@
 """TensorRT, TVM and OpenVINO. Each needs the extra of its name."""
 
-import importlib.util
-
 import onnx
 import pytest
 import torch
@@ -10,16 +8,9 @@ from onnxscript import DOUBLE, FLOAT, INT64
 from onnx_ops import TranslationError, aten_index_add, to_model
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from opinfo.backends import BACKENDS
-from tests.helpers import ALL, INF, NAN, T, assign, check, export, nodes
+from tests.helpers import ALL, INF, NAN, OPENVINO, TENSORRT, TVM, T, assign, check, export, nodes
 from tests.programs import cases, founding, reported
 
-
-def needs(module, extra):
-    return pytest.mark.skipif(not importlib.util.find_spec(module), reason=f"needs the {extra} extra")
-
-
-TENSORRT = needs("tensorrt_rtx_bindings", "tensorrt")
-TVM, OPENVINO = needs("tvm", "tvm"), needs("openvino", "openvino")
 ENGINES = [
     pytest.param(name, marks=mark) for name, mark in (("tensorrt", TENSORRT), ("tvm", TVM), ("openvino", OPENVINO))
 ]
@@ -61,6 +52,14 @@ def test_graphs_that_only_large_inputs_get(engine):
     x, index, values = torch.randn(40, 64), torch.randint(40, (200,)), torch.randn(200, 64)
     runs = [(x, index, v, v > 0, torch.randint(10, (4, 6))) for v in (values, values.masked_fill(values > 3, NAN))]
     check_engine(engine, program, runs)
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_an_index_smaller_than_the_data_off_its_axis(engine):
+    def program(x, index, src):
+        return x.scatter_reduce(0, index, src, "mean"), x.scatter_add(0, index, src), x.gather(0, index)
+
+    check_engine(engine, program, [(torch.randn(5, 4, 5), torch.randint(5, (3, 2, 1)), torch.randn(3, 4, 5))])
 
 
 @TVM

@@ -7,9 +7,8 @@ from onnxscript import BOOL, FLOAT, INT64
 
 import onnx_ops
 from onnx_ops import TranslationError, to_model
-from onnx_ops.targets import TARGETS
+from onnx_ops.targets import TARGETS, Strategy
 from tests.helpers import ALL, T, assert_matches, assign, direct, export, forcing, run
-from tests.test_random_programs import STRATEGIES
 
 aten = torch.ops.aten
 
@@ -78,7 +77,7 @@ OUT_OF_RANGE = {
 @pytest.mark.parametrize("name", OUT_OF_RANGE)
 def test_an_index_out_of_range_never_reaches_a_neighbour(name, bad):
     x, program = torch.randn(3, 4, 8), OUT_OF_RANGE[name]
-    for target in (*TARGETS, *map(forcing, STRATEGIES)):
+    for target in (*TARGETS, *map(forcing, Strategy)):
         torch.testing.assert_close(direct(program, x, T([3]), target=target), program(x, T([3])))
         with pytest.raises(Exception, match="ONNXRuntimeError"):
             direct(program, x, T([bad]), target=target)

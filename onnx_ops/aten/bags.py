@@ -81,7 +81,7 @@ def aten_embedding_bag(
     starts, ends = group_edges.bounds(edges)
     totals, sizes = groups.totals(rows, edges, reduction), emit.placed(ends - starts, 0, 2)
     if mode == 2 and picks.numel != 0:
-        spare = emit.concat([picks, emit.full((1,), 0, picks.dtype)], 0)
+        spare = emit.concat([picks, constant([0], picks.dtype)], 0)
         first = emit.widened("arithmetic", emit.gather(weight, 0, emit.lookup(spare, starts)))
         totals = reduction.pair(first, totals)
     if mode == 2:

@@ -116,6 +116,8 @@ def aten_repeat_interleave(
     guards.ensure_at_most(0, count, "repeats must not be negative")
     total = length * count if output_size is None else checks.integer(output_size)
     guards.ensure_equal((total,), (length * count,), "output_size is not the sum of the repeats")
+    if not isinstance(count, int):  # the runtime removes an Expand to a size that folds to 0
+        return take(x, axis, emit.iota(total) / larger(count, 1))
     copies = emit.expand(emit.reshape(x, replaced(x.shape, axis, length, 1)), replaced(x.shape, axis, length, count))
     return emit.reshape(copies, replaced(x.shape, axis, total))
 

@@ -88,7 +88,7 @@ def aten_isin(elements: Scalar, test_elements: Scalar, *, assume_unique: bool = 
     def by_searching() -> Tensor:
         ascending = emit.lookup(known, argsort(known))
         place = search.first_place(ascending, values, lambda entry, value: ~(entry < value))  # NaN comes last
-        extended = emit.concat([ascending, emit.full((1,), 0, known.dtype)], 0)
+        extended = emit.concat([ascending, constant([0], known.dtype)], 0)
         return emit.lookup(extended, place).equals(values) & (place < count)
 
     found = cheapest(

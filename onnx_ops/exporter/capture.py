@@ -19,6 +19,8 @@ from onnx_ops.exporter import conditions, internals, messages
 from onnx_ops.exporter.spellings import Respelling
 from onnx_ops.exporter.spellings.sparse import with_entries
 
+aten = torch.ops.aten
+
 
 def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
     """Only strict capture can follow `int(tensor)`, and only the other can enter every kind of Python."""
@@ -27,7 +29,7 @@ def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> Expo
         attempt = functools.partial(_respelled_capture, model, args, kwargs, shapes, strict)
         try:
             with _silent_unless_it_succeeds():
-                return conditions.settled(attempt)
+                return _with_outputs_copied(conditions.settled(attempt))
         except TranslationError as error:
             raise messages.located(error) from None
         except Exception as error:
@@ -51,6 +53,24 @@ def _respelled_capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: A
 
     twin.forward = respelled_forward
     return internals.capture(twin, args, kwargs, shapes, strict)
+
+
+def _with_outputs_copied(program: ExportedProgram) -> ExportedProgram:
+    """The exporter makes an output that is a view again, and then loses track of a slice's size from data."""
+    graph = program.graph
+    if any(
+        node.meta.get("unbacked_bindings") for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor)
+    ):
+        for node in graph.output_node().all_input_nodes:
+            if getattr(node.target, "is_view", False):
+                with graph.inserting_before(node):
+                    view = graph.node_copy(node)
+                node.replace_all_uses_with(view, lambda user: user.op != "output")
+                graph.output_node().prepend(node)
+                node.target, node.args, node.kwargs = aten.clone.default, (view,), {}
+                node.meta.pop("unbacked_bindings", None)
+        program.graph_module.recompile()
+    return program
 
 
 @contextlib.contextmanager

@@ -35,6 +35,18 @@ def grouped_mm(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
     return internals.grouped_mm(left, right, offs).contiguous()
 
 
+@torch.library.custom_op("onnx_ops::take_along_dim", mutates_args=())
+def take_along_dim(x: Tensor, indices: Tensor, dim: int) -> Tensor:
+    """`aten.take_along_dim`, of which strict capture would fix the sizes."""
+    return x.take_along_dim(indices, dim).contiguous()
+
+
+def shape_along(x: Tensor, indices: Tensor, dim: int) -> list[int]:
+    axis = dim % x.ndim
+    shape = list(torch.broadcast_shapes(*((*y.shape[:axis], 1, *y.shape[axis + 1 :]) for y in (x, indices))))
+    return [*shape[:axis], indices.shape[axis], *shape[axis + 1 :]]
+
+
 @torch.library.custom_op("onnx_ops::checked_index", mutates_args=())
 def checked_index(number: Tensor) -> Tensor:
     """A number that capture has taken for an index. The exporter would drop a plain assertion."""
@@ -48,6 +60,7 @@ def _lower_checked_index(number: expression.Tensor) -> expression.Tensor:
     return number
 
 
+take_along_dim.register_fake(lambda x, indices, dim: x.new_empty(shape_along(x, indices, dim)))
 checked_index.register_fake(torch.empty_like)
 broadcast_like.register_fake(lambda like, value: like.new_empty(like.shape))
 
@@ -66,6 +79,7 @@ def _multiplied(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
 
 def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
     ours = {"broadcast_like": OPS["copy.default"], "pad_sequence": OPS["pad_sequence.default"]}
+    ours |= {"take_along_dim": OPS["take_along_dim.default"]}
     ours |= {"grouped_mm": OPS["_grouped_mm.default"], "checked_index": calls.Op("aten::item", _lower_checked_index)}
     return {
         getattr(torch.ops.onnx_ops, name).default: table.entry(op, target, origin.Declared) for name, op in ours.items()

@@ -102,8 +102,7 @@ def _export(
                 isinstance(cause, TranslationError) and not isinstance(cause, strided.LayoutError) for cause in causes
             ):
                 raise
-            missing = [node.target for cause in causes for node, _ in internals.untranslated(cause)]
-        return translated(_edited(program, list(ours), missing))
+        return translated(_edited(program, list(ours)))
     except Exception as error:
         for cause in messages.causes(error):
             if found := internals.untranslated(cause):
@@ -157,12 +156,11 @@ def _by_tensor(call: inspect.BoundArguments, options: dict[str, Any]) -> torch.e
     return shapes
 
 
-def _edited(program: ExportedProgram, ours: list[Any], missing: list[Any]) -> ExportedProgram:
-    """A new program that does not depend on memory layout, with complex indexing and `missing` ops decomposed."""
+def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
+    """A new program that does not depend on memory layout, and has no complex indexing."""
     internals.forget_pending_sizes(program)
     program = program.run_decompositions({})
     for module in program.graph_module.modules():
         strided.make_layouts_explicit(module)
     complex_ops.take_inputs_as_pairs(program)
-    pointwise = {op: rule for op in missing if (rule := internals.pointwise_decomposition(op))}
-    return program.run_decompositions(pointwise | complex_ops.decompositions(ours))
+    return program.run_decompositions(complex_ops.decompositions(ours))

@@ -195,10 +195,8 @@ def symbol_of(node: Node) -> Any:
     return number.node.expr if isinstance(number, torch.SymInt) else None
 
 
-def pointwise_decomposition(overload: Any) -> Callable[..., Any] | None:
-    """PyTorch's own, for an op whose sizes it cannot bake in. Activations' derivatives lack the tag."""
-    is_pointwise = torch.Tag.pointwise in overload.tags or overload.name().endswith("lu_backward")
-    return torch._decomp.decomposition_table.get(overload) if is_pointwise else None
+def decomposition(overload: Any) -> Callable[..., Any]:
+    return torch._decomp.decomposition_table[overload]
 
 
 def traced_stack(error: BaseException) -> list[traceback.FrameSummary]:

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from onnx_ops.exporter.spellings import indexing, sizes, sparse
+from onnx_ops.exporter.spellings import indexing, operators, sparse
 
-_RULES = indexing.RULES | sizes.RULES | sparse.RULES
+_RULES = indexing.RULES | operators.RULES | sparse.RULES
 
 
 class Respelling(TorchFunctionMode):

@@ -195,15 +195,6 @@ def _narrow_copy(*args: Any, **kwargs: Any) -> Any:
     return view if view is NotImplemented else view.clone()
 
 
-def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None, **_: Any) -> Any:
-    """Have the tracer settle which dynamic sizes broadcast, or it takes them all for equal."""
-    if dim is not None and input.ndim == indices.ndim > 0:
-        torch.broadcast_shapes(
-            *([n for axis, n in enumerate(x.shape) if axis != dim % x.ndim] for x in (input, indices))
-        )
-    return NotImplemented
-
-
 RULES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.__getitem__: _getitem,
     torch.Tensor.__setitem__: _setitem,
@@ -214,8 +205,6 @@ RULES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.narrow: _narrow,
     torch.narrow_copy: _narrow_copy,
     torch.Tensor.narrow_copy: _narrow_copy,
-    torch.take_along_dim: _take_along_dim,
-    torch.Tensor.take_along_dim: _take_along_dim,
     aten.narrow: _narrow,
     aten.narrow.Tensor: _narrow,
     aten.index: _index,

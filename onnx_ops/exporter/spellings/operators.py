@@ -1,4 +1,4 @@
-"""Ops whose own rules for shapes ask more of capture than it can answer."""
+"""Ops whose own rules for shapes ask more than capture can answer, or that the exporter leaves untranslated."""
 
 from __future__ import annotations
 
@@ -26,7 +26,19 @@ def _grouped_mm(input: Any, mat2: Any, offs: Any = None, bias: Any = None, out_d
     return custom_ops.grouped_mm(input, mat2, offs) if is_plain else NotImplemented
 
 
+def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None = None, **options: Any) -> Any:
+    if dim is None or not input.ndim == indices.ndim > 0 or any(x is not None for x in options.values()):
+        return NotImplemented
+    if input.is_complex():  # have the tracer settle which sizes broadcast, or it takes them all for equal
+        custom_ops.shape_along(input, indices, dim)
+        return NotImplemented
+    return custom_ops.take_along_dim(input, indices, dim)
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((internals.pad_sequence, aten.pad_sequence, aten.pad_sequence.default), _pad_sequence),
     **dict.fromkeys((internals.grouped_mm, aten._grouped_mm, aten._grouped_mm.default), _grouped_mm),
+    **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), _take_along_dim),
+    # Forces meet these, and the exporter does not apply their decompositions.
+    **{op: internals.decomposition(op) for op in (aten.silu_backward.default, aten.mish_backward.default)},
 }
