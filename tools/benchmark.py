@@ -4,25 +4,25 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
-import json
 import logging
-import statistics
 import time
 import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 import onnx
 import torch
 
 from onnx_ops import runtime
+from onnx_ops.exporter.internals import remember_torchlib
 from onnx_ops.targets import TARGETS, Target
+from tools import results
 from tools.measure import Figures, exported, measure
-from tools.models import MODELS
+from tools.models import EXPERTS, MODELS
+from tools.pipelines import HARD_ORDERS, PIPELINES
+from tools.report import report
 from tools.workloads import WORKLOADS, Case, Workload, aggregations
-
-Table = Mapping[str, Mapping[str, Figures]]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +31,7 @@ class Variant:
     scale: float = 1
     dynamic: Literal["no", "lengths", "all"] = "no"
     dtype: torch.dtype = torch.float32
+    with_torchlib: bool = True
 
     def case(self, name: str) -> Case:
         torch.manual_seed(0)
@@ -57,6 +58,10 @@ VARIANTS = {
     "tiny": Variant(WORKLOADS, scale=0.001),
     **{spread: Variant(aggregations(spread)) for spread in ("even", "hubs", "few")},
     "models": Variant(MODELS),
+    "experts": Variant(EXPERTS),
+    "pipelines": Variant(PIPELINES),
+    "pipelines_large": Variant(PIPELINES, scale=10, with_torchlib=False),  # its repeat_interleave would take 60 GB
+    "hard_orders": Variant(HARD_ORDERS),
 }
 
 
@@ -75,46 +80,9 @@ def _timed_export(
         return None, time.perf_counter() - start
 
 
-def speedup(row: Mapping[str, Figures], name: str) -> float | None:
-    """How many times faster than torchlib, if both are right."""
-    ours, theirs = row[name], row["torchlib"]
-    return theirs.ms / ours.ms if ours.ms and theirs.ms and ours.status == theirs.status == "ok" else None
-
-
-def _time_cell(row: Mapping[str, Figures], name: str) -> str:
-    figures, ratio = row[name], speedup(row, name) if name not in ("torchlib", "copy") else None
-    if figures.ms is None:
-        return figures.status
-    ms = f"{figures.ms:.3g}" if figures.ms < 1000 else f"{figures.ms:.0f}"
-    return ms + (f" ({ratio:.2f}x)" if ratio else "" if figures.status == "ok" else " **wrong**")
-
-
-def _cost_cell(figures: Figures) -> str:
-    graph = f" / {figures.nodes} / {figures.file_kb:.0f}" if figures.nodes else ""
-    return figures.status if figures.peak_mb is None else f"{figures.peak_mb:.0f}{graph}"
-
-
-def _markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
-    return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
-
-
-def report(table: Table, ours: Sequence[str]) -> str:
-    timed, costed = ["torchlib", *ours, "eager", "copy"], ["torchlib", *ours, "eager"]
-    times = [[name, *(_time_cell(row, column) for column in timed)] for name, row in table.items()]
-    ratios = [[ratio for row in table.values() if (ratio := speedup(row, name))] for name in [*ours, "eager"]]
-    means = [f"{statistics.geometric_mean(found):.2f}x" if found else "" for found in ratios]
-    times.append([f"geometric mean of {len(ratios[0])}", "", *means, ""])
-    costs = [[name, *(_cost_cell(row[column]) for column in costed)] for name, row in table.items()]
-    both = [row for row in table.values() if row["torchlib"].nodes]
-    seconds = {name: sum(row[name].export_s or 0 for row in both) for name in ["torchlib", *ours]}
-    exports = ", ".join(f"{name} {seconds[name] / seconds['torchlib']:.2f}x" for name in ours if both)
-    return "\n\n".join(
-        [
-            _markdown(["ms (speed over torchlib)", *timed], times),
-            _markdown(["peak MB / nodes / file kB", *costed], costs),
-            f"Export time over torchlib's: {exports}",
-        ]
-    )
+def _rounded(figures: Figures) -> dict[str, Any]:
+    fields = {name: x for name, x in dataclasses.asdict(figures).items() if x is not None}
+    return {name: float(f"{x:.4g}") if isinstance(x, float) else x for name, x in fields.items()}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -127,7 +95,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("-k", nargs="+", default=[""], help="only workloads whose name contains one of these")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--profile", action="store_true", help="print the time of each operator")
-    parser.add_argument("--json", type=Path, help="also save the figures, for tools.chart")
+    parser.add_argument("--json", type=Path, help="also save the figures, for tools.tables and tools.chart")
     args = parser.parse_args(argv)
     ours = args.target or ["portable", args.provider]
     if unknown := [name for name in ours if name.split("+")[0] not in TARGETS]:
@@ -137,6 +105,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     runtime.onnxruntime().set_default_logger_severity(4)
     torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
+    remember_torchlib()
     for axes in (None, [[0], [0]]):  # the first export of each kind pays for imports
         exported(VARIANTS["tiny"].case("read_rows"), "portable", axes)
 
@@ -146,9 +115,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         variant, table = VARIANTS[title], tables.setdefault(title, {})
         for name in (name for name in variant.workloads if any(text in name for text in args.k)):
             case, axes = variant.case(name), variant.dynamic_axes(name)
-            _timed_export(case, None, axes)  # fills PyTorch's caches, or the first contender would pay
+            _timed_export(case, contenders[ours[0]], axes)  # fills PyTorch's caches, or the first contender would pay
             models = {column: _timed_export(case, target, axes) for column, target in contenders.items()}
-            table[name] = measure(case, models, args.provider, args.profile)
+            if not variant.with_torchlib:
+                del models["torchlib"]
+            table[name] = {"torchlib": Figures("not run")} | measure(case, models, args.provider, args.profile)
             for column, figures in table[name].items():
                 if figures.profile:
                     print(
@@ -157,8 +128,11 @@ def main(argv: Sequence[str] | None = None) -> int:
                     )
         if table:
             print(f"\n## {title}\n\n{report(table, ours)}\n", flush=True)
-        if args.json:
-            args.json.write_text(json.dumps(tables, default=dataclasses.asdict))
+        if args.json and table:
+            saved = {
+                name: {column: _rounded(figures) for column, figures in row.items()} for name, row in table.items()
+            }
+            results.save(args.json, {"environment": results.environment(args.provider), title: saved})
     return int(any(row[name].status != "ok" for table in tables.values() for row in table.values() for name in ours))
 
 

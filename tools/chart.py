@@ -8,8 +8,8 @@ from pathlib import Path
 
 from matplotlib import pyplot, ticker
 
-from tools.benchmark import speedup
 from tools.measure import Figures
+from tools.report import speedup
 
 _STYLES = {"portable": ("#1f77b4", "o"), "cpu": ("#d95f02", "D"), "cuda": ("#d95f02", "D"), "eager": ("#777777", "x")}
 

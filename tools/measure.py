@@ -32,7 +32,7 @@ _SECONDS_A_TURN = {"cpu": 0.03, "cuda": 0.008}
 
 @dataclasses.dataclass
 class Figures:
-    status: str = "ok"  # or "wrong" or "fails"
+    status: str = "ok"  # or "wrong", "fails" or "not run"
     ms: float | None = None
     peak_mb: float | None = None
     nodes: int | None = None
@@ -94,6 +94,8 @@ class _Loaded:
 
 
 def _close(got: torch.Tensor, want: torch.Tensor) -> bool:
+    if not want.is_floating_point():
+        return torch.equal(got, want)
     # Relative to the largest value, as sums of many terms are taken in different orders.
     tolerance = (1e-2 if got.dtype == torch.float16 else 1e-4) * max(float(want.abs().max()) if want.numel() else 0, 1)
     return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=0, atol=tolerance)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -80,3 +81,19 @@ def detection_head(scale: float) -> Case:
 
 
 MODELS: dict[str, Workload] = {model.__name__: model for model in (gcn, graphsage_max, decoder_step, detection_head)}
+
+
+def _experts(count: int, tokens: int, implementation: str, _: float) -> Case:
+    """A Mixtral block that sends each token to two of its experts."""
+    from transformers import MixtralConfig, MixtralModel
+
+    sizes = {"hidden_size": 256, "intermediate_size": 512, "num_hidden_layers": 1, "num_attention_heads": 8}
+    config = MixtralConfig(vocab_size=8, num_local_experts=count, experts_implementation=implementation, **sizes)
+    return MixtralModel(config).layers[0].mlp, (randn(1, tokens, 256),)
+
+
+EXPERTS: dict[str, Workload] = {
+    f"{count} experts, {tokens} token{'s' * (tokens > 1)}, {way}": functools.partial(_experts, count, tokens, way)
+    for count, tokens in ((8, 1), (64, 1), (8, 128), (64, 128))
+    for way in ("grouped_mm", "batched_mm")
+}

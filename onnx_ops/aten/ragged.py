@@ -83,6 +83,8 @@ def aten_segment_reduce(
         totals = emit.reshape(totals, (*starts.shape[:-1], starts.shape[-1] + 1, *row_shape))
         totals = emit.sliced(totals, axis, 0, -1, starts.shape[-1])
     sizes = emit.placed(ends - starts, 0, data.rank)
+    if reduction.operator in ("Max", "Min"):  # TVM's stop short of infinity
+        totals = emit.where(sizes.equals(0), reduction.identity, totals)
     if initial is not None:
         totals = reduction.pair(emit.widened("arithmetic", checks.scalar(initial, data.dtype)), totals)
         sizes = binary("Max", sizes, 1)

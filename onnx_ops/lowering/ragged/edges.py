@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.graph import emit, guards
-from onnx_ops.graph.expression import INT64, Dim, Tensor, cast, replaced
+from onnx_ops.graph.expression import INT64, Dim, Tensor, cast, constant, replaced
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.ordering import search
@@ -17,7 +17,8 @@ from onnx_ops.targets import Strategy
 def from_counts(lengths: Tensor) -> Tensor:
     """The edges of groups of these lengths, along the last axis."""
     axis = lengths.rank - 1
-    return emit.running_total(emit.concat([emit.full(replaced(lengths.shape, axis, 1), 0), cast(lengths, INT64)], axis))
+    zeros = emit.full(replaced(lengths.shape, axis, 1), 0) if axis else constant([0])  # which folds with constants
+    return emit.running_total(emit.concat([zeros, cast(lengths, INT64)], axis))
 
 
 def bounds(edges: Tensor) -> tuple[Tensor, Tensor]:
