@@ -1,8 +1,11 @@
 import copy
 import dataclasses
 import importlib.util
+import json
+import math
 import subprocess
 import sys
+from pathlib import Path
 
 import onnx
 import pytest
@@ -91,6 +94,24 @@ def direct(program, *inputs, target="portable", provider="cpu", dynamic=False, t
     result = mode(program, *inputs)
     assert mode.calls
     return result
+
+
+def computed_elements(program, *inputs, target, folder):
+    """How many elements each node produced, from the runtime's profiler."""
+    counts = []
+
+    def profile(model, feed):
+        options = runtime.onnxruntime().SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+        session = runtime.session(model.SerializeToString(), options=options)
+        runtime.run(session, feed)
+        events = [event.get("args", {}) for event in json.loads(Path(session.end_profiling()).read_text())]
+        copying = [event for event in events if event.get("op_name") not in (None, "Reshape", "Unsqueeze")]
+        counts.extend(math.prod(*shape.values()) for event in copying for shape in event["output_type_shape"])
+
+    got = direct(program, *inputs, target=target, dynamic=True, inspect=profile)
+    torch.testing.assert_close(got, program(*inputs), rtol=1e-4, atol=1e-4)
+    return counts
 
 
 def nodes(graph):

@@ -1,33 +1,10 @@
 """With sizes unknown at export, what a graph computes must still follow its inputs and its result."""
 
-import json
-import math
-from pathlib import Path
-
 import pytest
 import torch
 
-from onnx_ops import runtime
 from onnx_ops.targets import TARGETS
-from tests.helpers import ORT_TARGETS, T, assign, direct, export, op_types
-
-
-def computed_elements(program, *inputs, target, folder):
-    """How many elements each node produced, from the runtime's profiler."""
-    counts = []
-
-    def profile(model, feed):
-        options = runtime.onnxruntime().SessionOptions()
-        options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
-        session = runtime.session(model.SerializeToString(), options=options)
-        runtime.run(session, feed)
-        events = [event.get("args", {}) for event in json.loads(Path(session.end_profiling()).read_text())]
-        copying = [event for event in events if event.get("op_name") not in (None, "Reshape", "Unsqueeze")]
-        counts.extend(math.prod(*shape.values()) for event in copying for shape in event["output_type_shape"])
-
-    got = direct(program, *inputs, target=target, dynamic=True, inspect=profile)
-    torch.testing.assert_close(got, program(*inputs), rtol=1e-4, atol=1e-4)
-    return counts
+from tests.helpers import ORT_TARGETS, T, assign, computed_elements, export, op_types
 
 
 @pytest.mark.parametrize("target", TARGETS)

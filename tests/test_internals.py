@@ -65,7 +65,28 @@ def test_capture_tells_libraries_that_it_is_for_onnx():
     assert internals.capture(model, (T(1),), {}, None, False).module()(T(1)) == 2
 
 
-def test_parameter_names():
+def test_capture_asks_before_it_gives_up():
+    asked = []
+
+    def answer(question):
+        ((symbol, limits),) = question.ranges().items()
+        asked.append((question.is_from_data(symbol), limits, question.answer_within({symbol: (1, 2)})))
+        return True
+
+    model = Program(lambda x: x + 1 if x.nonzero().shape[0] > 0 else x)
+    with internals.answering(answer):
+        assert internals.capture(model, (T([1, 0]),), {}, None, False).module()(T([3, 0])).tolist() == [4, 1]
+    assert asked[0] == (True, (0, 2), True)
+
+
+def test_an_error_of_strict_capture_tells_a_branch_and_its_place():
+    with pytest.raises(Exception) as raised:
+        internals.capture(Program(lambda x: x + 1 if x.sum() > 0 else x), (T([1]),), {}, None, True)
+    assert internals.branches_on_data(raised.value) and internals.traced_stack(raised.value)[-1].filename == __file__
+
+
+def test_schemas():
+    assert internals.result_count(aten.sort.default) == 2
     assert internals.parameter_names(aten.index_select.default) == ["self", "dim", "index"]
 
 

@@ -3,14 +3,15 @@
 import pytest
 import torch
 
-from tests.helpers import T, check, op_types
+from tests.helpers import MODELS, T, check, op_types
+from tools import sweep
 from tools.models import DecoderStep, TwoLayers
 
 LAYERS = {
     "gcn": lambda nn: nn.GCNConv(8, 8),
     "sage_mean": lambda nn: nn.SAGEConv(8, 8),
     "sage_max": lambda nn: nn.SAGEConv(8, 8, aggr="max"),
-    "gat": lambda nn: nn.GATConv(8, 4, heads=2, add_self_loops=False),  # torch.export cannot trace its self loops
+    "gat": lambda nn: nn.GATConv(8, 4, heads=2, add_self_loops=False),  # self loops need `export`
     "gin": lambda nn: nn.GINConv(torch.nn.Linear(8, 8)),
 }
 
@@ -44,3 +45,19 @@ def test_longformer_attention():
         return attention(hidden, mask, is_index_masked=mask < 0, is_index_global_attn=mask > 0, is_global_attn=False)[0]
 
     check(program, [(torch.randn(2, 12, 16) * 30,)], route="export")
+
+
+@MODELS
+@pytest.mark.parametrize(
+    "library, name",
+    [
+        *(
+            ("PyTorch Geometric", name)
+            for name in ("GATConv", "HypergraphConv", "RGCNConv", "Set2Set", "to_dense_batch")
+        ),
+        *(("transformers", name) for name in ("Mixtral", "LLaVA", "T5 encoder")),
+        *(("Points", name) for name in sweep.models("Points")),
+    ],
+)
+def test_models_export_as_they_are(library, name):
+    assert sweep.outcome(library, name, "portable") == sweep.OK

@@ -7,8 +7,9 @@ import torch
 from onnxscript import opset18 as op
 
 import onnx_ops
-from tests.helpers import NAN, T
+from tests.helpers import NAN, T, python_without
 from tools.measure import Program
+from tools.zoo import points
 
 aten = torch.ops.aten
 INDEX_ADD = Program(lambda x, index, values: x.index_add(0, index, values)).eval()
@@ -79,3 +80,42 @@ def test_misuse_is_an_error_and_never_a_pass(tmp_path):
         onnx_ops.verify(INDEX_ADD, program, [inputs], provider="npu")
     with pytest.raises(FileNotFoundError):
         onnx_ops.verify(INDEX_ADD, tmp_path / "missing.onnx", [inputs])
+
+
+class Keywords(torch.nn.Module):
+    def forward(self, x, *, scale, shift):
+        return x * scale + shift
+
+
+@pytest.mark.parametrize("names", [None, ["a", "b", "c"]])
+def test_it_takes_keywords_as_export_does(names):
+    x, keywords = torch.ones(2), {"shift": T([1.0, 2.0]), "scale": T([5.0, 7.0])}
+    program = onnx_ops.export(Keywords().eval(), (x, keywords), input_names=names)
+    assert onnx_ops.verify(Keywords(), program, [(x, keywords)])
+    if not names:
+        assert onnx_ops.verify(Keywords(), program, [{"scale": x, "x": x * 3, "shift": x * 2}])
+
+
+def test_a_dict_that_the_model_takes_whole_stays_an_argument():
+    function, inputs = (lambda x, batch: x[batch["at"]]), (torch.arange(4), {"at": T([2])})
+    assert onnx_ops.verify(function, onnx_ops.dynamo_export(function, *inputs), [inputs])
+
+
+def test_it_checks_a_model_that_takes_gradients():
+    model, inputs = points.Potential().eval(), points.molecule(4)
+    assert onnx_ops.verify(model, onnx_ops.export(points.traced(model, inputs), inputs), [inputs])
+
+
+def test_it_compares_two_files_with_no_torch(tmp_path):
+    code = f"""
+import os, numpy as np, onnx, onnx_ops
+os.chdir({str(tmp_path)!r})
+args = np.zeros(3), 0, np.array([1, 1]), np.ones(2)
+for name, function, target in (("a", "add", "cpu"), ("b", "add", "tensorrt"), ("c", "copy", "cpu")):
+    args = [x.astype("f") if getattr(x, "dtype", None) == "d" else x for x in args]
+    onnx.save(onnx_ops.to_model(getattr(onnx_ops, "aten_index_" + function), *args, target=target), name + ".onnx")
+inputs = [(args[0], *args[2:]), dict(source=args[3], index=args[2], self=args[0])]
+print(onnx_ops.verify("a.onnx", "b.onnx", inputs), onnx_ops.verify("a.onnx", "c.onnx", inputs))
+"""
+    done = python_without("torch", code)
+    assert "matches a.onnx" in done.stdout and "DIFFERS from a.onnx" in done.stdout, done.stderr

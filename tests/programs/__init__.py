@@ -3,10 +3,10 @@
 import pytest
 
 
-def cases(*modules):
+def cases(*modules, prefix="case_"):
     return [
-        pytest.param(case, id=name.removeprefix("case_"))
+        pytest.param(case, id=name.removeprefix(prefix))
         for module in modules
         for name, case in vars(module).items()
-        if name.startswith("case_")
+        if name.startswith(prefix)
     ]
