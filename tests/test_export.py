@@ -176,6 +176,12 @@ def test_an_exported_program_is_taken_and_left_as_it_was():
     assert str(captured) == before
 
 
+def test_the_module_of_an_exported_program_is_taken():
+    module = torch.export.export(torch.nn.Embedding(6, 3), (T([4, 0]),)).module()
+    inputs = (T([5, 2]),)
+    assert onnx_ops.verify(module, onnx_ops.export(module, inputs), [inputs])
+
+
 def test_a_users_own_entry_wins():
     table = {aten.index.Tensor: lambda self, indices: opset18.Neg(opset18.Gather(self, indices[0]))}
     program = onnx_ops.export(Lookup().eval(), (T([1]),), kwargs={"start": T(0)}, custom_translation_table=table)

@@ -8,6 +8,7 @@ import functools
 import io
 import logging
 import sys
+import types
 from collections.abc import Iterator
 from typing import Any
 
@@ -43,8 +44,11 @@ def _respelled_capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: A
         with Respelling(), internals.plain_recurrent_layers():
             return internals.capture(model, args, kwargs, shapes, strict)
     # Here the mode must start inside `forward`, to come before those of the tracer.
-    twin = copy.copy(model)
-    forward = twin.forward
+    if isinstance(model, torch.fx.GraphModule):  # whose `forward` the tracer would not call
+        vars(twin := torch.nn.Module()).update(vars(model))
+        forward = types.MethodType(type(model).forward, twin)
+    else:
+        forward = (twin := copy.copy(model)).forward
 
     @functools.wraps(forward)
     def respelled_forward(*args: Any, **kwargs: Any) -> Any:

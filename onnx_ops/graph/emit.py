@@ -229,7 +229,8 @@ def scatter_elements(x: Tensor, axis: int, index: Tensor, values: Tensor, reduct
     length, count = x.shape[axis], index.shape[axis]
     wide, values = widened("ScatterElements", x), widened("ScatterElements", values)
     if not targets.current().has_long_scatter and not at_most(count, length):
-        index = lookup(iota(length), index)  # or the padding would hide an index that is out of range
+        index = where(index < 0, index + length, index)
+        index = where((index < 0) | ~(index < length), length + count, index)  # the padding must not hide these
         wide = concat([wide, full(replaced(x.shape, axis, count), 0, wide.dtype)], axis)
     attributes: dict[str, Any] = {"axis": axis, "reduction": reduction} if reduction else {"axis": axis}
     result = Tensor(wide.dtype, wide.shape, "ScatterElements", (wide, index, values), attributes)

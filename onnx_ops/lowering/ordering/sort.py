@@ -21,6 +21,7 @@ from onnx_ops.graph.expression import (
     cast,
     if_less,
     larger,
+    product,
     smaller,
     vector,
 )
@@ -96,7 +97,7 @@ def _stable(x: Tensor, descending: bool = False) -> Tensor:
         # A tie across two rows may raise a false alarm, unless each row's numbers lie above those before.
         numbers = emit.flatten(tie_break)
         if x.rank > 1:
-            rows = emit.reshape(emit.strided(x.numel // larger(length, 1), 4 * length), (*x.shape[:-1], 1))
+            rows = emit.reshape(emit.strided(product(x.shape[:-1]), 4 * length), (*x.shape[:-1], 1))
             numbers = emit.flatten(tie_break + rows)
         disordered = counts.any_set(is_tie & (numbers < counts.previous(numbers)))
         return control.branch(disordered, mended, origin, (is_tie, tie_break, origin))
