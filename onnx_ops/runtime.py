@@ -47,9 +47,10 @@ def to_ort(array: NDArray[Any]) -> Any:
 
 
 def to_numpy(value: Any) -> NDArray[Any]:
+    dtype = onnx.helper.tensor_dtype_to_np_dtype(value.element_type())
     if value.element_type() != onnx.TensorProto.BFLOAT16:
-        return np.array(value.numpy())
-    array = np.empty(value.shape(), onnx.helper.tensor_dtype_to_np_dtype(onnx.TensorProto.BFLOAT16))
+        return np.array(value.numpy()).view(dtype)  # int64 arrives as NumPy's other name for it
+    array = np.empty(value.shape(), dtype)
     if array.size:
         ctypes.memmove(array.ctypes.data, value.data_ptr(), array.nbytes)
     return array

@@ -61,6 +61,7 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
             if sample.source in args.samples
             and args.number in (None, number)
             and (sample.has_known_shape or not args.known_shapes)
+            and (args.provider != "cuda_graph" or sample.has_work)
             # PyTorch rejects invalid samples itself while tracing, so only the functions ever see them.
             and (sample.source != "errors" or (route, shapes) == ("direct", "static"))
         ][:: args.every]

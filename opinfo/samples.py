@@ -66,6 +66,11 @@ class Sample:
         return self.op not in from_data
 
     @property
+    def has_work(self) -> bool:
+        """Whether no result is empty or constant. ONNX Runtime cannot capture a CUDA graph that returns such."""
+        return self.source != "errors" and self.tensors[0].numel() > 1 and all(x.numel() for x in self(*self.tensors))
+
+    @property
     def sorts(self) -> bool:
         return self.op in _ORDERING - {"cummax", "cummin"} or self.op == "isin"
 

@@ -39,8 +39,8 @@ class Declaring(Direct):
 
     def __init__(self, dice, run):
         super().__init__(dice.target, dice.is_dynamic, run)
-        has_constants, style = dice.int(0, 2) == 2, dice.pick(["apart", "apart", "by value", "mixed"])
-        self.is_constant = lambda name: has_constants and dice.flip()
+        style = dice.pick(["apart", "apart", "by value", "mixed"])
+        self.is_constant = lambda name: dice.has_constants and dice.flip()
 
         @functools.cache
         def dim(name, axis, size):
@@ -84,7 +84,8 @@ def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtes
             note(onnx.printer.to_text(model))
             assert_no_nan_in_spinning_scatters(model, feed)
             outputs, left_to_the_cpu = BACKENDS[provider](model, feed)
-            assert not left_to_the_cpu
+            # The runtime keeps work on small constants on the CPU, and the other targets are not for CUDA.
+            assert not left_to_the_cpu or dice.has_constants or dice.target.name not in ("portable", "cuda")
             return outputs
 
         taken.update(check_family(family, dice, run))

@@ -214,9 +214,8 @@ def is_size(tensor: Tensor) -> bool:
 
 def is_on_host(tensors: Iterable[Tensor]) -> bool:
     """Whether these follow from shapes and constants alone, and at least one from a shape."""
-    passing = _SIZE_ARITHMETIC | {"Cast", "Unsqueeze", "Reshape"}
-    sources = list(ancestors(tensors, lambda x: x.op in passing))
-    is_small = all(x.op == "Shape" or (x.op in passing and at_most(x.numel, 8)) for x in sources)
+    sources = list(ancestors(tensors, lambda x: x.op != "Shape" and at_most(x.numel, 8)))
+    is_small = all(x.op == "Shape" or (x.op and at_most(x.numel, 8)) for x in sources)
     return is_small and any(x.op == "Shape" for x in sources)
 
 

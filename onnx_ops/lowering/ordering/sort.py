@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 
-import ml_dtypes
+import numpy as np
 
 from onnx_ops import targets
 from onnx_ops.errors import require_support
@@ -82,22 +84,20 @@ def _top(keys: Tensor, descending: bool = False) -> tuple[Tensor, Tensor]:
 def _stable(x: Tensor, descending: bool = False) -> Tensor:
     """Sort, then sort again by each key's rank and a number that breaks its ties."""
     axis, length = x.rank - 1, x.shape[-1]
-    keys, level = _finite(x)
+    keys, level = _moderate(x)
     ordered, origin = _top(keys, descending)
-    tie_break = origin
-    if level:
-        level = cast(emit.gather_elements(level, axis, origin), INT64)
-        tie_break = origin + level * (0 - length if descending else length)
+    level = cast(emit.gather_elements(level, axis, origin), INT64)
+    tie_break = origin + level * (0 - length if descending else length)
     flat = emit.flatten(ordered)
     is_tie = flat.equals(counts.previous(flat))
     rank = emit.reshape(emit.running_total(~is_tie), x.shape)
-    mended = emit.gather_elements(origin, axis, _top(rank * (4 * length) + tie_break)[1])
+    mended = emit.gather_elements(origin, axis, _top(rank * (8 * length) + tie_break)[1])
 
     def after_a_look() -> Tensor:
         # A tie across two rows may raise a false alarm, unless each row's numbers lie above those before.
         numbers = emit.flatten(tie_break)
         if x.rank > 1:
-            rows = emit.reshape(emit.strided(product(x.shape[:-1]), 4 * length), (*x.shape[:-1], 1))
+            rows = emit.reshape(emit.strided(product(x.shape[:-1]), 8 * length), (*x.shape[:-1], 1))
             numbers = emit.flatten(tie_break + rows)
         disordered = counts.any_set(is_tie & (numbers < counts.previous(numbers)))
         return control.branch(disordered, mended, origin, (is_tie, tie_break, origin))
@@ -109,16 +109,23 @@ def _stable(x: Tensor, descending: bool = False) -> Tensor:
     )
 
 
-def _finite(x: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Finite keys, and a level that orders those made equal: -1 for -inf, 1 for inf and 2 for NaN.
+def _moderate(x: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys that stay inside their type's limits, and a level from -2 to 3 that orders those which were moved.
 
-    TopK's comparisons are undefined for NaN, and on CUDA it pads with the largest finite value.
+    TopK's comparisons are undefined for NaN. On CUDA it pads with a limit, and may return the padding for a tie.
     """
     if not x.dtype.is_floating_point():
-        return x, None
-    largest, nan = float(ml_dtypes.finfo(x.dtype.numpy()).max), emit.unary("IsNaN", x, BOOL)
-    level = cast(x.equals(math.inf), INT32) - cast(x.equals(-math.inf), INT32) + cast(nan, INT32) * 2
-    return binary("Max", emit.where(x < largest, x, largest), -largest), level
+        limits = np.iinfo(x.dtype.numpy())
+        level = cast(x.equals(int(limits.max)), x.dtype) - cast(x.equals(int(limits.min)), x.dtype)
+        return x - level, level
+
+    def count(*flags: Tensor) -> Tensor:
+        return functools.reduce(operator.add, (cast(flag, INT32) for flag in flags))
+
+    inside = float(np.nextafter(np.finfo(x.dtype.numpy()).max, 0, dtype=x.dtype.numpy()))
+    level = count(x > inside, x.equals(math.inf)) - count(x < -inside, x.equals(-math.inf))
+    keys = binary("Max", emit.where(x < inside, x, inside), -inside)
+    return keys, level + count(emit.unary("IsNaN", x, BOOL)) * 3
 
 
 def _merged_rows(keys: Tensor, bound: Dim, stable: bool) -> Tensor:

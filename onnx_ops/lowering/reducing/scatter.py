@@ -5,11 +5,12 @@ A bank is one of several tensors in the shape of the target, joined along the ax
 
 from __future__ import annotations
 
+import functools
 import math
 
 from onnx_ops import targets
 from onnx_ops.graph import control, emit
-from onnx_ops.graph.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, exceeds, product
+from onnx_ops.graph.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, exceeds, is_static, product
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.counts import tally
 from onnx_ops.lowering.reducing.combine import Reduction
@@ -88,6 +89,8 @@ def _extreme(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: 
     nans = marks + identity
 
     def with_base(*parts: Tensor) -> Tensor:
+        if not is_static(base):  # on CUDA, a Max or Min of three empty tensors fails
+            return functools.reduce(reduction.pair, parts, base)
         return Tensor(base.dtype, base.shape, reduction.operator, (base, *parts))
 
     def after_a_look() -> Tensor:
