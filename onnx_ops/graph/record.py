@@ -14,7 +14,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.errors import require
 from onnx_ops.graph import internals
-from onnx_ops.graph.expression import BOOL, INT32, INT64, Body, Branch, Tensor, ancestors, at_most, is_on_host, is_size
+from onnx_ops.graph.expression import BOOL, INT32, INT64, Body, Branch, Tensor, ancestors, is_on_host, is_size
 
 OPSET = 18
 
@@ -112,7 +112,7 @@ class _Recorder:
 
     def _kept_on_device(self, tensor: Tensor, inputs: tuple[ir.Value | None, ...]) -> tuple[ir.Value | None, ...]:
         """With CUDA, ONNX Runtime moves a node to the CPU if it reads only sizes, constants and the graph's inputs."""
-        given = [x for x in tensor.inputs if x and self.values[x].producer() is None and not at_most(x.numel, 8)]
+        given = [x for x in tensor.inputs if x and self.values[x].producer() is None and not x.holds_sizes]
         others = [x for x in tensor.inputs if x and x not in given]
         if not (given and tensor.op in _MIXING and targets.current().minds_gpu and is_on_host(others)):
             return inputs
