@@ -19,14 +19,14 @@ COUNTS: dict[str, dict[str, int]] = json.loads(Path(__file__).with_name("counts.
 _NOT_IN_TENSORRT = (torch.float64, torch.int8, torch.uint8, torch.int16)
 
 
-def may_be_refused(sample: Sample, target: str, shapes: str) -> bool:
+def may_be_refused(sample: Sample, target: str) -> bool:
     """Whether the sample meets one of the documented limits."""
     if sample.tensors[0].is_complex():
         return sample.reduces
     limit = TARGETS[target].longest_sort
     if not limit:
         return False
-    too_long = sample.sorts and (shapes == "dynamic" or max(x.numel() for x in sample.tensors) > limit)
+    too_long = sample.sorts and max(x.numel() for x in sample.tensors) > limit
     return too_long or not sample.has_known_shape or any(x.dtype in _NOT_IN_TENSORRT for x in sample.tensors)
 
 

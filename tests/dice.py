@@ -18,7 +18,6 @@ class Dice:
         target = "portable" if engine else self.pick(list(TARGETS))
         self.engine, self.is_dynamic = engine, not engine and self.flip()
         self.has_constants = self.int(0, 2) == 2
-        self.can_sort = not (target == "tensorrt" and self.is_dynamic)
         self.target = forcing(*(name for name in Strategy if not engine and self.int(0, 2) == 2), target=target)
         self.has_nonzero = self.target.has_nonzero and not engine
         lacking = REAL_DTYPES if engine else ("float64", "int8", "uint8", "int16") if target == "tensorrt" else ()

@@ -118,9 +118,8 @@ def ordering(dice):
     x = dice.tensor([*dice.shape(0, 2), dice.pick([dice.size(), 40, 300])][:: dice.pick([1, -1])])
     dim = dice.int(-x.ndim, x.ndim - 1)
     calls = [(torch.cummax, (x, dim), {}), (torch.cummin, (x, dim), {})]
-    if dice.can_sort:
-        calls += [(torch.sort, (x,), {"dim": dim, "descending": dice.flip(), "stable": True})] * 3
-    if dice.can_sort and x.shape[dim] and x.dtype != torch.bool:
+    calls += [(torch.sort, (x,), {"dim": dim, "descending": dice.flip(), "stable": True})] * 3
+    if x.shape[dim] and x.dtype != torch.bool:
         k, keepdim = dice.int(1, x.shape[dim]), dice.flip()
         calls += [(lambda x: x.kthvalue(k, dim, keepdim)[0], (x,), {}), (torch.median, (x, dim, keepdim), {})]
         calls += [(torch.median, (x,), {})] * (x.numel() > 0 or x.is_floating_point())
@@ -139,7 +138,7 @@ def searching(dice):
             (torch.searchsorted, (sequence, values), {"sorter": sorter, **options}),
             (torch.bucketize, (values, sequence.flatten().sort()[0]), options),
             (torch.isin, (values, dice.pick([1, 0.5])), {}),
-            *[(torch.isin, (values, sequence), {"invert": dice.flip()})] * dice.can_sort,
+            (torch.isin, (values, sequence), {"invert": dice.flip()}),
         ]
     return dice.pick(calls)
 

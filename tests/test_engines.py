@@ -103,6 +103,16 @@ def test_tensorrt_builds_dynamic_shapes():
 
 
 @TENSORRT
+def test_tensorrt_builds_sorts_searches_and_groups_of_dynamic_length():
+    def program(x, offsets):
+        ordered, order = x[:, 0].sort(stable=True)
+        bags = torch.nn.functional.embedding_bag(order, x, offsets, mode="mean")
+        return order, torch.bucketize(x, ordered), x.cummax(0)[1], bags
+
+    check_engine("tensorrt", program, [(torch.randn(n, 4), T([0, 2, 3])) for n in (5, 9)])
+
+
+@TENSORRT
 def test_tensorrt_builds_a_start_known_only_at_run_time():
     def program(x, start):
         return x.narrow(1, start, 2), assign(x, (ALL, start), 1.0)

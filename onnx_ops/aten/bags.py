@@ -7,7 +7,7 @@ import math
 from onnx_ops.aten import checks
 from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards
-from onnx_ops.graph.expression import BOOL, INT64, Tensor, binary, cast, constant, vector
+from onnx_ops.graph.expression import BOOL, INT64, Tensor, binary, cast, constant, if_less, vector
 from onnx_ops.lowering.indexing import counts, slices
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.indexing.read import read
@@ -20,12 +20,7 @@ from onnx_ops.registry import aten_op
 _MODES = ("sum", "mean", "amax")
 
 
-@aten_op(
-    "embedding_bag.default",
-    "embedding_bag.padding_idx",
-    "_embedding_bag.default",
-    "_embedding_bag_forward_only.default",
-)
+@aten_op("embedding_bag.default", "embedding_bag.padding_idx")
 def aten_embedding_bag(
     weight: Tensor,
     indices: Tensor,
@@ -52,20 +47,52 @@ def aten_embedding_bag(
         >>> onnx_ops.aten_embedding_bag(np.array([[1.0], [4.0]]), np.array([0, 1, 1]), np.array([0, 2])).tolist()
         [[5.0], [4.0]]
     """
+    return _bags(weight, indices, offsets, mode, per_sample_weights, include_last_offset, padding_idx)
+
+
+@aten_op("_embedding_bag.default", "_embedding_bag_forward_only.default")
+def decomposed_embedding_bag(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    scale_grad_by_freq: bool = False,
+    mode: int = 0,
+    sparse: bool = False,
+    per_sample_weights: Tensor | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int = -1,
+) -> Tensor:
+    """What `embedding_bag` decomposes into. Here a negative `padding_idx` means none."""
+    padding = padding_idx if padding_idx >= 0 else None
+    return _bags(weight, indices, offsets, mode, per_sample_weights, include_last_offset, padding)
+
+
+def _bags(
+    weight: Tensor,
+    indices: Tensor,
+    offsets: Tensor,
+    mode: int,
+    factors: Tensor | None,
+    include_last_offset: bool,
+    padding_idx: int | None,
+) -> Tensor:
     require(weight.rank == 2 and weight.dtype.is_floating_point(), "the weight must be a floating-point matrix")
     require(indices.rank in (1, 2) and offsets.rank == 1, "the indices must be 1-d or 2-d, and the offsets 1-d")
     require(mode in range(3), "mode must be 0, 1 or 2")
     for index in (indices, offsets):
         checks.integer_index(index)
-    reduction, picks, factors = Reduction(_MODES[mode], weight.dtype), emit.flatten(indices), per_sample_weights
+    reduction, picks = Reduction(_MODES[mode], weight.dtype), emit.flatten(indices)
     edges = emit.concat([cast(offsets, INT64), *([] if include_last_offset else [vector([picks.numel])])], 0)
     guards.ensure_at_most(1, edges.numel, "include_last_offset needs at least one offset")
     group_edges.ensure_within(edges, picks.numel, "the offsets must ascend, and stay within the indices")
+    first_offset = emit.sliced(edges, 0, 0, 1, 1)
+    guards.ensure(first_offset.equals(if_less(0, offsets.numel, 0, picks.numel)), "the first offset must be 0")
     if factors:
         require(mode == 0, "per_sample_weights needs mode 0, the sum")
         checks.same_dtype(weight, factors)
         factors = emit.widened("arithmetic", checks.shaped(emit.flatten(factors), picks.shape))
     if padding_idx is not None:
+        guards.ensure_at_most(max(padding_idx + 1, -padding_idx), weight.shape[0], "padding_idx is outside the table")
         # The other entries move up. What is left at the end lies in no bag.
         is_kept = ~picks.equals(slices.from_front(padding_idx, weight.shape[0]))
         kept, edges = counts.compacted(is_kept, picks.numel), emit.lookup(group_edges.from_counts(is_kept), edges)

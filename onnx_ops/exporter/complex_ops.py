@@ -43,7 +43,7 @@ def take_inputs_as_pairs(program: torch.export.ExportedProgram) -> None:
 
 def _decompose(overload: Any, *args: Any, **kwargs: Any) -> Any:
     x = args[0]
-    if not x.is_complex():
+    if not (isinstance(x, torch.Tensor) and x.is_complex()):
         return NotImplemented
     given = dict(zip(internals.parameter_names(overload), args, strict=False)) | kwargs
     require_support(

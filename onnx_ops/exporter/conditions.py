@@ -25,6 +25,7 @@ class _Answers:
     planned: list[bool] | None
     given: dict[Any, bool] = dataclasses.field(default_factory=dict)
     indices: set[Any] = dataclasses.field(default_factory=set)
+    checks_indices: bool = True
 
     def __call__(self, question: internals.Question) -> bool | None:
         ranges = question.ranges()
@@ -35,7 +36,7 @@ class _Answers:
         # In `int(index.max()) + 1`, the maximum is taken for an index. That is checked when the model runs.
         maxima = [x for x, (low, _) in ranges.items() if low == -1 or question.condition.has(x + 1)]
         limits = {x: (0, custom_ops.LARGEST_INDEX) for x in maxima if question.is_from_data(x)}
-        if limits and (answer := question.answer_within(inputs | limits)) is not None:
+        if limits and self.checks_indices and (answer := question.answer_within(inputs | limits)) is not None:
             for symbol in limits:
                 question.assume(symbol >= 0)
             self.indices |= set(limits)
@@ -60,6 +61,10 @@ def _answered(capture: Callable[[], ExportedProgram], answers: _Answers) -> Expo
     with internals.answering(answers):
         program = capture()
     items = {internals.symbol_of(node): node for node in program.graph.nodes if node.target in _ITEMS}
+    needed = _needed(program.graph)
+    if not all(items.get(symbol) in needed for symbol in answers.indices):  # its check would be removed with it
+        answers.given, answers.indices, answers.checks_indices = {}, set(), False
+        return _answered(capture, answers)
     for symbol in answers.indices:
         node = items[symbol]
         with program.graph.inserting_before(node):
@@ -67,6 +72,13 @@ def _answered(capture: Callable[[], ExportedProgram], answers: _Answers) -> Expo
         checked.meta, node.args = dict(node.all_input_nodes[0].meta), (checked,)
     program.graph_module.recompile()
     return program
+
+
+def _needed(graph: torch.fx.Graph) -> set[torch.fx.Node]:
+    found = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        found.update(node.all_input_nodes if node in found else ())
+    return found
 
 
 def _same_on_every_path(capture: Callable[[], ExportedProgram]) -> ExportedProgram | None:

@@ -140,8 +140,10 @@ def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict:
 
 @contextlib.contextmanager
 def plain_recurrent_layers() -> Iterator[None]:
-    """With dynamic shapes the exporter traces these as loops, which strict capture cannot enter."""
-    with mock.patch.object(_capture_strategies, "_patch_dynamic_shape_rnn_decompositions", contextlib.nullcontext):
+    """With dynamic shapes the exporter traces these as loops, which strict capture cannot enter. Not so 2.11."""
+    with mock.patch.object(
+        _capture_strategies, "_patch_dynamic_shape_rnn_decompositions", contextlib.nullcontext, create=True
+    ):
         yield
 
 

@@ -84,7 +84,8 @@ def case_segments_and_repeats():
 
 def case_bags_with_padding_and_an_empty_one():
     def program(picks, table, offsets):
-        return [F.embedding_bag(picks, table, offsets, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")]
+        bags = [F.embedding_bag(picks, table, offsets, mode=mode, padding_idx=2) for mode in ("sum", "mean", "max")]
+        return *bags, torch.ops.aten._embedding_bag(table, picks * 0 + 6, offsets, padding_idx=-1)[0]
 
     sizes = ((6, [0, 2, 5]), (11, [0, 3, 3, 8]), (0, [0]))
     return program, [(torch.randint(7, (n,)), torch.randn(7, 8), T(offsets)) for n, offsets in sizes]

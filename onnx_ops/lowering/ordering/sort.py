@@ -21,6 +21,7 @@ from onnx_ops.graph.expression import (
     at_most,
     binary,
     cast,
+    exceeds,
     if_less,
     larger,
     product,
@@ -38,9 +39,7 @@ def argsort(x: Tensor, descending: bool = False, may_be_dense: bool = True) -> T
     if at_most(length, 1) or x.numel == 0:
         return emit.full(x.shape, 0)
     limit = target.longest_sort
-    require_support(
-        not limit or at_most(length, limit), f"target {target.name!r} sorts only a static length of at most {limit}"
-    )
+    require_support(not (limit and exceeds(length, limit)), f"target {target.name!r} sorts at most {limit} elements")
     keys = emit.widened("arithmetic", x)
 
     def in_rows_if_dense() -> Tensor:

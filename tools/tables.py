@@ -1,0 +1,162 @@
+"""Write the tables of the README and the docs from the measurements in results/."""
+
+from __future__ import annotations
+
+import collections
+import json
+import re
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from typing import Any
+
+from opinfo.judge import MATCH, REFUSED, UNTRACEABLE
+from opinfo.report import FAILURES, fraction
+from opinfo.samples import OPS, REAL_DTYPES
+from tools import report
+from tools.measure import Figures
+from tools.report import markdown
+from tools.sweep import LIBRARIES, OK
+from tools.zoo.workarounds import WORKAROUNDS
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+_TABLE = re.compile(r"(<!-- table: (.*) -->\n)(?s:.*?)(<!-- end -->)")
+_DEVICES = ("cpu", "cuda")
+
+
+def _load(name: str) -> dict[str, Any]:
+    return json.loads((ROOT / "results" / f"{name}.json").read_text())
+
+
+def _figures(device: str, *variants: str) -> report.Table:
+    saved = _load(device)
+    return {
+        f"{variant}, {name}" if len(variants) > 1 else name: {column: Figures(**x) for column, x in row.items()}
+        for variant in variants
+        for name, row in saved[variant].items()
+    }
+
+
+def machines() -> str:
+    rows = [[device.upper(), *_load(device)["environment"].values()] for device in _DEVICES]
+    return markdown(["", "Hardware", "Software"], rows)
+
+
+def means(*variants: str) -> str:
+    """Each variant is given as `name:baseline`."""
+    columns = [(device, target) for device in _DEVICES for target in ("portable", device)]
+    rows = [
+        [f"`{name}`", over, *(report.mean_speedup(_figures(device, name), target, over) for device, target in columns)]
+        for name, over in (variant.split(":") for variant in variants)
+    ]
+    return markdown(["Variant", "Speed over", *(f'{device.upper()}, `"{target}"`' for device, target in columns)], rows)
+
+
+def times(device: str, over: str, *variants: str) -> str:
+    return report.times(_figures(device, *variants), ["portable", device], over)
+
+
+def costs(device: str, variant: str) -> str:
+    return report.costs(_figures(device, variant), ["portable", device])
+
+
+def growth(device: str, small: str, large: str) -> str:
+    before, after = _figures(device, small), _figures(device, large)
+
+    def cell(name: str, column: str) -> str:
+        one, ten = before[name][column], after[name][column]
+        return f"{(ten.ms or 0) / (one.ms or 1):.0f}x; {one.peak_mb:.0f} to {ten.peak_mb:.0f} MB"
+
+    columns = ["portable", device, "eager"]
+    rows = [[name, *(cell(name, column) for column in columns)] for name in before]
+    return markdown(["Time; peak memory", *columns], rows)
+
+
+def _outcomes(run: str, ops: Iterable[str] = OPS, dtypes: Iterable[str] | None = None) -> collections.Counter[str]:
+    saved = _load("opinfo")[run]
+    cells = [counts for op in ops for dtype, counts in saved.get(op, {}).items() if not dtypes or dtype in dtypes]
+    return sum(map(collections.Counter, cells), collections.Counter())
+
+
+def _by_op(columns: dict[str, tuple[str, list[str] | None]]) -> str:
+    groups = {f"`{op}`": [op] for op in OPS} | {"all": list(OPS)}
+
+    def cell(counts: collections.Counter[str]) -> str:
+        return "refused" if counts[REFUSED] and fraction(counts) == "-" else fraction(counts)
+
+    rows = [
+        [name, *(cell(_outcomes(run, ops, dtypes)) for run, dtypes in columns.values())] for name, ops in groups.items()
+    ]
+    return markdown(["op", *columns], rows)
+
+
+def scores(run: str, theirs: str) -> str:
+    return _by_op({"torchlib, float32": (theirs, None)} | {dtype: (run, [dtype]) for dtype in REAL_DTYPES})
+
+
+def engines(*names: str) -> str:
+    return _by_op({name: (name, None) for name in names})
+
+
+def runs(*names: str) -> str:
+    def row(name: str) -> list[str]:
+        saved, counts = _load("opinfo")[name], _outcomes(name)
+        numbers = counts[MATCH], sum(counts[x] for x in FAILURES), counts[REFUSED], counts[UNTRACEABLE]
+        return [
+            name,
+            f"`{saved['options']}`",
+            f"{saved['hardware']}; {saved['software']}",
+            *(f"{x:,}" for x in numbers),
+        ]
+
+    return markdown(["Run", "Options", "Where", "Match", "Fail", "Refused", "Untraceable"], list(map(row, names)))
+
+
+def exports() -> str:
+    saved = _load("sweep")
+
+    def count(library: str, exporter: str) -> str:
+        return f"{sum(row[exporter] == OK for row in saved[library].values())} of {len(saved[library])}"
+
+    rows = [[library, count(library, "stock"), count(library, "ours")] for library in LIBRARIES]
+    return markdown(["Models that export and match", "`torch.onnx.export`", "`onnx_ops.export`"], rows)
+
+
+def sweep(*libraries: str) -> str:
+    saved = _load("sweep")
+    outcomes = {name: row for library in libraries for name, row in saved[library.replace("_", " ")].items()}
+    groups = collections.defaultdict(list)
+    for name, row in outcomes.items():
+        if row["ours"] == OK:
+            groups[row["stock"].split(":")[0]].append(name)
+    rows = [["; ".join(names), stock, OK, ""] for stock, names in groups.items()]
+    rows += [
+        [name, row["stock"].split(":")[0], _as_text(row["ours"]), WORKAROUNDS[name]]
+        for name, row in outcomes.items()
+        if row["ours"] != OK
+    ]
+    software = f"Measured with {saved['environment']['software']}."
+    return markdown(["Models", "`torch.onnx.export`", "`onnx_ops.export`", "Workaround"], rows) + f"\n\n{software}"
+
+
+def _as_text(message: str) -> str:
+    return re.sub(r"([\\`*_|<>\[\]])", r"\\\1", message)
+
+
+_MAKERS: list[Callable[..., str]] = [machines, means, times, costs, growth, scores, engines, runs, exports, sweep]
+
+
+def filled(page: str) -> str:
+    """The page with each table written anew. A comment names the function that makes it, and its arguments."""
+
+    def table(found: re.Match[str]) -> str:
+        name, *arguments = found[2].split()
+        (maker,) = (maker for maker in _MAKERS if maker.__name__ == name)
+        return f"{found[1]}{maker(*arguments)}\n{found[3]}"
+
+    return _TABLE.sub(table, page)
+
+
+if __name__ == "__main__":
+    for path in PAGES:
+        path.write_text(filled(path.read_text()))
