@@ -19,10 +19,12 @@ COUNTS: dict[str, dict[str, int]] = json.loads(Path(__file__).with_name("counts.
 _NOT_IN_TENSORRT = (torch.float64, torch.int8, torch.uint8, torch.int16)
 
 
-def may_be_refused(sample: Sample, target: str) -> bool:
+def may_be_refused(sample: Sample, target: str, route: str) -> bool:
     """Whether the sample meets one of the documented limits."""
     if sample.tensors[0].is_complex():
         return sample.reduces
+    if (route, sample.op, sample.kwargs.get("dim")) == ("table", "unique_consecutive", -1):
+        return True
     limit = TARGETS[target].longest_sort
     if not limit:
         return False

@@ -99,7 +99,7 @@ class _Trial:
         if sample.source == "errors":
             rejected = isinstance(error, TranslationError) or (self.models and _OUT_OF_RANGE.search(cause))
             return self._result(MATCH if rejected else ERROR, cause)
-        if isinstance(chain[-1], UnsupportedError) and expected.may_be_refused(sample, job.target):
+        if isinstance(chain[-1], UnsupportedError) and expected.may_be_refused(sample, job.target, job.route):
             return self._result(REFUSED, cause)
         is_excused = job.route == "torchlib" or (job.route == "table" and sample.op in expected.UNTRACEABLE)
         return self._result(UNTRACEABLE if is_excused and isinstance(error, CaptureError) else ERROR, cause)

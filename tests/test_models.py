@@ -51,9 +51,11 @@ def test_longformer_attention():
 @pytest.mark.parametrize(
     "library, name",
     [
-        *(
-            ("PyTorch Geometric", name)
-            for name in ("GATConv", "HypergraphConv", "RGCNConv", "Set2Set", "to_dense_batch")
+        *(("PyTorch Geometric", name) for name in ("GATConv", "HypergraphConv", "RGCNConv", "to_dense_batch")),
+        pytest.param(
+            "PyTorch Geometric",
+            "Set2Set",
+            marks=pytest.mark.xfail(torch.__version__ < "2.12", reason="its capture fails on torch 2.11"),
         ),
         *(("transformers", name) for name in ("Mixtral", "LLaVA", "T5 encoder")),
         *(("Points", name) for name in sweep.models("Points")),

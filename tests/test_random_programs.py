@@ -51,10 +51,17 @@ class Declaring(Direct):
         self.dim = dim
 
 
+def eager(function, args, kwargs):
+    if function is torch.index_reduce and args[0].dtype == torch.bfloat16:  # PyTorch's own product fails an assertion
+        wide = [x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x for x in args]
+        return function(*wide, **kwargs).bfloat16()
+    return function(*args, **kwargs)
+
+
 def check_family(family, dice, run):
     function, args, kwargs = family(dice)
     note(f"{function} {args} {kwargs} {dice.target.name} {sorted(x.value for x in dice.target.forced)}")
-    want = function(*args, **kwargs)
+    want = eager(function, args, kwargs)
     if dice.engine:
         assume(all(x.numel() for x in torch.utils._pytree.tree_leaves((args, want)) if isinstance(x, torch.Tensor)))
     mode = Declaring(dice, run)

@@ -11,7 +11,7 @@ from onnxscript import ir
 
 from onnx_ops import calls, targets
 from onnx_ops.aten import views
-from onnx_ops.errors import TranslationError, require
+from onnx_ops.errors import TranslationError, require, require_support
 from onnx_ops.exporter import internals, origin, strided
 from onnx_ops.exporter.messages import source_line
 from onnx_ops.registry import OPS
@@ -69,6 +69,8 @@ def _as_declared(node: torch.fx.Node, result: ir.Value | tuple[ir.Value, ...]) -
     declared, results = node.meta["val"], result if isinstance(result, tuple) else (result,)
     if not isinstance(declared, list | tuple):
         return result
+    agree = all(len(value.shape or ()) == tensor.ndim for value, tensor in zip(results, declared, strict=False))
+    require_support(agree or len(results) == 1, f"{node.target}: capture has the wrong shape: use onnx_ops.export")
     missing = [user for user in node.users if user.users and user.args[1] not in range(len(results))]
     require(not missing, f"{node.target}: only its first result is translated, as the others serve training")
     return (*results, *(ir.Value() for _ in declared))[: len(declared)]

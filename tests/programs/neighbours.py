@@ -91,6 +91,10 @@ def case_bags_with_padding_and_an_empty_one():
     return program, [(torch.randint(7, (n,)), torch.randn(7, 8), T(offsets)) for n, offsets in sizes]
 
 
+def need_export_runs_along_the_last_dim():
+    return (lambda x: x.unique_consecutive(dim=-1).sum(0)), [(torch.randint(2, (2, n)),) for n in (5, 20)]
+
+
 def need_export_padding():
     def program(x, y, lengths):
         pad = torch.nn.utils.rnn.pad_sequence

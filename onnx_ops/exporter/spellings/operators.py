@@ -35,10 +35,18 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     return custom_ops.take_along_dim(input, indices, dim)
 
 
+def _unique_consecutive(input: Any, return_inverse: bool = False, return_counts: bool = False, dim: Any = None) -> Any:
+    """Capture gives the result an axis too many for a `dim` of -1."""
+    if dim != -1 or not input.ndim:
+        return NotImplemented
+    return torch.unique_consecutive(input, return_inverse, return_counts, input.ndim - 1)
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((internals.pad_sequence, aten.pad_sequence, aten.pad_sequence.default), _pad_sequence),
     **dict.fromkeys((internals.grouped_mm, aten._grouped_mm, aten._grouped_mm.default), _grouped_mm),
     **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), _take_along_dim),
+    **dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), _unique_consecutive),
     # Forces meet these, and the exporter does not apply their decompositions.
     **{op: internals.decomposition(op) for op in (aten.silu_backward.default, aten.mish_backward.default)},
 }
