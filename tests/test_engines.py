@@ -62,6 +62,11 @@ def test_an_index_smaller_than_the_data_off_its_axis(engine):
     check_engine(engine, program, [(torch.randn(5, 4, 5), torch.randint(5, (3, 2, 1)), torch.randn(3, 4, 5))])
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_one_value_for_each_selected_element(engine):
+    check_engine(engine, assign, [(torch.randn(3, 2), torch.eye(3, 2) > 0, T([7.0, 8.0]))])
+
+
 @TVM
 @pytest.mark.xfail(raises=ValueError, reason="TVM's importer refuses arithmetic on the output of Shape")
 def test_tvm_multiplies_a_size():

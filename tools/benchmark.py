@@ -93,6 +93,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         "--target", nargs="+", help='default: portable and the provider; "cpu+splice" forces a strategy'
     )
     parser.add_argument("-k", nargs="+", default=[""], help="only workloads whose name contains one of these")
+    parser.add_argument("--no-torchlib", action="store_true", help="leave out PyTorch's own translations")
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--profile", action="store_true", help="print the time of each operator")
     parser.add_argument("--json", type=Path, help="also save the figures, for tools.tables and tools.chart")
@@ -116,9 +117,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         for name in (name for name in variant.workloads if any(text in name for text in args.k)):
             case, axes = variant.case(name), variant.dynamic_axes(name)
             _timed_export(case, contenders[ours[0]], axes)  # fills PyTorch's caches, or the first contender would pay
-            models = {column: _timed_export(case, target, axes) for column, target in contenders.items()}
-            if not variant.with_torchlib:
-                del models["torchlib"]
+            columns = list(contenders) if variant.with_torchlib and not args.no_torchlib else ours
+            models = {column: _timed_export(case, contenders[column], axes) for column in columns}
             table[name] = {"torchlib": Figures("not run")} | measure(case, models, args.provider, args.profile)
             for column, figures in table[name].items():
                 if figures.profile:

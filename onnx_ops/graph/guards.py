@@ -48,7 +48,15 @@ def ensure_equal(left: Shape, right: Shape, cause: str) -> None:
     require(may_match(left, right), cause)
     for a, b in zip(left, right, strict=True):
         if a != b:
-            ensure(vector([a]).equals(vector([b])), cause, frozenset((a, b)))
+            ensure(_compared(a).equals(_compared(b)), cause, frozenset((a, b)))
+
+
+def _compared(dim: Dim) -> Tensor:
+    """TVM folds a comparison with a Shape that depends on the data to false. It computes a Size when it runs."""
+    number = vector([dim])
+    found = number.inputs[0] if number.op == "Shape" else None
+    is_count = found and found.op == "NonZero" and found.inputs[0] and found.inputs[0].rank == 1
+    return Tensor(INT64, (), "Size", (found,)) if is_count else number
 
 
 def ensure_at_most(dim: Dim, limit: Dim, cause: str) -> None:
