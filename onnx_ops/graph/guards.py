@@ -71,7 +71,9 @@ def ensure_broadcasts(shape: Shape, whole: Shape, cause: str) -> None:
         if isinstance(dim, int):
             ensure_equal((dim,), (1 if dim == 1 else length,), cause)
         elif dim != length:
-            ensure(dim.vector.equals(1) | dim.vector.equals(vector([length])), cause, ("broadcasts", dim, length))
+            ensure(
+                _compared(dim).equals(1) | _compared(dim).equals(_compared(length)), cause, ("broadcasts", dim, length)
+            )
 
 
 @contextlib.contextmanager
