@@ -11,7 +11,8 @@ import pytest
 import torch
 
 import onnx_ops
-from tests.helpers import python_without
+from tests.helpers import MODELS, python_without
+from tools import tables
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,10 +29,19 @@ def test_standalone_examples_need_no_torch(code):
     assert done.returncode == 0, done.stderr
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/exporting.md"])
+@pytest.mark.parametrize(
+    "page",
+    [
+        "README.md",
+        "docs/exporting.md",
+        *(pytest.param(f"docs/{name}.md", marks=MODELS) for name in ("graph-networks", "transformers")),
+    ],
+)
 def test_export_examples(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    exec("\n".join(blocks(page)), {})
+    script = tmp_path / "recipe.py"  # strict capture looks a function's module up by name
+    script.write_text("\n".join(blocks(page)))
+    runpy.run_path(str(script), run_name="recipe")
     assert list(tmp_path.glob("*.onnx"))
 
 
@@ -52,3 +62,8 @@ def test_a_docstring_names_each_argument_and_its_example_runs(name):
     names = {"onnx_ops": onnx_ops, "np": np, "torch": torch}
     result = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(function.__doc__, names, name, None, 0))
     assert result.attempted and not result.failed
+
+
+@pytest.mark.parametrize("page", tables.PAGES, ids=lambda page: page.name)
+def test_the_tables_show_the_stored_results(page):
+    assert page.read_text() == tables.filled(page.read_text()), "run python -m tools.tables"

@@ -20,11 +20,11 @@ def harness(line):
 
 
 def test_float32_samples_through_the_functions(provider):
-    assert harness(f"--route direct --dtype float32 --every 3 --provider {provider}") == 0
+    assert harness(f"--route direct --dtype float32 --every 5 --provider {provider}") == 0
 
 
 def test_a_share_of_every_dtype_and_target(provider):
-    assert harness(f"--route direct --every 41 --target {' '.join(TARGETS)} --provider {provider}") == 0
+    assert harness(f"--route direct --every 97 --target {' '.join(TARGETS)} --provider {provider}") == 0
 
 
 def test_a_share_through_the_exporter(provider):

@@ -18,7 +18,7 @@ from onnx_ops.graph.expression import BOOL, INT32, INT64, Body, Branch, Tensor, 
 
 OPSET = 18
 
-_MIXING = frozenset({"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where", "Concat", "Xor", "Gather"})
+_MIXING = frozenset({"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where", "Concat", "Xor"})
 _MIXING |= {"Equal", "Less", "Greater", "GreaterOrEqual"}
 _COPIED = (BOOL, INT32, INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
@@ -114,7 +114,9 @@ class _Recorder:
         """With CUDA, ONNX Runtime moves a node to the CPU if it reads only sizes, constants and the graph's inputs."""
         given = [x for x in tensor.inputs if x and self.values[x].producer() is None and not x.holds_sizes]
         others = [x for x in tensor.inputs if x and x not in given]
-        if not (given and tensor.op in _MIXING and targets.current().minds_gpu and is_on_host(others)):
+        target = targets.current()
+        pays = tensor.op in _MIXING or (tensor.op == "Gather" and not target.minds_cpu)  # which may read only a little
+        if not (given and pays and target.minds_gpu and is_on_host(others)):
             return inputs
 
         def copied(x: Tensor) -> ir.Value:
