@@ -9,7 +9,7 @@ import io
 import logging
 import sys
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -35,8 +35,8 @@ def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> Expo
             raise messages.located(error) from None
         except Exception as error:
             errors.append(error)
-    error = messages.most_telling(*errors)
-    raise messages.capture_failure(error) from error
+    cause = messages.most_telling(*errors)
+    raise messages.capture_failure(cause) from cause
 
 
 def _respelled_capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict: bool) -> ExportedProgram:
@@ -44,6 +44,7 @@ def _respelled_capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: A
         with Respelling(), internals.plain_recurrent_layers():
             return internals.capture(model, args, kwargs, shapes, strict)
     # Here the mode must start inside `forward`, to come before those of the tracer.
+    forward: Callable[..., Any]
     if isinstance(model, torch.fx.GraphModule):  # whose `forward` the tracer would not call
         vars(twin := torch.nn.Module()).update(vars(model))
         forward = types.MethodType(type(model).forward, twin)

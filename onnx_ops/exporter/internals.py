@@ -37,7 +37,8 @@ __all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "assume", "py
 
 CaptureError, ConversionError = _errors.TorchExportError, _errors.ConversionError
 assume = torch._check
-grouped_mm, pad_sequence = torch._grouped_mm, torch._C._nn.pad_sequence
+grouped_mm = torch._grouped_mm
+pad_sequence: Callable[..., torch.Tensor] = torch._C._nn.pad_sequence
 
 
 @dataclasses.dataclass(frozen=True)

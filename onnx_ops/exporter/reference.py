@@ -23,7 +23,7 @@ class Eager:
     def leaves(self, arguments: Sequence[Any], count: int) -> list[tuple[str | None, NDArray[Any]]]:
         """The arrays that an exported model of `count` inputs takes, each with its name if it is a keyword's."""
         args, kwargs = self._call(arguments)
-        named = [(None, x) for x in pytree.tree_leaves(args)]
+        named: list[tuple[str | None, Any]] = [(None, x) for x in pytree.tree_leaves(args)]
         for path, x in pytree.tree_flatten_with_path(kwargs)[0]:
             named.append(("_".join(str(getattr(step, "key", getattr(step, "idx", step))) for step in path), x))
         found = [(name, x) for name, x in named if isinstance(x, torch.Tensor | int | float)]

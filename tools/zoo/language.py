@@ -11,8 +11,8 @@ import transformers
 from tools.zoo import Call, Model
 
 _BLOCKS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
-_TEXT = {"vocab_size": 64, "initializer_range": 0.2, "pad_token_id": 0, **_BLOCKS}
-_DECODER = {"num_key_value_heads": 1, **_TEXT}
+_TEXT: dict[str, Any] = {"vocab_size": 64, "initializer_range": 0.2, "pad_token_id": 0, **_BLOCKS}
+_DECODER: dict[str, Any] = {"num_key_value_heads": 1, **_TEXT}
 _EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 8, **_DECODER}
 _VISION = {"image_size": 8, "patch_size": 4, **_BLOCKS}
 _IMAGE = 63
