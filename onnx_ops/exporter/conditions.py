@@ -5,7 +5,10 @@ One kind only asks whether a size is 0, or huge. The other decides nothing: each
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
+import re
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -13,6 +16,8 @@ import torch
 from torch.export import ExportedProgram
 
 from onnx_ops.exporter import custom_ops, internals, messages
+
+_given: weakref.WeakKeyDictionary[ExportedProgram, dict[Any, bool]] = weakref.WeakKeyDictionary()
 
 _MOST_CAPTURES = 16
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
@@ -57,6 +62,18 @@ def settled(capture: Callable[[], ExportedProgram]) -> ExportedProgram:
         return program
 
 
+def as_in_capture(program: ExportedProgram) -> contextlib.AbstractContextManager[None]:
+    """Translation traces the program again, and an op's rule for shapes then repeats its conditions."""
+    if program not in _given:
+        return contextlib.nullcontext()
+
+    def form(condition: Any) -> str:  # each trace numbers the sizes from data anew
+        return re.sub(r"\bu\d+", "u", str(condition))
+
+    given, on_sizes = {form(x): answer for x, answer in _given[program].items()}, _Answers(None, checks_indices=False)
+    return internals.answering(lambda question: given.get(form(question.condition), on_sizes(question)))
+
+
 def _answered(capture: Callable[[], ExportedProgram], answers: _Answers) -> ExportedProgram:
     with internals.answering(answers):
         program = capture()
@@ -71,6 +88,7 @@ def _answered(capture: Callable[[], ExportedProgram], answers: _Answers) -> Expo
             checked = program.graph.call_function(torch.ops.onnx_ops.checked_index.default, node.args)
         checked.meta, node.args = dict(node.all_input_nodes[0].meta), (checked,)
     program.graph_module.recompile()
+    _given[program] = answers.given
     return program
 
 
@@ -103,7 +121,8 @@ def _same_on_every_path(capture: Callable[[], ExportedProgram]) -> ExportedProgr
 def _are_same(one: ExportedProgram, other: ExportedProgram) -> bool:
     def outline(program: ExportedProgram) -> Any:
         modules = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
-        return [module.code for module in modules], str(program.graph_signature), program.call_spec
+        shapes = [str(node.meta.get("val")) for node in internals.nodes(program)]
+        return [module.code for module in modules], shapes, str(program.graph_signature), program.call_spec
 
     constants = zip(one.constants.values(), other.constants.values(), strict=False)
     return outline(one) == outline(other) and all(a.dtype == b.dtype and torch.equal(a, b) for a, b in constants)

@@ -13,7 +13,7 @@ from torch.export import Dim, ExportedProgram
 
 from onnx_ops import targets
 from onnx_ops.errors import TranslationError
-from onnx_ops.exporter import complex_ops, custom_ops, internals, messages, strided
+from onnx_ops.exporter import complex_ops, conditions, custom_ops, internals, messages, strided
 from onnx_ops.exporter.capture import capture
 from onnx_ops.exporter.internals import pytree
 from onnx_ops.exporter.table import translation_table
@@ -92,17 +92,19 @@ def _export(
         assert result is not None
         return result
 
-    try:
+    def mended() -> torch.onnx.ONNXProgram:
         try:
             return translated(program)
         except torch.onnx.OnnxExporterError as error:
             # Editing the graph takes two more traces, so only the programs that may need it pay for it.
-            causes = list(messages.causes(error))
-            if any(
-                isinstance(cause, TranslationError) and not isinstance(cause, strided.LayoutError) for cause in causes
-            ):
+            refusals = [cause for cause in messages.causes(error) if isinstance(cause, TranslationError)]
+            if not all(isinstance(cause, strided.LayoutError) for cause in refusals):
                 raise
         return translated(_edited(program, list(ours)))
+
+    try:
+        with conditions.as_in_capture(program):
+            return mended()
     except Exception as error:
         for cause in messages.causes(error):
             if found := internals.untranslated(cause):

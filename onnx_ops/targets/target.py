@@ -44,18 +44,19 @@ class Target:
     widening: Widening = dataclasses.field(default_factory=lambda: _KERNEL_GAPS)
     missing_types: frozenset[ir.DataType] = frozenset()
     size_limit: tuple[int, int] | None = None  # the most axes and the most elements of any tensor
-    longest_sort: int | None = None
     has_nonzero: bool = True  # or any other size that depends on the data
     has_reducing_scatter: bool = True
     has_negative_indices: bool = True
     has_long_scatter: bool = True  # more indices along the axis than the data has elements
-    has_short_index: bool = True  # an index of elements that is smaller than the data off its axis
-
-    # With static shapes, no node may wait for the device, as that prevents the capture of a CUDA graph.
-    is_captured: bool = False
 
     # Strategies to take wherever they are valid, so that each can be tested and measured.
     forced: frozenset[str] = frozenset()
+
+    # Further abilities. New fields go last, as callers may give the others by position.
+    has_short_index: bool = True  # an index of elements that is smaller than the data off its axis
+    longest_sort: int | None = None
+    # With static shapes, no node may wait for the device, as that prevents the capture of a CUDA graph.
+    is_captured: bool = False
 
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
 

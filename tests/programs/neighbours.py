@@ -95,6 +95,14 @@ def need_export_runs_along_the_last_dim():
     return (lambda x: x.unique_consecutive(dim=-1).sum(0)), [(torch.randint(2, (2, n)),) for n in (5, 20)]
 
 
+def need_export_rows_that_a_mask_has_chosen():
+    def program(x, counts):
+        rows, times = x[x[:, 0] > 0], counts[x[:, 0] > 0]
+        return rows.repeat_interleave(times, 0), *rows.cummax(0), rows[:, 1].sort()[0], times.unique(), times.bincount()
+
+    return program, [(torch.randn(n, 4) - shift, torch.randint(4, (n,))) for n, shift in ((6, 0), (15, 0), (3, 9))]
+
+
 def need_export_padding():
     def program(x, y, lengths):
         pad = torch.nn.utils.rnn.pad_sequence

@@ -123,6 +123,16 @@ def _masked_in_place(op: Any) -> Callable[..., Any]:
     return rule
 
 
+def _repeat_interleave(input: Any = None, repeats: Any = None, dim: Any = None, **options: Any) -> Any:
+    if getattr(repeats, "ndim", 0) != 1 or not getattr(input, "ndim", 0):
+        return NotImplemented
+    x = input.flatten() if dim is None else input
+    like = repeats.new_empty(x.shape[dim or 0])
+    if not _may_broadcast(repeats, like):
+        return NotImplemented
+    return x.index_select(dim or 0, torch.repeat_interleave(broadcast_like(like, repeats), **options))
+
+
 def _split(x: torch.Tensor, items: list[Any]) -> tuple[torch.Tensor, list[torch.Tensor | None]]:
     """Apply the integers and slices of a key as a view. The rest become aten's indices into that view."""
     items = [
@@ -201,6 +211,8 @@ RULES: dict[Any, Callable[..., Any]] = {
     torch.Tensor.copy_: _copy,
     torch.Tensor.masked_fill_: _masked_in_place(aten.masked_fill_),
     torch.Tensor.masked_scatter_: _masked_in_place(aten.masked_scatter_),
+    torch.repeat_interleave: _repeat_interleave,
+    torch.Tensor.repeat_interleave: _repeat_interleave,
     torch.narrow: _narrow,
     torch.Tensor.narrow: _narrow,
     torch.narrow_copy: _narrow_copy,
