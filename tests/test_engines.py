@@ -64,7 +64,10 @@ def test_an_index_smaller_than_the_data_off_its_axis(engine):
 
 @pytest.mark.parametrize("engine", ENGINES)
 def test_one_value_for_each_selected_element(engine):
-    check_engine(engine, assign, [(torch.randn(3, 2), torch.eye(3, 2) > 0, T([7.0, 8.0]))])
+    def program(x, mask, rows, values):
+        return assign(x, mask, values), x.index_put((rows, mask[0] | mask[1]), values)
+
+    check_engine(engine, program, [(torch.randn(3, 2), torch.eye(3, 2) > 0, T([True, False, True]), T([7.0, 8.0]))])
 
 
 @TVM

@@ -55,8 +55,8 @@ def _compared(dim: Dim) -> Tensor:
     """TVM folds a comparison with a Shape that depends on the data to false. It computes a Size when it runs."""
     number = vector([dim])
     found = number.inputs[0] if number.op == "Shape" else None
-    is_count = found and found.op == "NonZero" and found.inputs[0] and found.inputs[0].rank == 1
-    return Tensor(INT64, (), "Size", (found,)) if is_count else number
+    source = found.inputs[0] if found and found.op == "NonZero" else found if found and found.op == "Range" else None
+    return Tensor(INT64, (), "Size", (found,)) if source and source.rank == 1 else number
 
 
 def ensure_at_most(dim: Dim, limit: Dim, cause: str) -> None:
