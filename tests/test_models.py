@@ -55,7 +55,9 @@ def test_longformer_attention():
         pytest.param(
             "PyTorch Geometric",
             "Set2Set",
-            marks=pytest.mark.xfail(torch.__version__ < "2.12", reason="its capture fails on torch 2.11"),
+            marks=pytest.mark.xfail(
+                torch.__version__ < "2.12", reason="its respelled capture fails on 2.11", strict=False
+            ),
         ),
         *(("transformers", name) for name in ("Mixtral", "LLaVA", "T5 encoder")),
         *(("Points", name) for name in sweep.models("Points")),

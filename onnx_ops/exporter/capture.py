@@ -35,6 +35,8 @@ def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> Expo
             raise messages.located(error) from None
         except Exception as error:
             errors.append(error)
+    with contextlib.suppress(Exception), _silent_unless_it_succeeds():  # so that none fails that PyTorch alone takes
+        return internals.capture(model, args, kwargs, shapes, strict=True)
     cause = messages.most_telling(*errors)
     raise messages.capture_failure(cause) from cause
 
