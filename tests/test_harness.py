@@ -24,7 +24,9 @@ def test_float32_samples_through_the_functions(provider):
 
 
 def test_a_share_of_every_dtype_and_target(provider):
-    assert harness(f"--route direct --every 97 --target {' '.join(TARGETS)} --provider {provider}") == 0
+    assert (
+        harness(f"--route direct --shapes dynamic --every 97 --target {' '.join(TARGETS)} --provider {provider}") == 0
+    )
 
 
 def test_a_share_through_the_exporter(provider):
