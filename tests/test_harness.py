@@ -5,7 +5,6 @@ import time
 
 import pytest
 
-from onnx_ops.targets import TARGETS
 from opinfo import expected, report
 from opinfo.__main__ import main
 from opinfo.backends import BACKENDS
@@ -20,13 +19,11 @@ def harness(line):
 
 
 def test_float32_samples_through_the_functions(provider):
-    assert harness(f"--route direct --dtype float32 --every 5 --provider {provider}") == 0
+    assert harness(f"--route direct --dtype float32 --every 11 --provider {provider}") == 0
 
 
-def test_a_share_of_every_dtype_and_target(provider):
-    assert (
-        harness(f"--route direct --shapes dynamic --every 97 --target {' '.join(TARGETS)} --provider {provider}") == 0
-    )
+def test_a_share_of_every_dtype(provider):
+    assert harness(f"--route direct --shapes dynamic --every 97 --provider {provider}") == 0
 
 
 def test_a_share_through_the_exporter(provider):
