@@ -66,8 +66,10 @@ def opaque(sizes: Tensor) -> Tensor:
 
 def iota(count: Dim, step: Dim = 1, dtype: ir.DataType = INT64, start: Dim = 0) -> Tensor:
     """start, start + step and so on. The step must be positive."""
-    if isinstance(start, int) and at_most(count, 1):
-        return constant([start] * (count == 1), dtype)
+    if count == 0:
+        return full((0,), 0, dtype)  # OpenVINO reads an empty constant as 0-d
+    if isinstance(start, int) and count == 1:
+        return constant([start], dtype)
     stop = start + count * step
     # Starting from `full` keeps the sequence, and all that is computed from it, out of the file.
     first = reshape(full((1,), start, dtype), ()) if isinstance(stop, int) and isinstance(start, int) else start
@@ -211,6 +213,8 @@ def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
 
 
 def gather_elements(x: Tensor, axis: int, index: Tensor) -> Tensor:
+    if 0 in index.shape:
+        return full(index.shape, 0, x.dtype)
     return Tensor(x.dtype, index.shape, "GatherElements", (x, index), {"axis": axis})
 
 
