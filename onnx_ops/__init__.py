@@ -58,7 +58,10 @@ from onnx_ops.aten.views import (
     aten_slice,
     aten_slice_scatter,
 )
+from onnx_ops.checking import check
 from onnx_ops.errors import TranslationError
+from onnx_ops.optimization import optimize
+from onnx_ops.runtime import kernels_path
 from onnx_ops.standalone import to_function, to_model
 from onnx_ops.verification import verify
 
@@ -130,6 +133,9 @@ __all__ = [
     "aten_unsafe_index_put",
     "aten_unsafe_masked_index",
     "aten_unsafe_masked_index_put_accumulate",
+    "check",
+    "kernels_path",
+    "optimize",
     "to_function",
     "to_model",
     "verify",

@@ -15,7 +15,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.errors import TranslationError, require, require_support
 from onnx_ops.graph import arguments as graph_values
-from onnx_ops.graph import guards, internals, record
+from onnx_ops.graph import guards, history, internals, record
 from onnx_ops.graph.expression import Tensor, ancestors, constant, exceeds
 
 Arguments = Mapping[str, Any]
@@ -87,7 +87,11 @@ class Op:
             except TranslationError as error:
                 call = ", ".join(f"{name}={argument!r}" for name, argument in arguments.items())
                 raise type(error)(f"{self.name}({call}): {error}") from None
-            outputs = record.record(self.name, results, guards.threaded(results, list(zeros.values())), sink)
+            checks = tuple(zeros.values())
+            waiting = guards.threaded(results, checks, origin.recorded or ())
+            outputs = record.record(self.name, results, waiting, sink, origin.recorded)
+        if origin.recorded is not None:
+            history.store(outputs[0], results[0], checks)
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
 
 

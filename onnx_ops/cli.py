@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import dataclasses
 import io
+import json
 import logging
 import os
 import re
@@ -13,12 +15,12 @@ import tempfile
 import warnings
 import zipfile
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 import onnx_ops
-from onnx_ops import runtime, targets
+from onnx_ops import files, optimization, runtime, targets
 from onnx_ops.registry import FUNCTIONS
 
 
@@ -32,7 +34,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = _Parser(prog="onnx-ops", description="Export PyTorch programs to ONNX with correct, fast indexing.")
+    parser = _Parser(prog="onnx-ops", description="Correct, fast indexing for ONNX models.")
     commands = parser.add_subparsers(dest="command", required=True)
     export = commands.add_parser(
         "export",
@@ -40,9 +42,26 @@ def _parser() -> argparse.ArgumentParser:
         description="Convert a file saved by torch.export.save. Loading such a file can run code: trust its source.",
     )
     export.add_argument("program", type=Path, help="the .pt2 file")
-    export.add_argument("-o", "--output", required=True, help="the .onnx file; large weights go to OUTPUT.data")
-    export.add_argument("--target", choices=targets.TARGETS, default="portable", help="what to tune for (%(default)s)")
     export.add_argument("--verify", action="store_true", help="compare with PyTorch on the saved example inputs")
+    optimize = commands.add_parser("optimize", help="mend and speed up the indexing of an .onnx file")
+    check = commands.add_parser(
+        "check",
+        help="list the faults and costs of the indexing in an .onnx file",
+        description="List the faults and costs of the indexing in an .onnx file. A wrong answer exits with 1.",
+    )
+    for command in (optimize, check):
+        command.add_argument("model", type=Path, help="the .onnx file, which is left as it is")
+    for command in (export, optimize, check):
+        command.add_argument(
+            "--target", choices=targets.TARGETS, default="portable", help="what to tune for (%(default)s)"
+        )
+    for command in (export, optimize):
+        command.add_argument("-o", "--output", required=True, help="the .onnx file; large weights go to OUTPUT.data")
+        command.add_argument("--kernels", action="store_true", help="use the nodes that the native kernels speed up")
+    check.add_argument(
+        "--provider", choices=runtime.PROVIDERS, help="where it will run (cuda for that target, else cpu)"
+    )
+    check.add_argument("--json", action="store_true", help="print the findings as a JSON list")
     commands.add_parser("ops", help="list the supported overloads")
     return parser
 
@@ -53,8 +72,15 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\n".join(f"aten.{name}" for name in sorted(FUNCTIONS)))
         return 0
     try:
-        _export(args.program, _file_path(args.output), args.target, args.verify)
-    except (_Failure, OSError, ModuleNotFoundError, onnx_ops.TranslationError) as error:
+        if args.command == "check":
+            return _check(args.model, args.target, args.provider, args.json)
+        output, target = _file_path(args.output), targets.resolve(args.target, args.kernels)
+        if args.command == "export":
+            _export(args.program, output, target, args.verify)
+        else:
+            _optimize(args.model, output, target)
+        print(f"wrote {output}")
+    except (_Failure, OSError, ModuleNotFoundError, ValueError) as error:
         print("onnx-ops:", *str(error).split(), file=sys.stderr)
         return 1
     return 0
@@ -66,14 +92,43 @@ def _file_path(text: str) -> Path:
     return Path(text)
 
 
-def _export(source: Path, output: Path, target: str, verify: bool) -> None:
-    _check_paths(source, output)
+def _check(source: Path, target: str, provider: str | None, as_json: bool) -> int:
+    findings = onnx_ops.check(source, target=target, provider=provider)
+    if as_json:
+        print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=1))
+    else:
+        print("\n".join(map(str, findings)) or "no findings")
+    return int(any(finding.wrong for finding in findings))
+
+
+def _optimize(source: Path, output: Path, target: targets.Target) -> None:
+    model = files.read(source)
+    _check_output(output, source, *files.data_files(model, source.parent))
+    with warnings.catch_warnings(record=True) as notes:
+        warnings.simplefilter("always", UserWarning)
+        result = optimization.optimized(model, source.parent, target)
+    with _staged(output) as staged:
+        files.write(result, source.parent, staged)
+    for note in (note for note in notes if note.category is UserWarning):
+        print(note.message)
+
+
+@contextlib.contextmanager
+def _staged(output: Path) -> Iterator[Path]:
+    """Nothing reaches the output's name until all is well. Staging beside it makes the last step a rename."""
+    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".onnx-ops-") as staging:
+        yield Path(staging, output.name)
+        for file in sorted(Path(staging).iterdir(), reverse=True):  # the weights before the model that names them
+            file.replace(output.parent / file.name)
+
+
+def _export(source: Path, output: Path, target: targets.Target, verify: bool) -> None:
+    _check_program(source)
+    _check_output(output, source)
     export = onnx_ops.export
     if verify:
         runtime.onnxruntime()
-    # Nothing reaches the output's name until all is well. Staging beside it makes the last step a rename.
-    with tempfile.TemporaryDirectory(dir=output.parent, prefix=".onnx-ops-") as staging:
-        staged = Path(staging, output.name)
+    with _staged(output) as staged:
         with _quiet():
             program = _load(source)
             try:
@@ -82,28 +137,29 @@ def _export(source: Path, output: Path, target: str, verify: bool) -> None:
                 raise _Failure(
                     f"cannot export {source}: {_root_cause(error)}; onnx_ops.export shows the full trace"
                 ) from None
-            report = _verify(program, staged) if verify else None
+            report = _verify(program, staged, target.has_kernels) if verify else None
         if report is not None:
             print(report)
             if not report:
                 raise _Failure(
                     f"verification failed, so {output} was not written; leave out --verify to write it anyway"
                 )
-        for file in sorted(Path(staging).iterdir(), reverse=True):  # the weights before the model that names them
-            file.replace(output.parent / file.name)
-    print(f"wrote {output}")
 
 
-def _check_paths(source: Path, output: Path) -> None:
+def _check_program(source: Path) -> None:
     if not source.is_file():
         raise _Failure(f"{source} is not a file: give the path of one saved by torch.export.save")
     if not zipfile.is_zipfile(source):
         raise _Failure(f"{source} is truncated or not a .pt2 archive: save the program again with torch.export.save")
     if damage := _damage(source):
         raise _Failure(f"{source} is damaged ({damage}): copy it again, or save it again with torch.export.save")
+
+
+def _check_output(output: Path, *sources: Path) -> None:
     if not output.parent.is_dir():
         raise _Failure(f"the folder {output.parent} does not exist: create it or choose another output")
-    if output.is_dir() or (output.exists() and output.samefile(source)):
+    written = [path for path in (output, Path(f"{output}.data")) if path.exists()]
+    if output.is_dir() or any(path.samefile(source) for path in written for source in sources):
         raise _Failure(f"{output} is a folder or the input itself: choose another output file")
 
 
@@ -132,12 +188,12 @@ def _load(source: Path) -> Any:
         ) from None
 
 
-def _verify(program: Any, staged: Path) -> Any:
+def _verify(program: Any, staged: Path, has_kernels: bool) -> Any:
     if not program.example_inputs:
         raise _Failure("the program holds no example inputs: leave out --verify, or call onnx_ops.verify")
     args, kwargs = program.example_inputs
     try:
-        return onnx_ops.verify(program, staged, [(*args, kwargs)])
+        return onnx_ops.verify(program, staged, [(*args, kwargs)], kernels=has_kernels and runtime.has_kernels())
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise _Failure(f"cannot verify: {_root_cause(error)}; leave out --verify to write the model anyway") from None
 

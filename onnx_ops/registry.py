@@ -12,6 +12,7 @@ from onnxscript import ir
 
 from onnx_ops import calls, runtime, standalone, targets
 from onnx_ops.graph import internals
+from onnx_ops.graph.expression import DOMAIN
 
 Function = Callable[..., Any]
 
@@ -19,7 +20,7 @@ OPS: dict[str, calls.Op] = {}
 FUNCTIONS: dict[str, Function] = {}
 """Both go by overload, such as "index.Tensor"."""
 
-_OPSET = onnxscript.values.Opset(standalone.DOMAIN, 1)
+_OPSET = onnxscript.values.Opset(DOMAIN, 1)
 _SHARED_KEYWORDS = """
     Keywords of every function:
         target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import ctypes
+import importlib.util
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,6 +15,7 @@ from numpy.typing import NDArray
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # TF32 matrix products, the default, are off by 1e-3, which would pass for a fault of the model.
 _OPTIONS = {PROVIDERS["cuda"]: {"use_tf32": 0}}
+_KERNELS = "onnx_ops_kernels"
 
 
 def onnxruntime() -> Any:
@@ -24,7 +27,34 @@ def onnxruntime() -> Any:
     return onnxruntime
 
 
-def session(model: bytes | str, provider: str = "cpu", threads: int = 0, options: Any = None) -> Any:
+def has_kernels() -> bool:
+    return importlib.util.find_spec(_KERNELS) is not None
+
+
+def kernels_path() -> str:
+    """The path of the native kernels, for ONNX Runtime's `SessionOptions.register_custom_ops_library`.
+
+    Raises:
+        ModuleNotFoundError: They are not installed. The message says how to build them.
+
+    Example:
+        >>> import onnxruntime
+        >>> options = onnxruntime.SessionOptions()
+        >>> options.register_custom_ops_library(onnx_ops.kernels_path())  # doctest: +SKIP
+    """
+    package = importlib.util.find_spec(_KERNELS)
+    if package is None or package.origin is None:
+        raise ModuleNotFoundError(
+            "the native kernels are not installed: in a clone of onnx_ops, run `pip install ./native` with "
+            "CMAKE_PREFIX_PATH set to where ONNX Runtime's headers are, as docs/kernels.md shows",
+            name=_KERNELS,
+        )
+    return str(Path(package.origin).with_name("kernels.so"))
+
+
+def session(
+    model: bytes | str, provider: str = "cpu", threads: int = 0, options: Any = None, kernels: bool = False
+) -> Any:
     """A session on that provider, for a serialized model or a path. ONNX Runtime alone would fall back quietly."""
     ort = onnxruntime()
     name = PROVIDERS.get(provider, provider)
@@ -32,6 +62,10 @@ def session(model: bytes | str, provider: str = "cpu", threads: int = 0, options
         raise RuntimeError(f"provider {provider!r} is not available: this runtime has {ort.get_available_providers()}")
     options = options or ort.SessionOptions()
     options.intra_op_num_threads = threads
+    if kernels:
+        if name == PROVIDERS["cpu"]:
+            options.add_session_config_entry("onnx_ops.cpu_session", "1")
+        options.register_custom_ops_library(kernels_path())
     loaded = ort.InferenceSession(model, options, providers=[(name, _OPTIONS.get(name, {}))], enable_fallback=False)
     if name not in loaded.get_providers():
         raise RuntimeError(f"provider {provider!r} failed to start")
@@ -59,3 +93,23 @@ def to_numpy(value: Any) -> NDArray[Any]:
 def run(loaded: Any, feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
     values = {entry.name: to_ort(feed[entry.name]) for entry in loaded.get_inputs()}
     return [to_numpy(value) for value in loaded.run_with_ort_values(None, values)]
+
+
+def run_in_place(loaded: Any, feed: Mapping[str, NDArray[Any]], pairs: Mapping[str, str]) -> list[NDArray[Any]]:
+    """As `run`, with each of these inputs copied to a buffer that its output is bound to as well."""
+    binding, on_gpu, buffers = loaded.io_binding(), PROVIDERS["cuda"] in loaded.get_providers(), {}
+    values = {entry.name: to_ort(feed[entry.name]) for entry in loaded.get_inputs()}
+    for name, output in pairs.items():
+        array = np.array(feed[name], order="C")
+        values[name] = buffers[output] = (
+            onnxruntime().OrtValue.ortvalue_from_numpy(array, "cuda") if on_gpu else to_ort(array)
+        )
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    for entry in loaded.get_outputs():
+        if entry.name in buffers:
+            binding.bind_ortvalue_output(entry.name, buffers[entry.name])
+        else:
+            binding.bind_output(entry.name)
+    loaded.run_with_iobinding(binding)
+    return [to_numpy(value) for value in binding.get_outputs()]

@@ -12,10 +12,10 @@ from onnxscript import ir
 
 from onnx_ops import calls
 from onnx_ops.graph import internals
+from onnx_ops.graph.expression import DOMAIN
 from onnx_ops.graph.record import OPSET
 from onnx_ops.targets import Target
 
-DOMAIN = "onnx_ops"
 _IR_VERSION = 8  # the one that came with opset 18
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,8 +12,11 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from onnxscript import ir
 
 from onnx_ops import runtime
+from onnx_ops.passes import sharing
+from onnx_ops.passes.inference import inferred
 
 # Relative and absolute, with room for sums taken in another order. Other types must be equal.
 _TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -20,15 +24,20 @@ _TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
-    """One output that differs for one input tuple, both by position. `output` is None if the run failed."""
+    """One output that differs for one input tuple, both by position. `output` is None if the run failed.
 
-    input: int
+    Both are None for a fault that the graph shows by itself.
+    """
+
+    input: int | None
     output: int | None
     description: str
     max_error: float = float("nan")
     varies_between_runs: bool = False
 
     def __str__(self) -> str:
+        if self.input is None:
+            return self.description
         if self.output is None:
             return f"input {self.input}: {self.description}"
         steadiness = "changes between runs" if self.varies_between_runs else "is the same in every run"
@@ -61,6 +70,8 @@ def verify(
     threads: int = 4,
     rtol: float | None = None,
     atol: float | None = None,
+    kernels: bool = False,
+    in_place: Mapping[str, str] | None = None,
 ) -> Report:
     """Run `exported` several times on each input, and compare every run with `model`. Neither changes, nor the inputs.
 
@@ -71,6 +82,9 @@ def verify(
         provider: "cpu", "cuda" or the name of an ONNX Runtime provider.
         runs, threads: How often each input runs, and on how many threads. A race hides in a single run.
         rtol, atol: The tolerances for floating-point outputs. The defaults go by the type.
+        kernels: Whether `exported` runs with the library of `kernels_path()`.
+        in_place: By an input's name, the output to bind to the same buffer. A pair that the graph does not make
+            safe is a mismatch, even if the runs happen to match.
 
     Returns:
         A report that is true if every run matched, and otherwise prints each mismatch.
@@ -90,20 +104,39 @@ def verify(
         if not isinstance(exported, str | os.PathLike):
             exported.save(path := Path(folder, "model.onnx"))  # a file, since a message holds only 2 GB
             exported = path
-        session = runtime.session(_existing(exported), provider, threads)
+        session = runtime.session(_existing(exported), provider, threads, kernels=kernels)
+        run = functools.partial(runtime.run_in_place, pairs=in_place) if in_place else runtime.run
+        mismatches += _unsafe_pairs(exported, in_place) if in_place else ()
         names = [entry.name for entry in session.get_inputs()]
         for position, given in enumerate(inputs):
             arguments = (dict(given),) if isinstance(given, Mapping) else given
             feed = _feed(names, reference.leaves(arguments, len(names)))
             expected = reference.outputs(arguments, feed)
             try:
-                results = [runtime.run(session, feed) for _ in range(runs)]
+                results = [run(session, feed) for _ in range(runs)]
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 mismatches.append(Mismatch(position, None, f"the run failed: {' '.join(str(error).split())}"))
                 continue
             mismatches += _compare(position, expected, results, rtol, atol)
     conditions = f"{len(inputs)} input(s), {runs} runs each, {provider}, {threads} threads"
+    conditions += ", with kernels" * kernels + ", in place" * bool(in_place)
     return Report(conditions, tuple(mismatches), reference.name)
+
+
+def _unsafe_pairs(path: str | os.PathLike[str], pairs: Mapping[str, str]) -> list[Mismatch]:
+    model = ir.load(path, "protobuf")
+    inputs, outputs = ({x.name: x for x in values} for values in (model.graph.inputs, model.graph.outputs))
+    if not (set(pairs) <= set(inputs) and set(pairs.values()) <= set(outputs)):
+        raise ValueError(f"in_place must map some of the inputs {list(inputs)} to the outputs {list(outputs)}")
+    if len(set(pairs.values())) < len(pairs):
+        raise ValueError("in_place must give each input an output of its own")
+    with inferred(model):
+        obstacles = {(a, b): sharing.obstacle(inputs[a], outputs[b]) for a, b in pairs.items()}
+    return [
+        Mismatch(None, None, f"{a!r} and {b!r} may not share a buffer: {why}")
+        for (a, b), why in obstacles.items()
+        if why
+    ]
 
 
 class _File:

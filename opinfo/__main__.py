@@ -40,6 +40,7 @@ def _parser() -> argparse.ArgumentParser:
     choice("shapes", ("static", "dynamic"), ("static", "dynamic"))
     choice("samples", ("opinfo", "ours", "errors"), ("opinfo", "ours", "errors"))
     parser.add_argument("--provider", choices=BACKENDS, default="cpu", help="where to run (default: cpu)")
+    parser.add_argument("--kernels", action="store_true", help="use the native kernels, and fail where they do not run")
     parser.add_argument("--known-shapes", action="store_true", help="leave out results whose size depends on the data")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="take only every Nth sample")
     parser.add_argument("--number", type=int, help="take only the sample with this number")
@@ -66,7 +67,7 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
             and (sample.source != "errors" or (route, shapes) == ("direct", "static"))
         ][:: args.every]
         batches = (numbers[start : start + _BATCH] for start in range(0, len(numbers), _BATCH))
-        jobs += [Job(op, dtype, route, shapes, args.provider, target, tuple(batch)) for batch in batches]
+        jobs += [Job(op, dtype, route, shapes, args.provider, target, tuple(batch), args.kernels) for batch in batches]
     return jobs
 
 
@@ -75,10 +76,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     if set(args.dtype) & set(COMPLEX_DTYPES) and set(args.route) & {"direct", "table"}:
         parser.error("complex dtypes need --route export")
+    if args.kernels and (set(args.route) - {"direct", "export"} or "tensorrt" in args.target):
+        parser.error("--kernels needs --route direct or export, and a target for ONNX Runtime")
     x = np.zeros(2, np.float32)
     try:
         probe = onnx_ops.to_model(onnx_ops.aten_slice, x, 0, 1)
         BACKENDS[args.provider](probe, {"self": x})
+        if args.kernels:
+            onnx_ops.kernels_path()
     except (ImportError, RuntimeError) as error:
         parser.exit(2, f"cannot use {args.provider}: {error}\n")
     if short := [f"{op} in {dtype}" for op in args.op for dtype in args.dtype if expected.lost(op, dtype)]:

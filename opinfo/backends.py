@@ -15,25 +15,45 @@ import onnx
 from numpy.typing import NDArray
 
 from onnx_ops import runtime
+from onnx_ops.graph.expression import DOMAIN
 
 Feed = Mapping[str, NDArray[Any]]
+Event = dict[str, Any]
 Answer = tuple[list[NDArray[Any]], list[str]]
 
 _LARGEST_SHAPE_VECTOR = 8
 
 
 def cpu(model: onnx.ModelProto, feed: Feed) -> Answer:
+    if uses_kernels(model):
+        outputs, events = profiled(model, feed, "cpu", threads=2)
+        return outputs, _inlined(events)
     return runtime.run(runtime.session(model.SerializeToString(), "cpu", threads=2), feed), []
+
+
+def uses_kernels(model: onnx.ModelProto) -> bool:
+    return runtime.has_kernels() and any(function.domain == DOMAIN for function in model.functions)
+
+
+def profiled(model: onnx.ModelProto, feed: Feed, provider: str, threads: int) -> tuple[list[NDArray[Any]], list[Event]]:
+    """The outputs, and what the profiler says of each node. The native kernels run if they are installed."""
+    with tempfile.TemporaryDirectory() as folder:
+        options = runtime.onnxruntime().SessionOptions()
+        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
+        session = runtime.session(model.SerializeToString(), provider, threads, options, uses_kernels(model))
+        outputs = runtime.run(session, feed)
+        events = json.loads(Path(session.end_profiling()).read_text())
+    return outputs, [{"name": event["name"], **event["args"]} for event in events if event["cat"] == "Node"]
+
+
+def _inlined(events: list[Event]) -> list[str]:
+    is_inlined = any(event["name"].startswith("_inlfunc_") for event in events)
+    return ["a function's body ran in place of its kernel"] * is_inlined
 
 
 def cuda(model: onnx.ModelProto, feed: Feed) -> Answer:
     """Remarks name the nodes that handled more than a shape on the CPU, which ONNX Runtime allows silently."""
-    with tempfile.TemporaryDirectory() as folder:
-        options = runtime.onnxruntime().SessionOptions()
-        options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        session = runtime.session(model.SerializeToString(), "cuda", threads=1, options=options)
-        outputs = runtime.run(session, feed)
-        events = [event.get("args", {}) for event in json.loads(Path(session.end_profiling()).read_text())]
+    outputs, events = profiled(model, feed, "cuda", threads=1)
     fallbacks = {
         f"{event['op_name']}({dtype}) ran on the CPU"
         for event in events
@@ -42,14 +62,17 @@ def cuda(model: onnx.ModelProto, feed: Feed) -> Answer:
         for dtype, shape in tensor.items()
         if math.prod(shape) > _LARGEST_SHAPE_VECTOR
     }
-    return outputs, sorted(fallbacks)
+    return outputs, sorted(fallbacks) + (_inlined(events) if uses_kernels(model) else [])
 
 
 def cuda_graph(model: onnx.ModelProto, feed: Feed) -> Answer:
     """Capture a CUDA graph on other floating-point values, then replay it on these. Shapes must be static."""
     ort = runtime.onnxruntime()
     providers = [(runtime.PROVIDERS["cuda"], {"enable_cuda_graph": 1, "use_tf32": 0})]
-    session = ort.InferenceSession(model.SerializeToString(), providers=providers, enable_fallback=False)
+    options = ort.SessionOptions()
+    if uses_kernels(model):
+        options.register_custom_ops_library(runtime.kernels_path())
+    session = ort.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
     if runtime.PROVIDERS["cuda"] not in session.get_providers():
         raise RuntimeError("provider 'cuda' failed to start")
     binding, given = session.io_binding(), {entry.name: feed[entry.name] for entry in session.get_inputs()}

@@ -19,6 +19,7 @@ from onnx_ops.errors import UnsupportedError
 from onnx_ops.exporter.arrays import as_real, to_tensor
 from onnx_ops.exporter.internals import CaptureError, remember_torchlib
 from onnx_ops.exporter.messages import causes
+from onnx_ops.targets import resolve
 from opinfo import expected, routes
 from opinfo.backends import BACKENDS, Feed
 from opinfo.samples import Sample, samples
@@ -39,6 +40,7 @@ class Job:
     provider: str
     target: str
     numbers: tuple[int, ...]
+    kernels: bool = False
 
 
 @dataclasses.dataclass(frozen=True)
@@ -111,7 +113,7 @@ class _Trial:
 
 def _direct(job: Job) -> Result:
     trial = _Trial(job)
-    direct = routes.Direct(job.target, job.shapes == "dynamic", trial.run)
+    direct = routes.Direct(resolve(job.target, job.kernels), job.shapes == "dynamic", trial.run)
 
     def compute() -> list[torch.Tensor]:
         got = direct(trial.sample, *trial.sample.tensors)
@@ -125,7 +127,7 @@ def _exported(job: Job) -> list[Result]:
     trials = [_Trial(dataclasses.replace(job, numbers=(number,))) for number in job.numbers]
     try:
         parts = routes.export_together(
-            [trial.sample for trial in trials], job.route, job.target, job.shapes == "dynamic"
+            [trial.sample for trial in trials], job.route, resolve(job.target, job.kernels), job.shapes == "dynamic"
         )
     except Exception as error:
         if len(trials) == 1:

@@ -15,7 +15,7 @@ def failure(result: Result) -> str:
     job = result.job
     command = (
         f"python -m opinfo --op {job.op} --dtype {job.dtype} --route {job.route} --shapes {job.shapes} "
-        f"--provider {job.provider} --target {job.target} --number {job.numbers[0]}"
+        f"--provider {job.provider} --target {job.target} --number {job.numbers[0]}{' --kernels' * job.kernels}"
     )
     sample = samples(job.op, job.dtype)[job.numbers[0]]
     return f"\n{result.outcome.upper()}: {result.cause}\n{sample}\n{result.graph}\nRepeat with: {command}\n"

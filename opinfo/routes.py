@@ -14,9 +14,9 @@ import onnx_ops
 from onnx_ops import calls
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from onnx_ops.exporter.internals import TorchDispatchMode, pytree, result_count
-from onnx_ops.graph.record import OPSET
+from onnx_ops.passes import kernels
 from onnx_ops.registry import FUNCTIONS
-from onnx_ops.targets import Target
+from onnx_ops.targets import Target, resolve
 from opinfo.backends import Feed
 from opinfo.samples import Sample
 
@@ -32,7 +32,7 @@ class Direct(TorchDispatchMode):
 
     def __init__(self, target: str | Target, dynamic: bool, run: Callable[[onnx.ModelProto, Feed], Any]) -> None:
         super().__init__()
-        self.target, self.dynamic, self.run = target, dynamic, run
+        self.target, self.dynamic, self.run = resolve(target), dynamic, run
         self.calls = 0
 
     def __call__(self, program: Callable[..., Any], *tensors: torch.Tensor) -> Any:
@@ -53,7 +53,7 @@ class Direct(TorchDispatchMode):
         if function is None:
             return func(*args, **(kwargs or {}))
         self.calls += 1
-        graph = ir.Graph([], [], nodes=[], name=function.__name__, opset_imports={"": OPSET})
+        graph = ir.Graph([], [], nodes=[], name=function.__name__, opset_imports={"": self.target.opset})
         feed: dict[str, Any] = {}
 
         def declared(name: str, array: Any, is_static: bool = False) -> ir.Value:
@@ -85,7 +85,10 @@ class Direct(TorchDispatchMode):
 
         result = function(**calls.mapped(converted, calls.bind(function, args, kwargs or {})), target=self.target)
         graph.outputs.extend(result if isinstance(result, tuple) else [result])
-        arrays = self.run(ir.serde.serialize_model(ir.Model(graph, ir_version=8)), feed)
+        model = ir.Model(graph, ir_version=8)
+        if self.target.has_kernels:
+            kernels.complete(model, self.target)
+        arrays = self.run(ir.serde.serialize_model(model), feed)
         results, count = [to_tensor(array) for array in arrays], result_count(func)
         return results[0] if count == 1 else (*results, *[torch.empty(0)] * count)[:count]
 
@@ -104,7 +107,7 @@ class _Batch(torch.nn.Module):
 
 
 def export_together(
-    samples: Sequence[Sample], route: str, target: str, dynamic: bool
+    samples: Sequence[Sample], route: str, target: str | Target, dynamic: bool
 ) -> list[tuple[onnx.ModelProto, Feed]]:
     """One export for all the samples, cut into a model for each so that they fail separately."""
     inputs = [[tensor.clone() for tensor in sample.tensors] for sample in samples]

@@ -1,5 +1,6 @@
 """The random choices of the seeded tests."""
 
+import dataclasses
 import math
 import random
 
@@ -8,7 +9,7 @@ from hypothesis import assume
 
 from onnx_ops.targets import TARGETS, Strategy
 from opinfo.samples import REAL_DTYPES
-from tests.helpers import INF, NAN, forcing
+from tests.helpers import INF, KERNELS, NAN, NEWEST_OPSET, forcing
 
 
 class Dice:
@@ -19,6 +20,9 @@ class Dice:
         self.engine, self.is_dynamic = engine, not engine and self.flip()
         self.has_constants = self.int(0, 2) == 2
         self.target = forcing(*(name for name in Strategy if not engine and self.int(0, 2) == 2), target=target)
+        if target != "tensorrt" and not engine:
+            has_kernels = self.int(0, 3) >= (2 if KERNELS else 3)
+            self.target = dataclasses.replace(self.target, has_kernels=has_kernels, opset=self.pick([18, NEWEST_OPSET]))
         self.has_nonzero = self.target.has_nonzero and not engine
         lacking = REAL_DTYPES if engine else ("float64", "int8", "uint8", "int16") if target == "tensorrt" else ()
         self.dtype = getattr(torch, self.pick(["float32"] * 4 + [x for x in REAL_DTYPES if x not in lacking]))

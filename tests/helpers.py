@@ -1,6 +1,7 @@
 import copy
 import dataclasses
 import importlib.util
+import io
 import json
 import math
 import subprocess
@@ -21,6 +22,8 @@ from tools.measure import Program
 T = torch.tensor
 ALL = slice(None)
 INF, NAN = float("inf"), float("nan")
+KERNELS = runtime.has_kernels()
+NEWEST_OPSET = 24 if tuple(map(int, runtime.onnxruntime().__version__.split(".")[:2])) >= (1, 24) else 23
 ORT_TARGETS = ("portable", "cpu", "cuda")
 
 
@@ -29,6 +32,7 @@ def needs(module, extra):
 
 
 TENSORRT = needs("tensorrt_rtx_bindings", "tensorrt")
+NATIVE = pytest.mark.skipif(not KERNELS, reason="needs the native kernels")
 TVM, OPENVINO, MODELS = needs("tvm", "tvm"), needs("openvino", "openvino"), needs("torch_geometric", "models")
 
 
@@ -51,6 +55,11 @@ def export(program, runs, target="portable", route="table", **options):
     options |= {"input_names": [f"input_{i}" for i in range(len(dynamic))], "verbose": False}
     options.setdefault("dynamic_shapes", (dynamic,) if any(dynamic) else None)
     module, example = Program(program).eval(), copy.deepcopy(runs[0])
+    if route == "legacy":
+        axes = {name: list(found) for name, found in zip(options["input_names"], dynamic, strict=True)}
+        del options["dynamic_shapes"]
+        torch.onnx.export(module, example, file := io.BytesIO(), dynamo=False, dynamic_axes=axes, **options)
+        return onnx.load_from_string(file.getvalue())
     if route == "export":
         exported = onnx_ops.export(module, example, target=target, **options)
     else:
@@ -61,16 +70,30 @@ def export(program, runs, target="portable", route="table", **options):
     return model
 
 
-def run(model, inputs, provider="cpu", threads=4):
+def optimized(model, **options):
+    """It also asserts what must hold of every result."""
+    before = model.SerializeToString()
+    result = onnx_ops.optimize(model, **options)
+    assert model.SerializeToString() == before
+    onnx.checker.check_model(result, full_check=True)
+    assert onnx_ops.optimize(result, **options) == result
+    assert list(result.graph.input) == list(model.graph.input) and list(result.graph.output) == list(model.graph.output)
+    return result
+
+
+def run(model, inputs, provider="cpu", threads=4, kernels=False):
     feed = {f"input_{i}": to_array(x) for i, x in enumerate(inputs)}
-    return [to_tensor(x) for x in runtime.run(runtime.session(model.SerializeToString(), provider, threads), feed)]
+    return [
+        to_tensor(x)
+        for x in runtime.run(runtime.session(model.SerializeToString(), provider, threads, kernels=kernels), feed)
+    ]
 
 
-def assert_matches(model, program, runs, provider="cpu"):
+def assert_matches(model, program, runs, provider="cpu", **options):
     for inputs in runs:
         with torch.no_grad():
             expected = [as_real(x) for x in pytree.tree_leaves(program(*copy.deepcopy(inputs)))]
-        for got, want in zip(run(model, inputs, provider)[: len(expected)], expected, strict=True):
+        for got, want in zip(run(model, inputs, provider, **options)[: len(expected)], expected, strict=True):
             close = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}.get(want.dtype)
             torch.testing.assert_close(got, want, rtol=close, atol=close, equal_nan=True)
 

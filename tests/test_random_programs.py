@@ -10,6 +10,7 @@ import torch
 from hypothesis import HealthCheck, Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
+from onnx_ops import runtime
 from onnx_ops.lowering.choice import watched
 from onnx_ops.targets import Strategy
 from opinfo.backends import BACKENDS
@@ -86,11 +87,14 @@ def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtes
 
         def run(model, feed):
             onnx.checker.check_model(model, full_check=True)
-            if dice.int(0, 3) == 3:
+            if dice.int(0, 3) == 3 and not model.functions:  # which it would inline
                 model = onnxscript.optimizer.optimize(model)
             note(onnx.printer.to_text(model))
             assert_no_nan_in_spinning_scatters(model, feed)
+            if model.functions and provider == "cpu" and dice.int(0, 2) == 2:  # the bodies, in place of the kernels
+                return runtime.run(runtime.session(model.SerializeToString(), threads=2), feed)
             outputs, left_to_the_cpu = BACKENDS[provider](model, feed)
+            assert not left_to_the_cpu or provider == "cuda"
             # The runtime keeps work on small constants on the CPU, and the other targets are not for CUDA.
             assert not left_to_the_cpu or dice.has_constants or dice.target.name not in ("portable", "cuda")
             return outputs

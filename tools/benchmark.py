@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import argparse
 import dataclasses
+import functools
 import logging
 import time
 import warnings
@@ -14,13 +15,16 @@ from typing import Any, Literal
 import onnx
 import torch
 
+import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.exporter.internals import remember_torchlib
-from onnx_ops.targets import TARGETS, Target
+from onnx_ops.targets import TARGETS
 from tools import results
-from tools.measure import Figures, exported, measure
+from tools.caches import CACHES
+from tools.measure import Figures, Rival, exported, measure
 from tools.models import EXPERTS, MODELS
-from tools.pipelines import HARD_ORDERS, PIPELINES
+from tools.ordinary import ORDINARY
+from tools.pipelines import FUSED, HARD_ORDERS, OTHER_GRAPHS, PIPELINES, neighbour_sum, prebuilt_product
 from tools.report import report
 from tools.workloads import WORKLOADS, Case, Workload, aggregations
 
@@ -32,6 +36,7 @@ class Variant:
     dynamic: Literal["no", "lengths", "all"] = "no"
     dtype: torch.dtype = torch.float32
     with_torchlib: bool = True
+    in_place: bool = False
 
     def case(self, name: str) -> Case:
         torch.manual_seed(0)
@@ -62,22 +67,40 @@ VARIANTS = {
     "pipelines": Variant(PIPELINES),
     "pipelines_large": Variant(PIPELINES, scale=10, with_torchlib=False),  # its repeat_interleave would take 60 GB
     "hard_orders": Variant(HARD_ORDERS),
+    "ordinary": Variant(ORDINARY),
+    "fused": Variant(FUSED),
+    "fused_large": Variant(FUSED, scale=10, with_torchlib=False),
+    "other_graphs": Variant(OTHER_GRAPHS, with_torchlib=False),
+    "in_place": Variant(CACHES, in_place=True),
+    "in_place_large": Variant(CACHES, scale=10, with_torchlib=False, in_place=True),
 }
-
-
-def _target(spelling: str) -> Target:
-    name, *forced = spelling.split("+")
-    return dataclasses.replace(TARGETS[name], forced=frozenset(forced))
+# Contenders that take the provider's own target.
+_SPECIAL: dict[str, dict[str, Any]] = {"kernels": {"has_kernels": True}, "opset_24": {"opset": 24}, "optimized": {}}
 
 
 def _timed_export(
-    case: Case, target: Target | None, axes: list[list[int]] | None
+    case: Case, contender: str, provider: str, axes: list[list[int]] | None
 ) -> tuple[onnx.ModelProto | None, float]:
+    name, *forced = contender.split("+")
+    target = dataclasses.replace(
+        TARGETS.get(name, TARGETS[provider]), forced=frozenset(forced), **_SPECIAL.get(name, {})
+    )
     start = time.perf_counter()
     try:
-        return exported(case, target, axes), time.perf_counter() - start
+        model = exported(case, None if name in ("torchlib", "optimized") else target, axes)
     except torch.onnx.OnnxExporterError:
         return None, time.perf_counter() - start
+    return onnx_ops.optimize(model, target=target) if name == "optimized" else model, time.perf_counter() - start
+
+
+def _rivals(case: Case, with_compile: bool) -> dict[str, Rival]:
+    rivals: dict[str, Rival] = {}
+    if with_compile:
+        torch.compiler.reset()  # or it would soon stop compiling the module that all cases share
+        rivals["compile"] = lambda body, inputs: functools.partial(torch.compile(body, dynamic=False), *inputs)
+    if case[0] is neighbour_sum:
+        rivals["CSR"] = lambda _, inputs: prebuilt_product(*inputs)
+    return rivals
 
 
 def _rounded(figures: Figures) -> dict[str, Any]:
@@ -89,9 +112,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
     parser.add_argument("--provider", choices=runtime.PROVIDERS, default="cpu")
     parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=list(VARIANTS))
-    parser.add_argument(
-        "--target", nargs="+", help='default: portable and the provider; "cpu+splice" forces a strategy'
-    )
+    targets = f'default: portable and the provider; also {", ".join(_SPECIAL)}; "cpu+splice" forces a strategy'
+    parser.add_argument("--target", nargs="+", help=targets)
+    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument("--suffix", default="", help="added to the variants' names in the JSON file")
     parser.add_argument("-k", nargs="+", default=[""], help="only workloads whose name contains one of these")
     parser.add_argument("--no-torchlib", action="store_true", help="leave out PyTorch's own translations")
     parser.add_argument("--threads", type=int, default=2)
@@ -99,8 +123,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--json", type=Path, help="also save the figures, for tools.tables and tools.chart")
     args = parser.parse_args(argv)
     ours = args.target or ["portable", args.provider]
-    if unknown := [name for name in ours if name.split("+")[0] not in TARGETS]:
-        parser.error(f"unknown target {unknown[0]!r}: choose from {', '.join(TARGETS)}")
+    if unknown := [name for name in ours if name.split("+")[0] not in TARGETS | _SPECIAL]:
+        parser.error(f"unknown target {unknown[0]!r}: choose from {', '.join([*TARGETS, *_SPECIAL])}")
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     runtime.onnxruntime().set_default_logger_severity(4)
@@ -110,16 +134,19 @@ def main(argv: Sequence[str] | None = None) -> int:
     for axes in (None, [[0], [0]]):  # the first export of each kind pays for imports
         exported(VARIANTS["tiny"].case("read_rows"), "portable", axes)
 
-    contenders = {"torchlib": None, **{name: _target(name) for name in ours}}
     tables: dict[str, dict[str, dict[str, Figures]]] = {}
     for title in args.variant:
         variant, table = VARIANTS[title], tables.setdefault(title, {})
         for name in (name for name in variant.workloads if any(text in name for text in args.k)):
             case, axes = variant.case(name), variant.dynamic_axes(name)
-            _timed_export(case, contenders[ours[0]], axes)  # fills PyTorch's caches, or the first contender would pay
-            columns = list(contenders) if variant.with_torchlib and not args.no_torchlib else ours
-            models = {column: _timed_export(case, contenders[column], axes) for column in columns}
-            table[name] = {"torchlib": Figures("not run")} | measure(case, models, args.provider, args.profile)
+            _timed_export(
+                case, ours[0], args.provider, axes
+            )  # fills PyTorch's caches, or the first contender would pay
+            columns = ["torchlib", *ours] if variant.with_torchlib and not args.no_torchlib else ours
+            models = {column: _timed_export(case, column, args.provider, axes) for column in columns}
+            rivals = _rivals(case, args.compile)
+            table[name] = {"torchlib": Figures("not run")}
+            table[name] |= measure(case, models, args.provider, args.profile, rivals, variant.in_place)
             for column, figures in table[name].items():
                 if figures.profile:
                     print(
@@ -132,7 +159,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             saved = {
                 name: {column: _rounded(figures) for column, figures in row.items()} for name, row in table.items()
             }
-            results.save(args.json, {"environment": results.environment(args.provider), title: saved})
+            results.save(args.json, {"environment": results.environment(args.provider), title + args.suffix: saved})
     return int(any(row[name].status != "ok" for table in tables.values() for row in table.values() for name in ours))
 
 

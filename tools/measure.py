@@ -6,6 +6,7 @@ import collections
 import copy
 import ctypes
 import dataclasses
+import functools
 import json
 import re
 import statistics
@@ -22,12 +23,16 @@ import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.exporter.arrays import to_array
 from onnx_ops.exporter.internals import pytree
+from onnx_ops.graph.expression import DOMAIN
 from onnx_ops.targets import Target
 from tools.workloads import Case
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _SECONDS_A_CASE = 3
 _SECONDS_A_TURN = {"cpu": 0.03, "cuda": 0.008}
+
+# Another way to run a program in PyTorch: given it and its inputs, what to time.
+Rival = Callable[[torch.nn.Module, tuple[torch.Tensor, ...]], Callable[[], Any]]
 
 
 @dataclasses.dataclass
@@ -54,35 +59,42 @@ def exported(case: Case, target: str | Target | None, dynamic_axes: Sequence[Ite
     """The case through `torch.onnx.export`, with torchlib's translations if there is no target."""
     body, inputs = case
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic_axes or ())
-    program = torch.onnx.export(
+    if isinstance(target, Target) and target.has_kernels:
+        export: Callable[..., Any] = functools.partial(onnx_ops.export, target=target)
+    else:
+        table = onnx_ops.translation_table(target) if target else None
+        export = functools.partial(torch.onnx.export, custom_translation_table=table)
+    program = export(
         Program(body).eval(),
-        inputs,
+        tuple(x.clone() for x in inputs),
         input_names=[f"input_{i}" for i in range(len(inputs))],
         dynamic_shapes=(shapes,) if shapes else None,
-        custom_translation_table=onnx_ops.translation_table(target) if target else None,
+        opset_version=24 if isinstance(target, Target) and target.opset == 24 else None,
         verbose=False,
     )
-    assert program is not None
     return program.model_proto
 
 
 class _Loaded:
-    """A session whose inputs and outputs stay on the device."""
+    """A session whose inputs and outputs stay on the device. `in_place` gives the first of each one buffer."""
 
     def __init__(
-        self, model: onnx.ModelProto, inputs: tuple[torch.Tensor, ...], device: str, profile: str = ""
+        self, model: onnx.ModelProto, inputs: tuple[torch.Tensor, ...], device: str, in_place: bool, profile: str = ""
     ) -> None:
         options = runtime.onnxruntime().SessionOptions()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle pools slow the next contender
         options.enable_profiling, options.profile_file_prefix = bool(profile), profile
-        self.session = runtime.session(model.SerializeToString(), device, torch.get_num_threads(), options)
+        threads, kernels = torch.get_num_threads(), any(function.domain == DOMAIN for function in model.functions)
+        self.session = runtime.session(model.SerializeToString(), device, threads, options, kernels)
+        self.inputs = inputs = (inputs[0].clone() if in_place else inputs[0], *inputs[1:])
         self.binding = self.session.io_binding()
         for entry in self.session.get_inputs():
-            tensor = inputs[int(entry.name.removeprefix("input_"))]
-            dtype = to_array(tensor.new_empty(0)).dtype
-            self.binding.bind_input(entry.name, device, 0, dtype, tuple(tensor.shape), tensor.data_ptr())
+            self.binding.bind_input(entry.name, device, 0, *_layout(inputs[int(entry.name.removeprefix("input_"))]))
         for entry in self.session.get_outputs():
-            self.binding.bind_output(entry.name, device)
+            if in_place and entry.name == model.graph.output[0].name:
+                self.binding.bind_output(entry.name, device, 0, *_layout(inputs[0]))
+            else:
+                self.binding.bind_output(entry.name, device)
 
     def __call__(self) -> None:
         self.session.run_with_iobinding(self.binding)
@@ -91,6 +103,10 @@ class _Loaded:
         self()
         outputs = map(torch.from_dlpack, self.binding.get_outputs())
         return all(_close(got, want) for got, want in zip(outputs, expected, strict=False))
+
+
+def _layout(tensor: torch.Tensor) -> tuple[Any, tuple[int, ...], int]:
+    return to_array(tensor.new_empty(0)).dtype, tuple(tensor.shape), tensor.data_ptr()
 
 
 def _close(got: torch.Tensor, want: torch.Tensor) -> bool:
@@ -119,10 +135,10 @@ def _peak_mb(run: Callable[[], Any], device: str) -> float:
     return (high_water() - before) / 1e3
 
 
-def _profile(model: onnx.ModelProto, inputs: tuple[torch.Tensor, ...], device: str, runs: int = 5) -> dict[str, float]:
+def _profile(load: Callable[[str], _Loaded], runs: int = 5) -> dict[str, float]:
     """Milliseconds a run by operator, from ONNX Runtime's profiler. A Loop includes its body."""
     with tempfile.TemporaryDirectory() as folder:
-        loaded = _Loaded(model, inputs, device, f"{folder}/profile")
+        loaded = load(f"{folder}/profile")
         for _ in range(runs + 1):
             loaded()
         events = json.loads(Path(loaded.session.end_profiling()).read_text())
@@ -135,10 +151,16 @@ def _profile(model: onnx.ModelProto, inputs: tuple[torch.Tensor, ...], device: s
 
 
 def measure(
-    case: Case, models: Mapping[str, tuple[onnx.ModelProto | None, float]], device: str, profile: bool
+    case: Case,
+    models: Mapping[str, tuple[onnx.ModelProto | None, float]],
+    device: str,
+    profile: bool,
+    rivals: Mapping[str, Rival],
+    in_place: bool,
 ) -> dict[str, Figures]:
-    """Figures for each model, which comes with the seconds that its export took, for "eager" and for "copy"."""
-    body, inputs = Program(copy.deepcopy(case[0])).eval().to(device), tuple(x.to(device).contiguous() for x in case[1])
+    """Figures for each model, which comes with the seconds that its export took, each rival, "eager" and "copy"."""
+    body, given = Program(copy.deepcopy(case[0])).eval().to(device), tuple(x.to(device).contiguous() for x in case[1])
+    inputs = (given[0].clone() if in_place else given[0], *given[1:])
     expected = pytree.tree_leaves(body(*(x.float() if x.dtype == torch.float16 else x for x in inputs)))
     # A read must produce its output, and a reduction must at least see all its values.
     source = torch.empty(max(x.nbytes for x in [*pytree.tree_leaves(body(*inputs)), *inputs[1:]]), dtype=torch.uint8)
@@ -149,20 +171,26 @@ def measure(
         "copy": lambda: (sink.copy_(source), wait()),
     }
     figures = {"eager": Figures(peak_mb=_peak_mb(runs["eager"], device)), "copy": Figures()}
+    for name, rival in rivals.items():
+        run = rival(body, inputs)
+        is_right = all(map(_close, pytree.tree_leaves(run()), expected))
+        runs[name] = functools.partial(lambda run: (run(), wait()), run)
+        figures[name] = Figures("ok" if is_right else "wrong", peak_mb=_peak_mb(runs[name], device))
     for name, (model, seconds) in models.items():
         figures[name] = row = Figures("fails", export_s=seconds)
         if model is None:
             continue
         row.nodes, row.file_kb = len(model.graph.node), model.ByteSize() / 1e3
+        load = functools.partial(_Loaded, model, given, device, in_place)
         try:
-            loaded = _Loaded(model, inputs, device)
+            loaded = load()
             row.peak_mb = _peak_mb(loaded, device)
             row.status = "ok" if all(loaded.matches(expected) for _ in range(3)) else "wrong"
         except Exception as error:
             print(f"  {name} fails: {str(error)[:200]}")
             continue
         runs[name] = loaded
-        row.profile = _profile(model, inputs, device) if profile else None
+        row.profile = _profile(load) if profile else None
     for name, ms in _interleaved(runs, _SECONDS_A_TURN[device]).items():
         figures[name].ms = ms
     return figures

@@ -12,7 +12,7 @@ Table = Mapping[str, Mapping[str, Figures]]
 
 def speedup(row: Mapping[str, Figures], name: str, over: str = "torchlib") -> float | None:
     """How many times faster one contender is than another, if both are right."""
-    ours, theirs = row[name], row[over]
+    ours, theirs = (row.get(column, Figures()) for column in (name, over))
     return theirs.ms / ours.ms if ours.ms and theirs.ms and ours.status == theirs.status == "ok" else None
 
 
@@ -25,8 +25,14 @@ def markdown(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
     return "\n".join("| " + " | ".join(row) + " |" for row in [header, ["---"] * len(header), *rows])
 
 
+def _columns(table: Table, names: Sequence[str]) -> list[str]:
+    return [name for name in names if any(name in row and row[name].status != "not run" for row in table.values())]
+
+
 def times(table: Table, ours: Sequence[str], over: str = "torchlib") -> str:
     def cell(row: Mapping[str, Figures], name: str) -> str:
+        if name not in row:
+            return ""
         figures, ratio = row[name], speedup(row, name, over) if name not in (over, "copy") else None
         if figures.ms is None:
             return figures.status
@@ -34,7 +40,7 @@ def times(table: Table, ours: Sequence[str], over: str = "torchlib") -> str:
         text = f" ({ratio:.{2 if ratio >= 0.1 else 3}f}x)" if ratio else ""
         return ms + (text if figures.status == "ok" else " **wrong**")
 
-    columns = ["torchlib", *ours, "eager", "copy"]
+    columns = _columns(table, ["torchlib", *ours, "eager", "compile", "CSR", "copy"])
     rows = [[name, *(cell(row, column) for column in columns)] for name, row in table.items()]
     rows.append(
         ["geometric mean", *("" if name in (over, "copy") else mean_speedup(table, name, over) for name in columns)]
@@ -47,7 +53,7 @@ def costs(table: Table, ours: Sequence[str]) -> str:
         graph = f" / {figures.nodes} / {figures.file_kb:.0f}" if figures.nodes else ""
         return figures.status if figures.peak_mb is None else f"{figures.peak_mb:.0f}{graph}"
 
-    columns = ["torchlib", *ours, "eager"]
+    columns = _columns(table, ["torchlib", *ours, "eager", "compile"])
     rows = [[name, *(cell(row[column]) for column in columns)] for name, row in table.items()]
     return markdown(["peak MB / nodes / file kB", *columns], rows)
 
@@ -61,5 +67,11 @@ def export_times(table: Table, ours: Sequence[str]) -> str:
 
 def report(table: Table, ours: Sequence[str]) -> str:
     over_eager = ", ".join(f"{name} {mean_speedup(table, name, 'eager')}" for name in ours)
-    parts = times(table, ours), f"Speed over eager PyTorch: {over_eager}", costs(table, ours), export_times(table, ours)
+    over = "torchlib" if _columns(table, ["torchlib"]) else "eager"
+    parts = (
+        times(table, ours, over),
+        f"Speed over eager PyTorch: {over_eager}",
+        costs(table, ours),
+        export_times(table, ours),
+    )
     return "\n\n".join(parts)

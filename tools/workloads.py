@@ -21,6 +21,10 @@ def workload(function: Workload) -> Workload:
     return function
 
 
+def named(*workloads: Workload) -> dict[str, Workload]:
+    return {function.__name__: function for function in workloads}
+
+
 def scaled(scale: float, *sizes: int) -> list[int]:
     return [max(round(size * scale), 2) for size in sizes]
 

@@ -8,7 +8,7 @@ from onnx_ops import targets
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.errors import require
-from onnx_ops.graph import control, emit, guards
+from onnx_ops.graph import control, emit, guards, history
 from onnx_ops.graph.expression import (
     INT64,
     Tensor,
@@ -21,8 +21,10 @@ from onnx_ops.graph.expression import (
     replaced,
     vector,
 )
+from onnx_ops.lowering import kernels
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.addressing import wrapped
+from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.lowering.indexing.indices import axis_plan, counting, element_plan, moves_whole_rows, plan_of
 from onnx_ops.lowering.indexing.plan import Index
 from onnx_ops.lowering.indexing.read import read, tuples_pay
@@ -259,15 +261,17 @@ def _scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, reduction: Redu
         positions = wrapped(index, data.shape[axis])
         if reduction:
             return scatter_reduce(data, axis, positions, values, reduction)
-        return emit.scatter_elements(data, axis, positions, values)
+        result = emit.scatter_elements(data, axis, positions, values)
+        return history.noted(result, Edit(plan, values))
 
     target = targets.current()
     few = reduction is not None and reduce.may_be_few(data, values, reduction)
+    has_kernel = reduction is not None and kernels.can_reduce(data.dtype, reduction.name)
     can_scatter = (target.has_reducing_scatter or not reduction) and not _is_short(index, data, axis)
     rows_pay = reduction is not None and (target.minds_cpu or reduction.name != "sum")
     result = cheapest(
         Way(Strategy.ELEMENTS_IN_A_PART, in_a_part, bool(partial), rows_pay),
-        Way(Strategy.ELEMENTS_BY_PLAN, by_plan, fast=moves_whole_rows(plan) or few),
+        Way(Strategy.ELEMENTS_BY_PLAN, by_plan, fast=moves_whole_rows(plan) or few or has_kernel),
         Way(Strategy.ELEMENTS_DIRECTLY, directly, can_scatter),
     )
     return emit.reshape(result, self.shape)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 
 from onnx_ops.aten import checks
@@ -87,7 +88,9 @@ def aten_isin(elements: Scalar, test_elements: Scalar, *, assume_unique: bool = 
 
     def by_searching() -> Tensor:
         ascending = emit.lookup(known, argsort(known))
-        place = search.first_place(ascending, values, lambda entry, value: ~(entry < value))  # NaN comes last
+        is_float = known.dtype.is_floating_point()  # NaN comes last, but would mislead a probe
+        keys = emit.where(emit.unary("IsNaN", ascending, BOOL), math.inf, ascending) if is_float else ascending
+        place = search.first_place(keys, values, right=False)
         extended = emit.concat([ascending, constant([0], known.dtype)], 0)
         return emit.lookup(extended, place).equals(values) & (place < count)
 
@@ -132,5 +135,5 @@ def _search(sequence: Tensor, wanted: Scalar, out_int32: bool, right: bool, sort
         sorter = checks.shaped(sorter, sequence.shape)
         guards.ensure(~counts.any_set(sorter < 0), "an index of the sorter is negative")
         sequence = emit.gather_elements(sequence, sequence.rank - 1, sorter)
-    places = search.first_place(sequence, values, search.passes if right else search.reaches)
+    places = search.first_place(sequence, values, right)
     return cast(places, INT32) if out_int32 else places

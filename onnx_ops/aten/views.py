@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
 from onnx_ops.errors import require
-from onnx_ops.graph import emit, guards
+from onnx_ops.graph import emit, guards, history
 from onnx_ops.graph.expression import (
     Dim,
     Size,
@@ -23,8 +24,9 @@ from onnx_ops.graph.expression import (
     replaced,
     smaller,
 )
-from onnx_ops.lowering.indexing import slices
+from onnx_ops.lowering.indexing import slices, views
 from onnx_ops.lowering.indexing.addressing import wrapped
+from onnx_ops.lowering.indexing.edits import Cut
 from onnx_ops.lowering.indexing.indices import plan_of
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.read import read
@@ -44,11 +46,9 @@ def aten_select(self: Tensor, dim: int, index: SymInt) -> Tensor:
         >>> onnx_ops.aten_select(np.array([[1, 2], [3, 4]]), 1, -1)
         array([2, 4])
     """
-    axis = _axis(self, dim)
-    position, length = _position(index, self.shape[axis]), self.shape[axis]
-    if isinstance(position, int) and isinstance(length, int):
-        return emit.gather(self, axis, as_tensor(position % length))
-    return emit.gather(self, axis, wrapped(as_tensor(position), length))
+    cut = _one_position(self, dim, index)
+    position = as_tensor(cut.first) if cut.box else wrapped(as_tensor(cut.first), self.shape[cut.axis])
+    return views.viewed(self, cut, lambda x: emit.gather(x, cut.axis, position))
 
 
 @aten_op("slice.Tensor")
@@ -72,7 +72,7 @@ def narrowed(self: Tensor, dim: int, start: SymInt, end: SymInt, step: SymInt = 
     """The `slice` into which PyTorch turns `narrow`, whose range must fit."""
     first, stop = checks.integer(start), checks.integer(end)
     _check_range(first, stop, self.shape[_axis(self, dim)])
-    return _slice(self, dim, start, end, step)
+    return history.guarded(_slice(self, dim, start, end, step))
 
 
 @aten_op("narrow.default", "narrow.Tensor", "narrow_copy.default")
@@ -129,12 +129,8 @@ def aten_select_scatter(self: Tensor, src: Tensor, dim: int, index: SymInt) -> T
         >>> onnx_ops.aten_select_scatter(np.array([[1, 2], [3, 4]]), np.array([0, 0]), 1, 0).tolist()
         [[0, 2], [0, 4]]
     """
-    axis = _axis(self, dim)
-    position, length = _position(index, self.shape[axis]), self.shape[axis]
-    values = emit.reshape(_copied(src, self, replaced(self.shape, axis)), replaced(self.shape, axis, 1))
-    if isinstance(position, int) and isinstance(length, int):
-        return slices.overwrite(self, axis, position % length, 1, values)
-    return write(Plan(self, {axis: Index(wrapped(emit.flatten(as_tensor(position)), length))}, axis), values)
+    cut = _one_position(self, dim, index)
+    return views.written_back(self, cut, _copied(src, self, replaced(self.shape, cut.axis)))
 
 
 @aten_op("slice_scatter.default")
@@ -151,12 +147,12 @@ def aten_slice_scatter(
         >>> onnx_ops.aten_slice_scatter(np.arange(4), np.array([9, 9]), 0, 0, None, 2)
         array([9, 1, 9, 3])
     """
-    axis, stride = _axis(self, dim), checks.integer(step)
-    first, count = slices.bounds(self.shape[axis], checks.optional_integer(start), checks.optional_integer(end), stride)
+    cut = _range(self, dim, start, end, step)
+    axis, count = cut.axis, cut.count
     if isinstance(count, Size) and src.rank == self.rank and isinstance(src.shape[axis], int):
         guards.ensure_equal((src.shape[axis],), (count,), f"{src} must be as long as the slice")
-        count = src.shape[axis]
-    return slices.overwrite(self, axis, first, stride, _copied(src, self, replaced(self.shape, axis, count)))
+        cut = dataclasses.replace(cut, count=src.shape[axis])
+    return views.written_back(self, cut, _copied(src, self, replaced(self.shape, axis, cut.count)))
 
 
 @aten_op("diagonal_scatter.default")
@@ -225,22 +221,34 @@ def _axis(self: Tensor, dim: int) -> int:
 
 
 def _slice(self: Tensor, dim: int, start: SymInt | None, end: SymInt | None, step: SymInt) -> Tensor:
-    axis = _axis(self, dim)
-    first, stop, stride = checks.optional_integer(start), checks.optional_integer(end), checks.integer(step)
-    _, count = slices.bounds(self.shape[axis], first, stop, stride)
-    return emit.sliced(self, axis, first or 0, emit.END if stop is None else stop, count, stride)
+    cut, first, stop = _range(self, dim, start, end, step), checks.optional_integer(start), checks.optional_integer(end)
+    bounds = first or 0, emit.END if stop is None else stop
+    return views.viewed(self, cut, lambda x: emit.sliced(x, cut.axis, *bounds, cut.count, cut.step))
+
+
+def _range(self: Tensor, dim: int, start: SymInt | None, end: SymInt | None, step: SymInt) -> Cut:
+    axis, stride = _axis(self, dim), checks.integer(step)
+    first, count = slices.bounds(self.shape[axis], checks.optional_integer(start), checks.optional_integer(end), stride)
+    return Cut(axis, first, count, stride, spelling=_spelling(start, end, step))
+
+
+def _one_position(self: Tensor, dim: int, index: SymInt) -> Cut:
+    axis, position = _axis(self, dim), checks.integer(index)
+    length = self.shape[axis]
+    require(not at_most(length, position) and not exceeds(0, position + length), f"out of range for size {length}")
+    if isinstance(position, int) and isinstance(length, int):
+        position %= length
+    return Cut(axis, position, drops_axis=True, spelling=_spelling(index))
+
+
+def _spelling(*bounds: SymInt | None) -> Hashable:
+    return tuple(x.value or x if isinstance(x, Tensor) else x for x in bounds)
 
 
 def _check_range(first: Dim, stop: Dim, size: Dim) -> None:
     """A Slice would quietly clamp a range that does not fit."""
     for low, high in ((0, first), (first, stop), (stop, size)):
         guards.ensure_at_most(low, high, f"the range does not fit in size {size}")
-
-
-def _position(index: SymInt, length: Dim) -> Dim:
-    position = checks.integer(index)
-    require(not at_most(length, position) and not exceeds(0, position + length), f"out of range for size {length}")
-    return position
 
 
 def _copied(src: Tensor, self: Tensor, shape: tuple[Dim, ...]) -> Tensor:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import io
 import os
 import warnings
 from collections.abc import Callable
@@ -17,6 +18,8 @@ from onnx_ops.exporter import complex_ops, conditions, custom_ops, internals, me
 from onnx_ops.exporter.capture import capture
 from onnx_ops.exporter.internals import pytree
 from onnx_ops.exporter.table import translation_table
+from onnx_ops.graph.record import OPSET
+from onnx_ops.passes.finishing import finish
 
 Model = torch.nn.Module | ExportedProgram | Callable[..., Any]
 
@@ -27,6 +30,7 @@ def export(
     f: str | os.PathLike[str] | None = None,
     *,
     target: str | targets.Target = "portable",
+    kernels: bool = False,
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
     """`torch.onnx.export` with this library's translations, for programs that a table alone cannot mend.
@@ -36,6 +40,7 @@ def export(
         args: Example arguments. As in `torch.onnx.export`, a dict at their end holds keywords.
         f: Where to save the model, if anywhere.
         target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+        kernels: Whether to use the nodes that `kernels_path()` speeds up. The model still runs without that library.
         **options: Those of `torch.onnx.export`. Entries in `custom_translation_table` win over ours.
 
     Raises:
@@ -51,10 +56,22 @@ def export(
     """
     if not options.pop("dynamo", True):
         raise ValueError("onnx_ops.export needs the dynamo exporter: leave out dynamo=False")
+    if kernels and (options.get("opset_version") or OPSET) < OPSET:
+        raise ValueError(f"kernels=True needs opset_version={OPSET} or later")
     args, kwargs = args if isinstance(args, tuple) else (args,), options.pop("kwargs", None)
     if not kwargs and args and isinstance(args[-1], dict):
         args, kwargs = args[:-1], args[-1]
-    return _export(model, args, kwargs or {}, f, targets.resolve(target), options)
+    program = _export(model, args, kwargs or {}, targets.resolve(target, kernels), options)
+    if isinstance(f, io.BytesIO):  # as torch.onnx.export allows
+        f.write(program.model_proto.SerializeToString())
+    elif f is not None:
+        program.save(
+            f,
+            include_initializers=options.get("export_params", True),
+            keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
+            external_data=options.get("external_data", True),
+        )
+    return program
 
 
 def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwargs: Any) -> torch.onnx.ONNXProgram:
@@ -77,19 +94,21 @@ def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwa
         for tensor in (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)):
             every_axis[tensor] = dict.fromkeys(range(tensor.ndim), Dim.AUTO)
         options["dynamic_shapes"] = every_axis.dynamic_shapes(_as_module(model), args, kwargs)
-    return _export(model, args, kwargs, None, targets.resolve("portable"), options)
+    return _export(model, args, kwargs, targets.resolve("portable"), options)
 
 
 def _export(
-    model: Model, args: Any, kwargs: Any, f: Any, target: targets.Target, options: dict[str, Any]
+    model: Model, args: Any, kwargs: Any, target: targets.Target, options: dict[str, Any]
 ) -> torch.onnx.ONNXProgram:
     program = model if isinstance(model, ExportedProgram) else _captured(_as_module(model), args, kwargs, options)
     ours = translation_table(target)
     table = ours | custom_ops.entries(target) | dict(options.pop("custom_translation_table", None) or {})
 
     def translated(program: ExportedProgram) -> torch.onnx.ONNXProgram:
-        result = torch.onnx.export(program, (), f, dynamo=True, custom_translation_table=table, **options)
+        result = torch.onnx.export(program, (), dynamo=True, custom_translation_table=table, **options)
         assert result is not None
+        if result.model.opset_imports[""] >= OPSET:
+            finish(result.model, target)
         return result
 
     def mended() -> torch.onnx.ONNXProgram:

@@ -49,6 +49,7 @@ class Translation:
     values: Mapping[str, Any]  # by the name of the node that made them
     program: ExportedProgram
     dynamic_shapes: Any
+    opset: int
 
 
 def current_translation() -> Translation:
@@ -56,11 +57,12 @@ def current_translation() -> Translation:
     call = _locals(frames, "_handle_call_function_node_with_lowering")
     whole = _locals(frames, "_exported_program_to_onnx_program")
     require(
-        {"node", "node_name_to_values"} <= set(call) and "exported_program" in whole,
+        {"node", "node_name_to_values"} <= set(call) and {"exported_program", "registry"} <= set(whole),
         f"cannot see the node that torch {torch.__version__} is translating: a table's entries are for its exporter",
     )
     shapes = _locals(frames, "export_compat").get("dynamic_shapes")  # without it, no sizes count as declared equal
-    return Translation(call["node"], call["node_name_to_values"], whole["exported_program"], shapes)
+    opset = whole["registry"].opset_version
+    return Translation(call["node"], call["node_name_to_values"], whole["exported_program"], shapes, opset)
 
 
 def _locals(frames: Iterable[FrameType], function: str) -> Mapping[str, Any]:

@@ -43,6 +43,9 @@ class Captured(Origin):
         if translation.program not in _facts:
             _facts[translation.program] = _study(translation.program, translation.dynamic_shapes)
         self._facts = _facts[translation.program]
+        # Kept with the first value of the graph in hand, as one program may be translated many times.
+        first = next(iter(translation.values.values()), None)
+        self.recorded = first.meta.setdefault("onnx_ops.recorded", {}) if isinstance(first, ir.Value) else None
 
     def may_differ(self, name: str) -> bool:
         return not self._facts.merged.isdisjoint(_SYMBOL.findall(name))

@@ -56,7 +56,9 @@ def entry(
             if node.target in strided.OPS:
                 strided.require_plain_layout(node)
             arguments = calls.bind(op.lowering, args, kwargs)
-            return _as_declared(node, (_NARROWED if is_narrow else op).emit(arguments, target, knowledge(translation)))
+            at_opset = dataclasses.replace(target, opset=translation.opset)
+            result = (_NARROWED if is_narrow else op).emit(arguments, at_opset, knowledge(translation))
+            return _as_declared(node, result)
         except TranslationError as error:
             raise type(error)(f"{error}{source_line(node)}") from None
 

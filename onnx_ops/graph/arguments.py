@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from onnxscript import ir
 
 from onnx_ops.errors import require
-from onnx_ops.graph import emit, guards
-from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Size, Tensor, binary, measure, padded
+from onnx_ops.graph import emit, guards, history
+from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Size, Tensor, binary, measure, padded, vector
 
 # Operators that an optimizer may remove, leaving their input in their place.
 _REMOVABLE = frozenset(
@@ -22,6 +22,9 @@ _REMOVABLE = frozenset(
 
 class Origin:
     """What is known of a graph beyond its types and shapes. In a caller's own, sizes of one name are equal."""
+
+    # What earlier calls emitted. None if the graph may have changed since, so that histories cannot be trusted.
+    recorded: dict[Tensor, ir.Value] | None = None
 
     def may_differ(self, name: str) -> bool:
         """Whether sizes that bear this name are only assumed to be equal."""
@@ -80,6 +83,7 @@ class _Reader:
         source = _broadcast_source(value)
         small = source and self.tensor(source[1]).compact
         small = small and emit.reshape(small, padded(small.shape, len(value.shape)))
+        past = None if self.origin.recorded is None else history.load(value)
         shape: list[Dim] = []
         for axis, dim in enumerate(value.shape):
             if isinstance(dim, int):
@@ -92,15 +96,18 @@ class _Reader:
                 shape.append(small.shape[axis])
                 if self.origin.stand_ins(name):
                     self.lengths[self.origin.canonical(name)][value, axis] = None
+            elif past and not past.is_guarded:  # measuring the value would keep it in the graph
+                shape.append(self._size(value, axis, vector(past.shape[axis : axis + 1])))
             else:
                 shape.append(self._size(value, axis, measure(_leaf(value), axis)))
         tensor = dataclasses.replace(
             _leaf(value),
             shape=tuple(shape),
             known_constant=self.origin.is_constant(
-                list(_through(value, ("Identity", "Cast", "Expand", "Transpose")))[-1]
+                list(history.through(value, ("Identity", "Cast", "Expand", "Transpose")))[-1]
             ),
             negated=value.dtype == BOOL and _may_become(value, "Not"),
+            history=past,
         )
         if small and all(dim in (1, whole) for dim, whole in zip(small.shape, shape, strict=True)):
             return dataclasses.replace(tensor, unexpanded=small)
@@ -137,16 +144,9 @@ def _aligned_dim(small: ir.Value, whole: ir.Value, axis: int) -> int | ir.Symbol
     return small.shape[axis - len(whole.shape)]
 
 
-def _through(value: ir.Value, operators: tuple[str, ...]) -> Iterator[ir.Value]:
-    """The value, then the first input of each of these operators that led to it."""
-    yield value
-    while (node := value.producer()) and node.domain == "" and node.op_type in operators and node.inputs[0]:
-        yield (value := node.inputs[0])
-
-
 def _broadcast_source(value: ir.Value) -> tuple[ir.Node, ir.Value] | None:
     """The Expand or Tile that made `value`, and the value of known shape that it enlarged."""
-    copies = list(_through(value, ("Identity", "Cast")))
+    copies = list(history.through(value, ("Identity", "Cast")))
     node = copies[-1].producer()
     if any(x.dtype != value.dtype for x in copies) or not node or node.domain or node.op_type not in ("Expand", "Tile"):
         return None

@@ -175,6 +175,19 @@ def swapped(x: Tensor, one: int, other: int) -> Tensor:
     return transpose(x, [{one: other, other: one}.get(axis, axis) for axis in range(x.rank)])
 
 
+def moved(x: Tensor, source: int, destination: int) -> Tensor:
+    """`x` with one axis in another place. Passing only unit axes copies nothing."""
+    order = [axis for axis in range(x.rank) if axis != source]
+    order.insert(destination, source)
+    long = [axis for axis in order if x.shape[axis] != 1]
+    return reshape(x, [x.shape[axis] for axis in order]) if long == sorted(long) else transpose(x, order)
+
+
+def lines(x: Tensor) -> Tensor:
+    """`x` as a matrix, with its last axis kept."""
+    return reshape(x, (product(x.shape[:-1]), x.shape[-1]))
+
+
 def concat(parts: Sequence[Tensor], axis: int) -> Tensor:
     parts = [part for part in parts if part.shape[axis] != 0] or parts[:1]
     if len(parts) == 1:

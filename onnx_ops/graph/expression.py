@@ -14,6 +14,8 @@ from onnxscript import ir
 from onnx_ops.errors import require
 
 BOOL, INT32, INT64 = ir.DataType.BOOL, ir.DataType.INT32, ir.DataType.INT64
+DOMAIN = "onnx_ops"
+OWN = f"{DOMAIN}::"  # starts the name of an operator that is not standard
 _serial = itertools.count()
 _SIZE_ARITHMETIC = frozenset(
     {"Constant", "ConstantOfShape", "Add", "Sub", "Mul", "Div", "Where", "Concat", "Gather"}
@@ -43,6 +45,7 @@ class Tensor:
     negated: bool = False
     # What a failure of this node means. It becomes the node's name.
     label: str = ""
+    history: History | None = None
 
     @property
     def rank(self) -> int:
@@ -138,6 +141,16 @@ class Size:
 Dim: TypeAlias = int | Size
 Shape: TypeAlias = tuple[Dim, ...]
 Operand: TypeAlias = Tensor | Size | int | float
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class History:
+    """What the lowering that made a tensor noted about it: see history.py."""
+
+    facts: tuple[object, ...]
+    shape: Shape
+    checks: tuple[Tensor, ...] = ()
+    is_guarded: bool = False  # the shape holds only if the checks pass
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

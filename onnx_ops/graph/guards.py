@@ -11,7 +11,7 @@ import contextvars
 import dataclasses
 import functools
 import operator
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Container, Hashable, Iterator, Sequence
 
 from onnx_ops.errors import require
 from onnx_ops.graph import emit
@@ -42,6 +42,11 @@ def ensure(holds: Tensor, cause: str, key: Hashable = None) -> None:
     """Fail the run unless a one-element condition holds. Checks with the same `key` are made once."""
     lookup = emit.gather(constant([0]), 0, emit.where(emit.reshape(holds, (1,)), 0, 1))
     _zeros.get().setdefault(key or holds, dataclasses.replace(lookup, label=cause))
+
+
+def adopt(bypassed: Tensor) -> None:
+    """Take over the checks of the call that made an argument, for a result that no longer needs that argument."""
+    _zeros.get().update({zero: zero for zero in bypassed.history.checks} if bypassed.history else {})
 
 
 def ensure_equal(left: Shape, right: Shape, cause: str) -> None:
@@ -87,19 +92,22 @@ def collected() -> Iterator[dict[Hashable, Tensor]]:
         _zeros.reset(token)
 
 
-def threaded(results: Sequence[Tensor], zeros: Sequence[Tensor]) -> dict[Tensor, Tensor]:
+def threaded(
+    results: Sequence[Tensor], zeros: Sequence[Tensor], recorded: Container[Tensor] = ()
+) -> dict[Tensor, Tensor]:
     """Tensors that the results need, each with an equal one to use in its place that waits for the checks."""
     if not zeros:
         return {}
     zero = functools.reduce(operator.add, zeros)
-    earlier = set(ancestors([zero]))
+    earlier = set(ancestors([zero], lambda x: x not in recorded))
+    earlier |= {x for x in ancestors(results, lambda x: x not in recorded) if x in recorded}
     carriers = dict.fromkeys(_carrier(result, earlier, is_size(zero)) for result in results)
     return {carrier: _waiting(carrier, zero) for carrier in carriers}
 
 
 def _carrier(result: Tensor, earlier: set[Tensor], on_sizes: bool) -> Tensor:
     """The smallest index or mask that can wait for the checks, or failing that the result itself."""
-    if result.op == "Slice" and on_sizes and result.inputs[1] and result.inputs[1] not in earlier:
+    if result.op == "Slice" and on_sizes and result.inputs[1] and earlier.isdisjoint((result, result.inputs[1])):
         return result.inputs[1]
     # A size will not do: the optimizer replaces those that it can infer.
     later = ancestors([result], lambda x: x not in earlier and not is_size(x))

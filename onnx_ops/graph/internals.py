@@ -8,6 +8,8 @@ from typing import Any
 import onnxscript
 from onnxscript import evaluator, ir, onnx_types, opset18
 
+from onnx_ops.graph.expression import OWN
+
 
 class TracedFunction(onnxscript.TracedOnnxFunction):
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:  # aten has a parameter named self too
@@ -21,6 +23,13 @@ def is_tracing() -> bool:
 
 def trace(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], output_count: int) -> ir.Node:
     """Hand a node to the current tracer."""
+    if op.startswith(OWN) or op == "TensorScatter":  # opset 18 has no schema for these, so a stand-in is altered
+        altered = trace("Concat", inputs, {"axis": 0}, output_count)
+        altered.domain, _, altered.op_type = op.rpartition("::")
+        altered.version = None
+        altered.attributes.clear()
+        altered.attributes.update({found.name: found for found in ir.convenience.convert_attributes(attributes)})
+        return altered
     operator = opset18[op]
     if op == "Loop":  # by name, as the exporter misreads a variadic input that follows other inputs
         outputs = operator(M=inputs[0], cond=inputs[1], v_initial=inputs[2:], **attributes)

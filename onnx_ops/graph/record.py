@@ -14,7 +14,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.errors import require
 from onnx_ops.graph import internals
-from onnx_ops.graph.expression import BOOL, INT32, INT64, Body, Branch, Tensor, ancestors, is_on_host, is_size
+from onnx_ops.graph.expression import BOOL, DOMAIN, INT32, INT64, Body, Branch, Tensor, ancestors, is_on_host, is_size
 
 OPSET = 18
 
@@ -22,7 +22,10 @@ _MIXING = frozenset({"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where", "
 _MIXING |= {"Equal", "Less", "Greater", "GreaterOrEqual"}
 _COPIED = (BOOL, INT32, INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
-_NEXT_CALL = "onnx_ops.next_call"
+# These say which target they were made for, so that `optimize` does not lower them a second time.
+_SIGNED = frozenset({"ScatterND", "ScatterElements", "GatherND", "GatherElements"})
+
+_CALLS, _IN_A_PASS = "onnx_ops.calls", "onnx_ops.in_a_pass"
 _traced_calls = itertools.count()
 
 
@@ -52,21 +55,38 @@ def into_host(values: Sequence[ir.Value], before: ir.Node | None) -> Sink:
     hosts = [graph, *(x.graph for x in sources if x.graph is not None)]
     declared = [host.opset_imports[name] for host in hosts for name in ("", "ai.onnx") if name in host.opset_imports]
     opset = declared[0] if declared else graph.opset_imports.setdefault("", OPSET)
-    require(opset >= OPSET, f"the graph has opset {opset}, and these nodes need opset {OPSET} or later")
-    if _NEXT_CALL not in graph.meta:  # once for each graph, so that many calls take linear time
-        names = (x.name or "" for node in ir.traversal.RecursiveGraphIterator(graph) for x in node.outputs)
-        used = [int(number) for name in names for number in re.findall(r"_call(\d+)_", name)]
-        graph.meta[_NEXT_CALL] = max(used, default=-1) + 1
-    graph.meta[_NEXT_CALL] += 1
-    return _into_graph(graph, f"{graph.name}_call{graph.meta[_NEXT_CALL] - 1}_", before, opset)
+    if _CALLS not in graph.meta:  # once for each graph, so that many calls take linear time
+        _share_names(graph)
+    fits = opset >= OPSET or _IN_A_PASS in graph.meta
+    require(fits, f"the graph has opset {opset}, and these nodes need opset {OPSET} or later")
+    return _into_graph(graph, f"{graph.name}_call{next(graph.meta[_CALLS])}_", before, max(opset, OPSET))
+
+
+def start_pass(graph: ir.Graph) -> None:
+    """Let a model's graphs take new nodes, whatever their opset: the caller will raise that if it must."""
+    _share_names(graph)
+    for inner in (graph, *graph.subgraphs()):
+        inner.meta[_IN_A_PASS] = True
+
+
+def _share_names(graph: ir.Graph) -> None:
+    """Number the calls in a graph and its subgraphs together, and after those that it holds already."""
+    graphs = [graph, *graph.subgraphs()]
+    made = (x for inner in graphs for node in inner for x in node.outputs)
+    names = [x.name or "" for x in (*made, *graph.initializers.values())]
+    used = [int(number) for name in names for number in re.findall(r"_call(\d+)_", name)]
+    numbers = itertools.count(max(used, default=-1) + 1)
+    for inner in graphs:
+        inner.meta[_CALLS] = numbers
 
 
 def _into_graph(graph: ir.Graph, prefix: str, before: ir.Node | None = None, opset: int = OPSET) -> Sink:
     numbers = itertools.count()
 
     def add(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any], output_count: int) -> ir.Node:
-        name = f"{prefix}{op}_{next(numbers)}"
-        node = ir.node(op, inputs, attributes, num_outputs=output_count, version=opset, name=name)
+        domain, _, op = op.rpartition("::")
+        name, version = f"{prefix}{op}_{next(numbers)}", None if domain else opset
+        node = ir.node(op, inputs, attributes, domain=domain, num_outputs=output_count, version=version, name=name)
         for position, output in enumerate(node.outputs):
             output.name = f"{name}_{position}"
         graph.insert_before(before, node) if before else graph.append(node)
@@ -82,9 +102,22 @@ def annotate(value: ir.Value, tensor: Tensor) -> ir.Value:
     return value
 
 
-def record(op: str, results: Sequence[Tensor], substitutes: Mapping[Tensor, Tensor], sink: Sink) -> list[ir.Value]:
-    """A new value for each result. Nodes that a substitute does not need take it in place of its original."""
-    recorder = _Recorder(op, sink, itertools.count())
+def signature(target: targets.Target) -> str:
+    return f"{DOMAIN} for {target.name}{', with kernels' * target.has_kernels}"
+
+
+def record(
+    op: str,
+    results: Sequence[Tensor],
+    substitutes: Mapping[Tensor, Tensor],
+    sink: Sink,
+    recorded: dict[Tensor, ir.Value] | None = None,
+) -> list[ir.Value]:
+    """A new value for each result. Nodes that a substitute does not need take it in place of its original.
+
+    Tensors that are `recorded` already are not emitted again, and the new ones are added there.
+    """
+    recorder = _Recorder(op, sink, itertools.count(), values={} if recorded is None else recorded)
     for original, substitute in substitutes.items():
         recorder.values[original] = recorder.value(substitute)
     return recorder.outputs(results)
@@ -101,6 +134,7 @@ class _Recorder:
     values: dict[Tensor, ir.Value] = dataclasses.field(default_factory=dict)
     nodes: dict[Hashable, Sequence[ir.Value]] = dataclasses.field(default_factory=dict)
     own: set[ir.Value] = dataclasses.field(default_factory=set)
+    enclosing: _Recorder | None = None  # of a branch
 
     def value(self, result: Tensor) -> ir.Value:
         for tensor in ancestors([result], lambda x: self._known(x) is None):
@@ -112,11 +146,12 @@ class _Recorder:
 
     def _kept_on_device(self, tensor: Tensor, inputs: tuple[ir.Value | None, ...]) -> tuple[ir.Value | None, ...]:
         """With CUDA, ONNX Runtime moves a node to the CPU if it reads only sizes, constants and the graph's inputs."""
-        given = [x for x in tensor.inputs if x and self.values[x].producer() is None and not x.holds_sizes]
-        others = [x for x in tensor.inputs if x and x not in given]
         target = targets.current()
         pays = tensor.op in _MIXING or (tensor.op == "Gather" and not target.minds_cpu)  # which may read only a little
-        if not (given and pays and target.minds_gpu and is_on_host(others)):
+        if not (pays and target.minds_gpu):
+            return inputs
+        given = [x for x in tensor.inputs if x and self.values[x].producer() is None and not x.holds_sizes]
+        if not (given and is_on_host(x for x in tensor.inputs if x and x not in given)):
             return inputs
 
         def copied(x: Tensor) -> ir.Value:
@@ -137,12 +172,12 @@ class _Recorder:
             found.append(annotate(value, result))
         return found
 
-    def _visible(self) -> dict[Tensor, ir.Value]:
-        return self.outer._visible() | self.values if self.outer else self.values
-
     def _known(self, tensor: Tensor) -> ir.Value | None:
         if tensor in self.values:
             return self.values[tensor]
+        # A branch computes sizes again: on CUDA, one from outside would be copied to the device and back.
+        if self.enclosing and (known := self.enclosing._known(tensor)) is not None and not is_size(tensor):
+            return known
         return self.outer._known(tensor) if self.outer else tensor.value
 
     def _outputs(self, tensor: Tensor, inputs: tuple[ir.Value | None, ...]) -> Sequence[ir.Value]:
@@ -154,6 +189,8 @@ class _Recorder:
             node = self.sink.add(tensor.op, inputs, attributes, tensor.output_count)
             if tensor.label:  # ONNX Runtime names the failing node
                 node.name = f"{self.op}: {tensor.label} ({self.sink.prefix}{next(self.numbers)})"
+            if tensor.op in _SIGNED:
+                node.doc_string = signature(targets.current())
             self.nodes[key] = node.outputs
             self.own.update(node.outputs)
         return self.nodes[key]
@@ -174,9 +211,7 @@ class _Recorder:
         for operand in branch.operands:
             self.value(operand)
         graph, sink = self._subgraph("branch")
-        # Sizes are computed again inside: on CUDA, one from outside would be copied to the device and back.
-        shared = {tensor: value for tensor, value in self._visible().items() if not is_size(tensor)}
-        inner = _Recorder(self.op, sink, self.numbers, values=shared)
+        inner = _Recorder(self.op, sink, self.numbers, enclosing=self)
         graph.outputs.extend(inner.outputs(branch.results))
         return graph
 

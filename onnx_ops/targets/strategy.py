@@ -26,9 +26,14 @@ class Strategy(str, enum.Enum):
     TAKE_ELEMENTS = "take elements"
     TAKE_ROWS = "take rows"
 
+    WRITE_A_RUN = "write a run"
     WRITE_ROWS = "write rows"
     WRITE_ELEMENTS = "write elements"
 
+    LAST_BY_COMPARING = "last by comparing"
+    LAST_BY_TABLE = "last by table"
+
+    WRITE_TOGETHER = "write together"
     SPLICE = "splice"
     SLICE_BY_INDEX = "slice by index"
 
@@ -40,6 +45,7 @@ class Strategy(str, enum.Enum):
     MASK_BY_POSITIONS = "mask by positions"
 
     REDUCE_DISTINCT = "reduce distinct"
+    REDUCE_BY_KERNEL = "reduce by kernel"
     REDUCE_BY_BUCKETS = "reduce by buckets"
     REDUCE_IN_AN_EXCERPT = "reduce in an excerpt"
     REDUCE_BY_SCATTER = "reduce by scatter"
@@ -48,6 +54,7 @@ class Strategy(str, enum.Enum):
     EXTREME_AFTER_A_LOOK = "extreme after a look"
     EXTREME_IN_BANKS = "extreme in banks"
 
+    SORT_BY_KERNEL = "sort by kernel"
     SORT_IN_ROWS = "sort in rows"
     SORT_WHOLE = "sort whole"
 
@@ -57,12 +64,16 @@ class Strategy(str, enum.Enum):
     DISTINCT_BY_TABLE = "distinct by table"
     DISTINCT_BY_SORTING = "distinct by sorting"
 
+    SEARCH_BY_KERNEL = "search by kernel"
+    SEARCH_BY_HALVING = "search by halving"
+
     MEMBERS_BY_COMPARING = "members by comparing"
     MEMBERS_BY_SEARCHING = "members by searching"
 
     OWNERS_BY_TALLY = "owners by tally"
     OWNERS_BY_SEARCH = "owners by search"
 
+    GROUPS_BY_KERNEL = "groups by kernel"
     GROUPS_IN_BUCKETS = "groups in buckets"
     GROUPS_BY_OWNERS = "groups by owners"
 

@@ -60,6 +60,11 @@ class Target:
 
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
 
+    has_tensor_scatter: bool = True  # from opset 24
+    # Facts of the model in hand, which `export` and `optimize` fill in.
+    opset: int = 18
+    has_kernels: bool = False
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "forced", frozenset(map(Strategy, self.forced)))
 
@@ -90,6 +95,7 @@ TARGETS = {
             has_reducing_scatter=False,
             has_negative_indices=False,
             has_long_scatter=False,
+            has_tensor_scatter=False,
             tuning=Tuning(most_unrolled=0),
         ),
     )
@@ -98,12 +104,13 @@ TARGETS = {
 _current = contextvars.ContextVar("onnx_ops target", default=TARGETS["portable"])
 
 
-def resolve(target: str | Target) -> Target:
-    if isinstance(target, Target):
-        return target
-    if target not in TARGETS:
+def resolve(target: str | Target, kernels: bool = False) -> Target:
+    if not isinstance(target, Target) and target not in TARGETS:
         raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
-    return TARGETS[target]
+    found = target if isinstance(target, Target) else TARGETS[target]
+    if kernels and not found.has_reducing_scatter:
+        raise ValueError(f"the kernels are for ONNX Runtime, not for target {found.name!r}: leave one of the two out")
+    return dataclasses.replace(found, has_kernels=True) if kernels else found
 
 
 def current() -> Target:

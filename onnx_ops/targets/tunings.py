@@ -53,3 +53,8 @@ class Tuning:
 
     # A loop of up to this many steps is written out.
     most_unrolled: int = 32
+
+    # A CPU copies about this many elements in the time that ScatterND takes for one tuple of coordinates.
+    tuple_cost: int = 64
+    # The most writes of a chain that are made as one.
+    most_edits: int = 256

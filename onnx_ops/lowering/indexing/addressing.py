@@ -100,7 +100,7 @@ def linearized(plan: Plan) -> tuple[Tensor, int, Tensor]:
         terms = {axis: terms[axis] for axis in plan.indices} | {0: emit.gather(table, 0, plan.indices[0].positions)}
     offsets = functools.reduce(operator.add, terms.values())
     view = emit.reshape(plan.data, (product(shape[:depth]), *shape[depth:]))
-    return view, 0, emit.reshape(offsets, _grid(plan, depth))
+    return view, 0, emit.reshape(offsets, grid(plan, depth))
 
 
 def _one_table_pays(shape: Shape, depth: int) -> bool:
@@ -109,23 +109,28 @@ def _one_table_pays(shape: Shape, depth: int) -> bool:
     return is_small and not at_most(product(shape[1:depth]), tuning().short_row)
 
 
-def coordinates(plan: Plan, depth: int) -> Tensor:
-    """Tuples over the first `depth` axes of the data, one for each row of the plan's result."""
-    grid = _grid(plan, depth)
-    columns = []
+def columns(plan: Plan, depth: int) -> list[Index]:
+    """An index for each of the first `depth` axes of the data. They broadcast to the rows of the plan's result."""
+    found = []
     for axis in range(depth):
-        column = cast(plan.indices[axis].positions, INT64) if axis in plan.indices else emit.iota(plan.data.shape[axis])
-        column = _aligned(plan, depth, axis, column)
-        columns.append(emit.expand(emit.reshape(column, (*column.shape, 1)), (*grid, 1)))
-    return emit.concat(columns, len(grid))
+        index = plan.indices.get(axis) or Index(emit.iota(plan.data.shape[axis]), trusted=True)
+        found.append(Index(_aligned(plan, depth, axis, cast(index.positions, INT64)), trusted=index.trusted))
+    return found
 
 
-def _grid(plan: Plan, depth: int) -> Shape:
+def coordinates(plan: Plan, depth: int) -> Tensor:
+    """Those columns as tuples."""
+    shape = grid(plan, depth)
+    parts = [emit.reshape(index.positions, (*index.positions.shape, 1)) for index in columns(plan, depth)]
+    return emit.concat([emit.expand(part, (*shape, 1)) for part in parts], len(shape))
+
+
+def grid(plan: Plan, depth: int) -> Shape:
     return plan.shape[: len(plan.shape) - (plan.data.rank - depth)]
 
 
 def _aligned(plan: Plan, depth: int, axis: int, term: Tensor) -> Tensor:
-    rank = len(_grid(plan, depth))
+    rank = len(grid(plan, depth))
     if axis in plan.indices:
         return emit.aligned(term, plan.position + len(plan.batch) - term.rank, rank)
     return emit.aligned(term, plan.result_axis(axis), rank)

@@ -15,6 +15,7 @@ class Index:
     positions: Tensor
     distinct: bool = False  # no position occurs twice
     trusted: bool = False  # every position is in [0, length)
+    run_start: Dim | None = None  # the positions count up from this one, which is not negative
 
 
 @dataclasses.dataclass(frozen=True)

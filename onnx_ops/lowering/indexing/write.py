@@ -2,11 +2,29 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from onnxscript import ir
+
 from onnx_ops import targets
-from onnx_ops.graph import emit, guards
-from onnx_ops.graph.expression import INT32, INT64, Dim, Shape, Tensor, at_most, padded, product, replaced
+from onnx_ops.graph import emit, guards, history
+from onnx_ops.graph.expression import (
+    INT32,
+    INT64,
+    Dim,
+    Shape,
+    Tensor,
+    at_most,
+    cast,
+    exceeds,
+    padded,
+    product,
+    replaced,
+    vector,
+)
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
+from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.lowering.indexing.plan import Plan
 from onnx_ops.targets import Strategy, tuning
 
@@ -32,10 +50,27 @@ def write(plan: Plan, values: Tensor, repeats_agree: bool = False) -> Tensor:
         return plan.data
     batch_axes = range(plan.position, plan.position + len(plan.batch))
     conflict_free = repeats_agree or plan.distinct or all(values.shape[axis] == 1 for axis in batch_axes)
-    return cheapest(
-        Way(Strategy.WRITE_ROWS, lambda: _by_rows(plan, values, conflict_free), fast=_rows_pay(plan, conflict_free)),
+    edit, target, index = Edit(plan, values, conflict_free), targets.current(), plan.indices[plan.first]
+    is_run = len(plan.indices) == 1 and plan.adjacent and (index.run_start is not None or index.positions.numel == 1)
+    has_runs = target.has_tensor_scatter and target.opset >= 24 and plan.first > 0
+    result = cheapest(
+        Way(Strategy.WRITE_A_RUN, lambda: _as_a_run(plan, values), is_run and has_runs),
+        Way(Strategy.WRITE_ROWS, lambda: _by_rows(edit), fast=_rows_pay(plan, conflict_free)),
         Way(Strategy.WRITE_ELEMENTS, lambda: _by_elements(plan, values)),
     )
+    return history.noted(result, edit)
+
+
+def _as_a_run(plan: Plan, values: Tensor) -> Tensor:
+    data, axis, index = plan.data, plan.first, plan.indices[plan.first]
+    if index.run_start is None:
+        start = emit.reshape(cast(index.positions, INT64), (1,))
+        start = emit.where(start < 0, start + data.shape[axis], start)
+    else:
+        start = vector([index.run_start])
+    block = emit.reshape(emit.expand(values, plan.shape), replaced(data.shape, axis, index.positions.numel))
+    inputs = data, block, emit.expand(start, data.shape[:1])
+    return Tensor(data.dtype, data.shape, "TensorScatter", inputs, {"axis": axis})
 
 
 def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
@@ -44,7 +79,8 @@ def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
     narrow = not target.minds_gpu or at_most(product(plan.data.shape[_depth(plan) :]), tuning().widest_row)
     if len(plan.indices) > 1:
         # Offsets need a Reshape of the result, which is one more copy when that is a graph output.
-        return long_rows or (conflict_free and narrow)
+        is_small = at_most(tuning().negligible_share * product(plan.shape), plan.data.numel)
+        return long_rows or (narrow and (conflict_free or is_small))
     count, length = product(plan.batch), plan.data.shape[plan.first]
     if at_most(product(plan.shape), tuning().few_written) or at_most(tuning().negligible_share * count, length):
         return False
@@ -68,15 +104,43 @@ def _depth(plan: Plan) -> int:
     return depth
 
 
-def _by_rows(plan: Plan, values: Tensor, conflict_free: bool) -> Tensor:
-    values = emit.expand(values, plan.shape)
-    if not conflict_free:
-        values = _last_values(plan, values)
-    return emit.scatter_nd(plan.data, addressing.coordinates(plan, _depth(plan)), values)
+def _by_rows(edit: Edit) -> Tensor:
+    return emit.scatter_nd(edit.plan.data, addressing.coordinates(edit.plan, _depth(edit.plan)), agreeing(edit))
+
+
+def _tuple_depth(plan: Plan) -> int:
+    depth = _depth(plan)
+    is_too_wide = exceeds(product(plan.data.shape[depth:]), tuning().widest_row) and targets.current().minds_gpu
+    return plan.data.rank if is_too_wide else depth
+
+
+def suits_tuples(plan: Plan) -> bool:
+    """Whether writing by tuples of coordinates costs less than a copy of the data."""
+    depth, cost = _tuple_depth(plan), tuning().tuple_cost
+    count = product(addressing.grid(plan, depth))
+    has_long_rows = not at_most(product(plan.data.shape[depth:]), cost // 8)
+    return has_long_rows or at_most(count, tuning().few_written) or at_most(cost * count, plan.data.numel)
+
+
+def write_together(edits: Sequence[Edit]) -> Tensor:
+    """The data of the first of these writes after all of them, which must not overlap, by one scatter."""
+    depth = max(_tuple_depth(edit.plan) for edit in edits)
+    for edit in (edit for edit in edits if depth not in edit.tuples):
+        count, row = product(addressing.grid(edit.plan, depth)), edit.plan.data.shape[depth:]
+        coordinates = emit.reshape(addressing.coordinates(edit.plan, depth), (count, depth))
+        edit.tuples[depth] = coordinates, emit.reshape(agreeing(edit), (count, *row))
+    all_coordinates, all_rows = zip(*(edit.tuples[depth] for edit in edits), strict=True)
+    return emit.scatter_nd(edits[0].plan.data, emit.concat(all_coordinates, 0), emit.concat(all_rows, 0))
+
+
+def agreeing(edit: Edit) -> Tensor:
+    """A write's values in full, such that the order of writing them cannot matter."""
+    values = emit.expand(edit.values, edit.plan.shape)
+    return values if edit.repeats_agree else _last_values(edit.plan, values)
 
 
 def _last_values(plan: Plan, values: Tensor) -> Tensor:
-    """Give every repeat of an index the value of the last, so that the order of writes cannot matter."""
+    """Give every repeat of an index the value of the last."""
     offsets, length = addressing.batch_offsets(plan)
     shape = (*plan.shape[: plan.position], emit.flatten(offsets).numel, *plan.shape[plan.position + offsets.rank :])
     return emit.gather(emit.reshape(values, shape), plan.position, last_writers(offsets, length))
@@ -85,9 +149,24 @@ def _last_values(plan: Plan, values: Tensor) -> Tensor:
 def last_writers(offsets: Tensor, length: Dim) -> Tensor:
     """For each offset, the flat position of its last repeat. On a GPU it is some one repeat, the same for all."""
     flat = emit.flatten(offsets)
-    dtype = INT32 if at_most(flat.numel, 2**31 - 1) else INT64
-    table = emit.scatter_elements(emit.full((length,), 0, dtype), 0, flat, emit.iota(flat.numel, dtype=dtype))
-    return emit.lookup(table, offsets)
+    count = flat.numel
+
+    def by_comparing() -> Tensor:
+        places = emit.modulo(cast(flat, INT64), length)
+        matches = cast(emit.placed(places, 0, 2).equals(places), ir.DataType.FLOAT)
+        last = emit.reduced("ReduceMax", matches * cast(emit.iota(count), matches.dtype), 1)
+        return emit.reshape(cast(last, INT64), offsets.shape)
+
+    def by_table() -> Tensor:
+        dtype = INT32 if at_most(count, 2**31 - 1) else INT64
+        table = emit.scatter_elements(emit.full((length,), 0, dtype), 0, flat, emit.iota(count, dtype=dtype))
+        return emit.lookup(table, offsets)
+
+    is_few = count != 0 and at_most(count, tuning().tuple_cost)
+    return cheapest(
+        Way(Strategy.LAST_BY_COMPARING, by_comparing, is_few, not at_most(length, tuning().small)),
+        Way(Strategy.LAST_BY_TABLE, by_table),
+    )
 
 
 def along_one_axis(plan: Plan, values: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:

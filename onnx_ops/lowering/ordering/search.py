@@ -2,24 +2,22 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable
 
 from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import BOOL, INT32, INT64, Tensor, as_tensor, at_most, binary, cast
-
-Comparison = Callable[[Tensor, Tensor], Tensor]
+from onnx_ops.lowering import kernels
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.targets import Strategy
 
 
 def reaches(entry: Tensor, value: Tensor) -> Tensor:
     return binary("GreaterOrEqual", entry, value, BOOL)
 
 
-def passes(entry: Tensor, value: Tensor) -> Tensor:
-    return entry > value
-
-
-def first_place(ascending: Tensor, values: Tensor, holds: Comparison) -> Tensor:
-    """For each value, the first place along the last axis where `holds(entry, value)`, or that axis's length.
+def first_place(ascending: Tensor, values: Tensor, right: bool) -> Tensor:
+    """For each value, the first place along the last axis that reaches it, or passes it if `right`, or the length.
 
     The tensors agree in their other axes, unless `ascending` is 1-d. The probes are those that PyTorch makes, so
     the answers agree even where a NaN breaks the order.
@@ -27,6 +25,16 @@ def first_place(ascending: Tensor, values: Tensor, holds: Comparison) -> Tensor:
     length = ascending.shape[-1]
     if length == 0 or values.numel == 0:
         return emit.full(values.shape, 0)
+    return cheapest(
+        Way(
+            Strategy.SEARCH_BY_KERNEL, lambda: kernels.search(ascending, values, right), kernels.can_order(values.dtype)
+        ),
+        Way(Strategy.SEARCH_BY_HALVING, lambda: _by_halving(ascending, values, operator.gt if right else reaches)),
+    )
+
+
+def _by_halving(ascending: Tensor, values: Tensor, holds: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    length = ascending.shape[-1]
     wanted = emit.flatten(values) if ascending.rank == 1 else values
     dtype = INT32 if at_most(length, 2**28) else INT64
 

@@ -28,6 +28,7 @@ from onnx_ops.graph.expression import (
     smaller,
     vector,
 )
+from onnx_ops.lowering import kernels
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.targets import Strategy, tuning
@@ -49,6 +50,7 @@ def argsort(x: Tensor, descending: bool = False, may_be_dense: bool = True) -> T
         return control.branch(is_dense, order, _stable(keys, descending), (keys,))
 
     return cheapest(
+        Way(Strategy.SORT_BY_KERNEL, lambda: kernels.sort(keys, descending), kernels.can_order(keys.dtype)),
         Way(
             Strategy.SORT_IN_ROWS,
             in_rows_if_dense,

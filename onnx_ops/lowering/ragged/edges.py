@@ -41,5 +41,5 @@ def passed(edges: Tensor, total: Dim) -> Tensor:
 
     return cheapest(
         Way(Strategy.OWNERS_BY_TALLY, by_tally, targets.current().has_reducing_scatter),
-        Way(Strategy.OWNERS_BY_SEARCH, lambda: search.first_place(edges, emit.iota(total), search.passes)),
+        Way(Strategy.OWNERS_BY_SEARCH, lambda: search.first_place(edges, emit.iota(total), right=True)),
     )

@@ -6,7 +6,8 @@ from collections.abc import Callable
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Dim, Tensor, at_most, product
+from onnx_ops.graph.expression import Dim, Tensor, at_most, product, vector
+from onnx_ops.lowering import kernels
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.write import write
@@ -24,6 +25,7 @@ def totals(rows: Rows, edges: Tensor, reduction: Reduction) -> Tensor:
     """Each group's reduction, in the arithmetic type. That of no rows is the identity. A mean is not yet divided."""
     whole, groups = emit.widened("arithmetic", rows(None)), edges.numel - 1
     count, *row_shape = whole.shape
+    has_kernel = kernels.can_reduce(reduction.dtype, reduction.name)
     reduction = Reduction("sum" if reduction.name == "mean" else reduction.name, whole.dtype)
 
     def blank(length: Dim) -> Tensor:
@@ -41,9 +43,14 @@ def totals(rows: Rows, edges: Tensor, reduction: Reduction) -> Tensor:
         owners = Index(group_edges.passed(edges, count), trusted=True)
         return emit.sliced(accumulate(Plan(blank(groups + 2), {0: owners}, 0), whole, reduction), 0, 1, -1, groups)
 
+    def by_kernel() -> Tensor:
+        shape = (groups, *row_shape)
+        return kernels.Reduce(reduction.name, None, whole.dtype).node(shape, vector(shape), edges, whole)
+
     target = targets.current()
     large = not at_most(product(row_shape), tuning().short_row) and not at_most(whole.numel, tuning().few_reduced)
     return cheapest(
+        Way(Strategy.GROUPS_BY_KERNEL, by_kernel, has_kernel),
         Way(
             Strategy.GROUPS_IN_BUCKETS,
             in_buckets,

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import INT64, Tensor, at_most, cast, constant, smaller, vector
+from onnx_ops.graph.expression import INT64, Tensor, at_most, cast, constant, exceeds, product, smaller, vector
+from onnx_ops.lowering import kernels
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.plan import Index, Plan
@@ -38,9 +39,16 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction) -> Tensor:
     def by_scatter() -> Tensor:
         return scatter_reduce(view, axis, emit.placed(positions, axis, view.rank), rows, reduction)
 
+    def by_kernel() -> Tensor:
+        return kernels.reduce_rows(view, axis, positions, rows, reduction.name, reduction.include_self)
+
+    # The kernel takes its data widened, and with the axis first.
+    is_converted = product(view.shape[:axis]) != 1 or not emit.has_kernel("arithmetic", view)
+    kernel_pays = not (is_converted and exceeds(view.numel, tuning().sparse_share * rows.numel))
     wide_rows = not at_most(plan.row, tuning().short_row)
     result = cheapest(
         Way(Strategy.REDUCE_DISTINCT, in_place, plan.distinct),
+        Way(Strategy.REDUCE_BY_KERNEL, by_kernel, kernels.can_reduce(view.dtype, reduction.name), kernel_pays),
         Way(
             Strategy.REDUCE_BY_BUCKETS,
             lambda: combined_first(segments.by_buckets, distinct=True),

@@ -1,0 +1,1 @@
+"""Holds the shared library that `onnx_ops.kernels_path()` names."""

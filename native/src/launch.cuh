@@ -1,0 +1,36 @@
+// Running a function for each of many numbers, on the session's CUDA stream.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <algorithm>
+
+#include "runtime.h"
+
+namespace onnx_ops {
+
+inline void check(cudaError_t status) {
+  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
+}
+
+inline cudaStream_t stream_of(Ort::KernelContext context) {
+  return static_cast<cudaStream_t>(context.GetGPUComputeStream());
+}
+
+template <class Work>
+__global__ void for_each_number(int64_t count, Work work) {
+  const int64_t stride = int64_t(gridDim.x) * blockDim.x;
+  for (int64_t number = int64_t(blockIdx.x) * blockDim.x + threadIdx.x; number < count; number += stride) work(number);
+}
+
+// Nothing here waits for the device, so a CUDA graph can capture it.
+template <class Work>
+void launch(Ort::KernelContext context, int64_t count, Work work) {
+  constexpr int kThreads = 256;
+  if (!count) return;
+  for_each_number<<<std::min<int64_t>(divided_up(count, kThreads), 1 << 24), kThreads, 0, stream_of(context)>>>(count,
+                                                                                                                work);
+  check(cudaGetLastError());
+}
+
+}  // namespace onnx_ops

@@ -1,0 +1,92 @@
+"""Reading and writing ONNX files, with one clear line for one that is damaged."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+import onnx
+from google.protobuf.message import DecodeError
+from onnx.external_data_helper import (
+    ExternalDataInfo,
+    load_external_data_for_tensor,
+    set_external_data,
+    uses_external_data,
+)
+
+Source = onnx.ModelProto | str | os.PathLike[str]
+_POINTER = b"version https://git-lfs"
+
+
+def located(source: Source) -> tuple[onnx.ModelProto, Path | None]:
+    """The model, and the folder of its external data if that is known."""
+    return (source, None) if isinstance(source, onnx.ModelProto) else (read(source), Path(source).parent)
+
+
+def read(path: str | os.PathLike[str]) -> onnx.ModelProto:
+    """The model, whose external data is checked but not loaded."""
+    path = Path(path)
+    if not path.is_file():
+        raise FileNotFoundError(f"no ONNX file at {path}")
+    _refuse_a_pointer(path)
+    try:
+        model = onnx.load(path, "protobuf", load_external_data=False)
+    except DecodeError:
+        model = onnx.ModelProto()
+    if not (model.HasField("graph") and model.opset_import):
+        raise ValueError(f"{path} is truncated or not an ONNX model: copy or export it again")
+    for data, size in data_files(model, path.parent).items():
+        if not data.is_file():
+            raise FileNotFoundError(f"{path} keeps its weights in {data}, which is missing: copy that file too")
+        _refuse_a_pointer(data)
+        if data.stat().st_size < size:
+            raise ValueError(f"{data}, which holds the weights of {path}, is truncated: copy it again")
+    return model
+
+
+def _refuse_a_pointer(path: Path) -> None:
+    with path.open("rb") as file:
+        if _POINTER in file.read(len(_POINTER) + 3):
+            raise ValueError(f"{path} is a Git LFS pointer, not the data itself: run `git lfs pull`")
+
+
+def data_files(model: onnx.ModelProto, folder: Path) -> dict[Path, int]:
+    """The files of a model's external data, each with the least size that it must have."""
+    sizes: dict[Path, int] = {}
+    for info in map(ExternalDataInfo, _external(model)):
+        path = folder / info.location
+        sizes[path] = max(sizes.get(path, 0), (info.offset or 0) + (info.length or 0))
+    return sizes
+
+
+def load_data(model: onnx.ModelProto, folder: Path) -> list[onnx.TensorProto]:
+    """Bring the external data into the model. Returns the tensors that had some."""
+    tensors = list(_external(model))
+    for tensor in tensors:
+        try:
+            load_external_data_for_tensor(tensor, str(folder))
+        except onnx.checker.ValidationError as error:  # such as for a link, or a path that leaves the folder
+            raise ValueError(f"cannot read the weights in {folder}: {error}") from None
+        tensor.data_location = onnx.TensorProto.DEFAULT
+        del tensor.external_data[:]
+    return tensors
+
+
+def write(model: onnx.ModelProto, folder: Path, path: Path) -> None:
+    """Save a model whose external data lies in `folder`. That is copied to a file named after the model's."""
+    for tensor in load_data(model, folder):
+        set_external_data(tensor, f"{path.name}.data")
+    onnx.save(model, path, "protobuf")
+
+
+def _external(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    def within(host: Any) -> Iterable[onnx.TensorProto]:
+        yield from getattr(host, "initializer", ())
+        for attribute in (attribute for node in host.node for attribute in node.attribute):
+            yield from (attribute.t, *attribute.tensors)
+            for graph in (attribute.g, *attribute.graphs):
+                yield from within(graph)
+
+    return (tensor for host in (model.graph, *model.functions) for tensor in within(host) if uses_external_data(tensor))

@@ -1,0 +1,136 @@
+"""Reading a view, and writing one back, with an eye on the reads and writes before it.
+
+PyTorch spells a write through a view as three ops: take the view, write to it, and put it back. Each would copy.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterator
+
+from onnx_ops import targets
+from onnx_ops.graph import emit, guards, history
+from onnx_ops.graph.expression import Dim, Size, Tensor, as_tensor, at_most, exceeds, product, replaced
+from onnx_ops.lowering.choice import Way, cheapest
+from onnx_ops.lowering.indexing import addressing
+from onnx_ops.lowering.indexing.edits import Cut, Edit, View, are_apart
+from onnx_ops.lowering.indexing.plan import Index, Plan
+from onnx_ops.lowering.indexing.write import agreeing, suits_tuples, write, write_together
+from onnx_ops.targets import Strategy, tuning
+
+
+def viewed(x: Tensor, cut: Cut, read: Callable[[Tensor], Tensor]) -> Tensor:
+    """`read(x)`, which takes this cut. It reads past writes to other parts, so that those can be made together."""
+    if cut.is_whole(x):
+        return x
+    source = x
+    for edit in _edits(x):
+        if are_apart(edit.box, cut.box):
+            source = edit.plan.data
+            continue
+        if edit.cut and edit.block and (inner := cut.within(edit.cut)):
+            return history.noted(_read(edit.block, inner), View(x, cut))
+        break
+    return history.noted(read(source), View(x, cut))
+
+
+def _read(x: Tensor, cut: Cut) -> Tensor:
+    if not cut.drops_axis:
+        return emit.sliced(x, cut.axis, cut.first, cut.first + cut.count * cut.step, cut.count, cut.step)
+    if x.shape[cut.axis] == 1:
+        return emit.reshape(x, replaced(x.shape, cut.axis))
+    return emit.gather(x, cut.axis, as_tensor(cut.first))
+
+
+def _edits(x: Tensor) -> Iterator[Edit]:
+    """The writes that led to `x`, the last one first."""
+    for _ in range(tuning().most_edits):
+        if not (edit := history.recall(x, Edit)):
+            return
+        yield edit
+        x = edit.plan.data
+
+
+def written_back(x: Tensor, cut: Cut, view: Tensor) -> Tensor:
+    """`x` with this cut replaced by `view`. Running off the end fails at run time."""
+    axis, length = cut.axis, x.shape[cut.axis]
+    block = emit.reshape(view, replaced(x.shape, axis, cut.count))
+    if cut.count == length and (cut.box or not cut.drops_axis):
+        return block
+    plain = Edit(Plan(x, {axis: cut.index(length)}, axis), block, True, cut.box, cut, block)
+    folded = _folded(plain, cut, view)
+    edit = folded if folded and suits_tuples(folded.plan) else plain
+    company = _company(edit)
+
+    def together() -> Tensor:
+        for bypassed in (view, *(other.plan.data for other in company[:-1])):
+            guards.adopt(bypassed)
+        return write_together(company[::-1])
+
+    # Splicing copies the rest twice, which pays when a scatter would crawl through short rows, as on a CPU.
+    target, pieces = targets.current(), _pieces(plain)
+    large_share = not exceeds(length, tuning().splice_share * sum(piece.count for piece, _ in pieces[1]))
+    crawls = at_most(product(x.shape[axis + 1 :]), tuning().short_row) and target.minds_cpu
+    splice_pays = at_most(x.numel, tuning().small) or (large_share and crawls and not isinstance(length, Size))
+    can_splice = cut.step == 1 and at_most(0, cut.first) and at_most(cut.first + cut.count, length)
+    result = cheapest(
+        Way(Strategy.WRITE_TOGETHER, together, 0 not in edit.plan.shape, edit is folded or len(company) > 1),
+        Way(Strategy.SPLICE, lambda: _spliced(axis, *pieces), can_splice, splice_pays),
+        Way(Strategy.SLICE_BY_INDEX, lambda: write(plain.plan, block)),
+    )
+    return history.noted(result, edit)
+
+
+def _folded(outer: Edit, cut: Cut, view: Tensor) -> Edit | None:
+    """If `view` is this very cut after a write: that write, as one to the whole."""
+    inner = history.recall(view, Edit)
+    origin = inner and history.recall(inner.plan.data, View)
+    whole = outer.plan.data
+    if not (inner and origin and origin.cut == cut and history.are_same(origin.base, whole)):
+        return None
+    columns = addressing.columns(inner.plan, max(inner.plan.last + 1, cut.axis + (not cut.drops_axis)))
+    if cut.drops_axis:
+        columns.insert(cut.axis, Index(addressing.wrapped(as_tensor(cut.first), whole.shape[cut.axis])))
+        box = {axis + (axis >= cut.axis): span for axis, span in inner.box.items()}
+    else:
+        offsets = addressing.scaled(columns[cut.axis], inner.plan.data.shape, cut.axis, cut.step)
+        columns[cut.axis] = Index(offsets + cut.first)
+        box = {axis: span for axis, span in inner.box.items() if axis != cut.axis}
+    plan = Plan(whole, dict(enumerate(columns)), 0)
+    return Edit(plan, agreeing(inner), True, box | cut.box, cut, outer.block)
+
+
+def _company(edit: Edit) -> list[Edit]:
+    """This write, and those just before it that can be made along with it."""
+    found = [edit]
+    for earlier in _edits(edit.plan.data) if suits_tuples(edit.plan) else ():
+        if not (suits_tuples(earlier.plan) and all(are_apart(earlier.box, later.box) for later in found)):
+            break
+        found.append(earlier)
+    return found
+
+
+def _pieces(edit: Edit) -> tuple[list[Tensor], list[tuple[Cut, Tensor]]]:
+    """Ever earlier states of a tensor, and the blocks along one axis in which the last differs from the result."""
+    assert edit.cut and edit.block
+    states, pieces = [edit.plan.data], [(edit.cut, edit.block)]
+    for earlier in _edits(edit.plan.data):
+        cut, block = earlier.cut, earlier.block
+        if not (cut and block and cut.box and cut.step == 1 and cut.axis == edit.cut.axis):
+            break
+        if not any(cut.within(later) for later, _ in pieces):
+            if not all(are_apart(cut.box, later.box) for later, _ in pieces):
+                break
+            pieces.append((cut, block))
+        states.append(earlier.plan.data)
+    return states, pieces
+
+
+def _spliced(axis: int, states: list[Tensor], pieces: list[tuple[Cut, Tensor]]) -> Tensor:
+    for bypassed in states[:-1]:
+        guards.adopt(bypassed)
+    cuts, blocks = zip(*sorted(pieces, key=lambda piece: piece[0].box[axis].start if piece[0].box else 0), strict=True)
+    starts: list[Dim] = [0, *(cut.first + cut.count for cut in cuts)]
+    stops: list[Dim] = [*(cut.first for cut in cuts), states[0].shape[axis]]
+    gaps = [emit.sliced(states[-1], axis, a, b, b - a) for a, b in zip(starts, stops, strict=True)]
+    return emit.concat([gaps[0], *itertools.chain(*zip(blocks, gaps[1:], strict=True))], axis)

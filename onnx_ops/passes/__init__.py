@@ -1,0 +1,1 @@
+"""Passes over a whole ONNX model. None needs torch."""

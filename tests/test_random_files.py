@@ -1,0 +1,132 @@
+"""Random programs through PyTorch's own exporters and then `optimize`, and random chains of writes through views."""
+
+import os
+
+import pytest
+import torch
+from hypothesis import assume, given, note
+from hypothesis import strategies as st
+from torch.utils import _pytree as pytree
+
+from tests import families
+from tests.dice import Dice
+from tests.helpers import ALL, KERNELS, NEWEST_OPSET, assert_matches, export, optimized, run
+from tests.test_random_programs import seeded
+
+EXAMPLES = int(os.environ.get("ONNX_OPS_FILES", 4))
+INDEXING = [
+    getattr(families, name) for name in ("index", "index_put", "along_dim", "elements", "whole_rows", "masked", "views")
+]
+
+
+def as_program(function, args, kwargs):
+    """A function of the call's tensors. One that was expanded is expanded in the graph."""
+    leaves, structure = pytree.tree_flatten(args)
+    tensors = [x for x in leaves if isinstance(x, torch.Tensor)]
+    small = [x[tuple(slice(None if stride else 1) for stride in x.stride())].clone() for x in tensors]
+
+    def program(*given):
+        whole = iter(
+            x if x.shape == like.shape else x.expand(like.shape) for x, like in zip(given, tensors, strict=True)
+        )
+        filled = [next(whole) if isinstance(x, torch.Tensor) else x for x in leaves]
+        return function(*pytree.tree_unflatten(filled, structure), **kwargs)
+
+    return program, tuple(small)
+
+
+def forget_sizes(model, dice):
+    del model.graph.value_info[:]
+    for entry in (*model.graph.input, *model.graph.output):
+        for dim in entry.type.tensor_type.shape.dim:
+            if dice.flip():
+                dim.dim_param = "n"  # as tools name sizes that have nothing in common
+
+
+def check_optimized(program, inputs, dice):
+    """Where the stock file runs at all, the optimized one gives the same, or else what PyTorch gives."""
+    options = dice.pick([{"route": "stock"}, {"route": "legacy", "opset_version": dice.pick([11, 13, 16, 18])}])
+    if not all(x.numel() for x in (*inputs, *pytree.tree_leaves(program(*inputs)))):
+        options = {"route": "stock"}  # the old exporter divides by zero
+    try:
+        model = export(program, [inputs], **options)
+        theirs = run(model, inputs, threads=1)
+    except Exception:
+        assume(False)
+    if dice.is_dynamic:
+        forget_sizes(model, dice)
+    has_kernels = dice.target.has_kernels
+    result = optimized(model, target=dice.target)
+    ours = run(result, inputs, kernels=has_kernels and KERNELS)
+    note(f"{options} {dice.target.name} {[node.op_type for node in model.graph.node]}")
+    try:
+        torch.testing.assert_close(ours, theirs, equal_nan=True)
+    except AssertionError:  # ONNX Runtime drops a NaN that both the specification and PyTorch keep
+        assert any(x.isnan().any() or (x == 0).any() for x in inputs)
+        assert_matches(result, program, [inputs])
+
+
+@pytest.mark.parametrize("family", INDEXING)
+@seeded(EXAMPLES)
+@given(seed=st.integers(0, 2**32))
+def test_optimized_files_keep_their_answers(family, seed):
+    dice = Dice(seed)
+    call = family(dice)
+    note(call)
+    check_optimized(*as_program(*call), dice)
+
+
+def chain(dice):
+    """Reads and writes of random views of one tensor. Writes often keep to one axis, so that they can be joined."""
+    shape = [dice.pick([1, 3, 4, 6]) for _ in range(dice.int(1, 3))] + [dice.pick([2, 9, 40])]
+    x, favourite, steps, inputs = torch.randn(shape), dice.int(0, len(shape) - 1), [], []
+
+    def cut(length):
+        start = dice.int(0, length - 1)
+        return dice.pick([start, start - length, slice(start, dice.int(start + 1, length), dice.pick([1, 1, 2]))])
+
+    def key():
+        return tuple(cut(n) if axis == favourite or dice.int(0, 4) == 4 else ALL for axis, n in enumerate(shape))
+
+    for _ in range(dice.int(1, 4)):
+        view = x[written := key()]
+        how = dice.pick(["assign", "scale", "index", "index_copy", "scatter"] if view.ndim else ["assign"])
+        dim = dice.int(0, max(view.ndim - 1, 0))
+        length = view.shape[dim] if view.ndim else 1
+        positions = torch.randperm(length)[: dice.int(1, 2)]
+        source = view if how in ("assign", "scale") else view.index_select(dim, positions)
+        inputs += [positions - length * (how == "index" and dice.flip()), torch.randn(source.shape)]
+        steps.append((written, how, dim, dice.pick([key(), written])))
+
+    def program(x, *given):
+        x, reads = x.clone(), []
+        for (written, how, dim, read), positions, values in zip(steps, given[::2], given[1::2], strict=True):
+            if how == "assign":
+                x[written] = values
+            elif how == "scale":
+                x[written] *= values
+            elif how == "index":
+                x[written][(ALL,) * dim + (positions,)] = values
+            elif how == "index_copy":
+                x[written].index_copy_(dim, positions, values)
+            else:
+                index = positions.view(-1, *[1] * (values.ndim - dim - 1)).expand_as(values)
+                x[written].scatter_(dim, index, values)
+            reads.append(x[read] * 2)
+        return x, *reads
+
+    note(f"{shape} {steps}")
+    return program, (x, *inputs)
+
+
+@seeded(4 * EXAMPLES)
+@given(seed=st.integers(0, 2**32))
+def test_chains_of_writes_through_views(seed):
+    dice = Dice(seed)
+    program, inputs = chain(dice)
+    if dice.flip():
+        return check_optimized(program, inputs, dice)
+    axes = {axis: torch.export.Dim.AUTO for axis in range(inputs[0].ndim) if dice.is_dynamic and dice.flip()}
+    options = {"dynamic_shapes": ((axes, *[None] * (len(inputs) - 1)),), "opset_version": dice.pick([18, NEWEST_OPSET])}
+    route = "export" if dice.target.has_kernels else dice.pick(["table", "export"])
+    assert_matches(export(program, [inputs], dice.target, route, **options), program, [inputs])

@@ -1,0 +1,59 @@
+"""The spellings of one decoding step's write to a cache. Each updates its first argument, and returns it first."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, randn
+
+from tools.workloads import Case, Workload, scaled
+
+
+def by_index_copy(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    return cache.index_copy_(2, position, new)
+
+
+def by_index(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    cache[:, :, position] = new
+    return cache
+
+
+def by_scatter(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    return cache.scatter_(2, position.view(1, 1, -1, 1).expand_as(new), new)
+
+
+def by_slices(cache: Tensor, _: Tensor, new: Tensor) -> Tensor:
+    cache[:1, :, 7 : 7 + new.shape[2]] = new[:1]
+    return cache
+
+
+def by_sequence(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    sequences = torch.arange(len(cache), device=cache.device)
+    cache[sequences, :, position[0] + sequences] = new[:, :, 0]
+    return cache
+
+
+def by_pages(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    cache.view(-1, cache.shape[-1])[position] = new[0, 0]
+    return cache
+
+
+def by_layers(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    """A stack of layers, each written with what the one before holds."""
+    for layer in range(len(cache)):
+        cache[layer].index_copy_(1, position, new[layer] + cache[layer - 1][:, :1])
+    return cache
+
+
+SPELLINGS = [by_index_copy, by_index, by_scatter, by_slices, by_sequence, by_pages, by_layers]
+
+
+def _case(spelling: Callable[..., Any], scale: float) -> Case:
+    (length,) = scaled(scale, 2048)
+    return spelling, (randn(4, 16, length, 128), torch.tensor([length // 3]), randn(4, 16, 1, 128))
+
+
+CACHES: dict[str, Workload] = {spelling.__name__: functools.partial(_case, spelling) for spelling in SPELLINGS}
