@@ -40,15 +40,15 @@ def forget_sizes(model, dice):
     for entry in (*model.graph.input, *model.graph.output):
         for dim in entry.type.tensor_type.shape.dim:
             if dice.flip():
-                dim.dim_param = "n"  # as tools name sizes that have nothing in common
+                dim.Clear()
 
 
 def check_optimized(program, inputs, dice):
     """Where the stock file runs at all, the optimized one gives the same, or else what PyTorch gives."""
     options = dice.pick([{"route": "stock"}, {"route": "legacy", "opset_version": dice.pick([11, 13, 16, 18])}])
-    if not all(x.numel() for x in (*inputs, *pytree.tree_leaves(program(*inputs)))):
-        options = {"route": "stock"}  # the old exporter divides by zero
     try:
+        if not all(x.numel() for x in (*inputs, *pytree.tree_leaves(program(*inputs)))):
+            options = {"route": "stock"}  # the old exporter divides by zero
         model = export(program, [inputs], **options)
         theirs = run(model, inputs, threads=1)
     except Exception:

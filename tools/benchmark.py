@@ -79,7 +79,7 @@ _SPECIAL: dict[str, dict[str, Any]] = {"kernels": {"has_kernels": True}, "opset_
 
 
 def _timed_export(
-    case: Case, contender: str, provider: str, axes: list[list[int]] | None
+    case: Case, provider: str, axes: list[list[int]] | None, in_place: bool, contender: str
 ) -> tuple[onnx.ModelProto | None, float]:
     name, *forced = contender.split("+")
     target = dataclasses.replace(
@@ -87,7 +87,7 @@ def _timed_export(
     )
     start = time.perf_counter()
     try:
-        model = exported(case, None if name in ("torchlib", "optimized") else target, axes)
+        model = exported(case, None if name in ("torchlib", "optimized") else target, axes, in_place)
     except torch.onnx.OnnxExporterError:
         return None, time.perf_counter() - start
     return onnx_ops.optimize(model, target=target) if name == "optimized" else model, time.perf_counter() - start
@@ -139,11 +139,10 @@ def main(argv: Sequence[str] | None = None) -> int:
         variant, table = VARIANTS[title], tables.setdefault(title, {})
         for name in (name for name in variant.workloads if any(text in name for text in args.k)):
             case, axes = variant.case(name), variant.dynamic_axes(name)
-            _timed_export(
-                case, ours[0], args.provider, axes
-            )  # fills PyTorch's caches, or the first contender would pay
+            export = functools.partial(_timed_export, case, args.provider, axes, variant.in_place)
+            export(ours[0])  # fills PyTorch's caches, or the first contender would pay
             columns = ["torchlib", *ours] if variant.with_torchlib and not args.no_torchlib else ours
-            models = {column: _timed_export(case, column, args.provider, axes) for column in columns}
+            models = {column: export(column) for column in columns}
             rivals = _rivals(case, args.compile)
             table[name] = {"torchlib": Figures("not run")}
             table[name] |= measure(case, models, args.provider, args.profile, rivals, variant.in_place)

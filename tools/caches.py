@@ -42,9 +42,9 @@ def by_pages(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
 
 
 def by_layers(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
-    """A stack of layers, each written with what the one before holds."""
-    for layer in range(len(cache)):
-        cache[layer].index_copy_(1, position, new[layer] + cache[layer - 1][:, :1])
+    """A stack of layers, with a read of the next one before each write."""
+    for layer in range(len(cache) - 1):
+        cache[layer].index_copy_(1, position, new[layer] + cache[layer + 1][:, :1])
     return cache
 
 

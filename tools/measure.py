@@ -55,11 +55,16 @@ class Program(torch.nn.Module):
         return self.body(*inputs)
 
 
-def exported(case: Case, target: str | Target | None, dynamic_axes: Sequence[Iterable[int]] | None) -> onnx.ModelProto:
-    """The case through `torch.onnx.export`, with torchlib's translations if there is no target."""
+def exported(
+    case: Case, target: str | Target | None, dynamic_axes: Sequence[Iterable[int]] | None, whole: bool = False
+) -> onnx.ModelProto:
+    """The case through `torch.onnx.export`, with torchlib's translations if there is no target.
+
+    It goes through `onnx_ops.export` for the kernels, or for the passes over the `whole` model.
+    """
     body, inputs = case
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic_axes or ())
-    if isinstance(target, Target) and target.has_kernels:
+    if isinstance(target, Target) and (target.has_kernels or whole):
         export: Callable[..., Any] = functools.partial(onnx_ops.export, target=target)
     else:
         table = onnx_ops.translation_table(target) if target else None

@@ -48,7 +48,7 @@ def aten_select(self: Tensor, dim: int, index: SymInt) -> Tensor:
     """
     cut = _one_position(self, dim, index)
     position = as_tensor(cut.first) if cut.box else wrapped(as_tensor(cut.first), self.shape[cut.axis])
-    return views.viewed(self, cut, lambda x: emit.gather(x, cut.axis, position))
+    return views.viewed(self, cut, lambda x, axis: emit.gather(x, axis, position))
 
 
 @aten_op("slice.Tensor")
@@ -223,7 +223,9 @@ def _axis(self: Tensor, dim: int) -> int:
 def _slice(self: Tensor, dim: int, start: SymInt | None, end: SymInt | None, step: SymInt) -> Tensor:
     cut, first, stop = _range(self, dim, start, end, step), checks.optional_integer(start), checks.optional_integer(end)
     bounds = first or 0, emit.END if stop is None else stop
-    return views.viewed(self, cut, lambda x: emit.sliced(x, cut.axis, *bounds, cut.count, cut.step))
+    are_fixed = isinstance(cut.count, Size) and at_most(0, bounds[0]) and at_most(*bounds)
+    most = bounds[1] - bounds[0] if are_fixed else cut.count
+    return views.viewed(self, cut, lambda x, axis: emit.sliced(x, axis, *bounds, cut.count, cut.step), most)
 
 
 def _range(self: Tensor, dim: int, start: SymInt | None, end: SymInt | None, step: SymInt) -> Cut:

@@ -43,7 +43,8 @@ def fuse(model: ir.Model) -> None:
         start, terms = leaf(first), _terms(rows, 0, name, _DEEPEST)
         if (name.start == "over" or (name.start, name.reduction) == ("onto", "sum")) and _is_zero(first):
             name, start = dataclasses.replace(name, start="zeros"), vector(start.shape)
-        if terms.rows.value is not rows or start.value is not first:
+        is_spared = terms.rows.dtype != rows.dtype or (made_by(rows, "Expand") and terms.rows.op != "Expand")
+        if terms.sources or terms.scale or start.value is not first or (is_spared and terms.rows.value is not rows):
             fused = name.node(leaf(node.outputs[0]).shape, start, leaf(keys), terms.rows, terms.sources, terms.scale)
             editing.replace(node.outputs[0], editing.emitted(fused, node))
             unused.append(node.outputs[0])

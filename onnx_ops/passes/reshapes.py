@@ -22,11 +22,21 @@ def write_to_inputs(model: ir.Model) -> None:
         return
     with inferred(model), guards.collected():
         for source, scatter, last in filter(None, map(_chain, list(model.graph.outputs))):
-            if is_typed(source, *scatter.inputs, *last.outputs) and dims(source) == dims(last.outputs[0]):
+            if is_typed(source, *scatter.inputs, *last.outputs) and _have_one_shape(source, last.outputs[0]):
                 edit = _unreshaped(source, scatter)
                 if edit and suits_tuples(edit.plan):
                     editing.replace(last.outputs[0], editing.emitted(write_together([edit]), last))
                     editing.prune(last.outputs)
+
+
+def _have_one_shape(one: ir.Value, other: ir.Value) -> bool:
+    """For values of equally many elements, one size follows from the others."""
+    if len(dims(one)) != len(dims(other)):
+        return False
+    agreed = [a for a, b in zip(dims(one), dims(other), strict=True) if a == b]
+    return dims(one) == dims(other) or (
+        len(agreed) == len(dims(one)) - 1 and all(isinstance(a, int) and a for a in agreed)
+    )
 
 
 def _chain(output: ir.Value) -> _Chain | None:

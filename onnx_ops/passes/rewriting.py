@@ -12,7 +12,6 @@ from onnx_ops import calls, targets
 from onnx_ops.errors import TranslationError
 from onnx_ops.graph import arguments, emit, guards, history, record
 from onnx_ops.graph.expression import DOMAIN, Tensor
-from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.passes import editing, elements, tuples
 from onnx_ops.passes.editing import attribute, inputs, is_op, is_typed, made_by
 from onnx_ops.passes.inference import Knowledge, dims, inferred
@@ -74,11 +73,13 @@ class _Rewriter:
         if node.graph not in self.origins:
             self.origins[node.graph] = arguments.Origin()
             self.origins[node.graph].recorded = {}
-        origin, past = self.origins[node.graph], history.load(lift.values[0])
-        if is_op(node, "Slice", "Gather") and not (past and any(isinstance(fact, Edit) for fact in past.facts)):
-            with guards.collected():  # it stays as it is, and only tells a later write what it is a view of
-                history.store(node.outputs[0], lift.lower(arguments.tensors(lift.values, origin, False)))
-            return
+        origin = self.origins[node.graph]
+        if is_op(node, "Slice", "Gather"):
+            with guards.collected():
+                view = lift.lower(arguments.tensors(lift.values, origin, False))
+            if not history.load(lift.values[0]) or any(x and x.value is lift.values[0] for x in (view, *view.inputs)):
+                history.store(node.outputs[0], view)  # it stays as it is, and tells a later write what it is a view of
+                return
         op = calls.Op(node.op_type, _lowered)
         result = op.emit({"values": list(lift.values), "lift": lift}, self.target, origin, node)
         assert isinstance(result, ir.Value)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Hashable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 
-from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Dim, Tensor, as_tensor
+from onnx_ops.graph import emit, history
+from onnx_ops.graph.expression import Dim, Tensor, as_tensor, at_most, replaced
 from onnx_ops.lowering.indexing.addressing import wrapped
 from onnx_ops.lowering.indexing.plan import Index, Plan
+from onnx_ops.targets import tuning
 
 # For some axes, a range that is certain to hold all the positions.
 Box = Mapping[int, range]
@@ -53,6 +54,13 @@ class Cut:
             return dataclasses.replace(self, first=ours.start - theirs.start)
         return None
 
+    def of(self, x: Tensor) -> Tensor:
+        if not self.drops_axis:
+            return emit.sliced(x, self.axis, self.first, self.first + self.count * self.step, self.count, self.step)
+        if x.shape[self.axis] == 1:
+            return emit.reshape(x, replaced(x.shape, self.axis))
+        return emit.gather(x, self.axis, as_tensor(self.first))
+
     def index(self, length: Dim) -> Index:
         if self.drops_axis and not self.box:
             return Index(wrapped(emit.flatten(as_tensor(self.first)), length))
@@ -62,8 +70,34 @@ class Cut:
 
 @dataclasses.dataclass(frozen=True)
 class View:
+    """A tensor is this cut of `base`. If it was read from a `source`, that is `base` or an earlier state of it."""
+
     base: Tensor
     cut: Cut
+    source: Tensor | None = None
+
+
+def are_same(one: Tensor, other: Tensor) -> bool:
+    """PyTorch takes a view anew when it puts another back into it."""
+    ours, theirs = history.recall(one, View), history.recall(other, View)
+    is_same_view = ours and theirs and ours.cut == theirs.cut and are_same(ours.base, theirs.base)
+    return bool(is_same_view) or history.are_same(one, other)
+
+
+def narrowed_first(x: Tensor, axis: int, count: Dim, read: Callable[[Tensor, int], Tensor]) -> Tensor | None:
+    """If `x` is a large view of which `read` takes few positions: the view of that read, which copies far less."""
+    view = history.recall(x, View)
+    if not (view and view.source and view.cut.box) or (x.history and x.history.checks):
+        return None
+    source, cut, length = view.source, view.cut, x.shape[axis]
+    own_axis = axis + (cut.drops_axis and axis >= cut.axis)
+    room = (length if isinstance(length, int) else tuning().small) * cut.count
+    outer = source.shape[cut.axis]
+    is_few = isinstance(count, int) and isinstance(outer, int) and at_most(tuning().sparse_share * count * outer, room)
+    if own_axis == cut.axis or not is_few or at_most(x.numel, tuning().small):
+        return None
+    part = read(source, own_axis)
+    return dataclasses.replace(cut, axis=cut.axis + (part.rank - source.rank) * (own_axis < cut.axis)).of(part)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)

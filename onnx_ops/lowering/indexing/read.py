@@ -7,6 +7,7 @@ from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Tensor, at_most, is_static, product, replaced
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
+from onnx_ops.lowering.indexing.edits import narrowed_first
 from onnx_ops.lowering.indexing.plan import Plan
 from onnx_ops.targets import Strategy, tuning
 
@@ -29,6 +30,8 @@ def read(plan: Plan) -> Tensor:
 
 def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
     """One gather along one axis. On the CPU, Gather is slow to copy rows of one element."""
+    if early := narrowed_first(data, axis, positions.numel, lambda source, own: take(source, own, positions)):
+        return early
     shape = replaced(data.shape, axis, *positions.shape)
 
     def by_elements() -> Tensor:

@@ -5,6 +5,7 @@ PyTorch spells a write through a view as three ops: take the view, write to it, 
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
 from collections.abc import Callable, Iterator
 
@@ -13,14 +14,17 @@ from onnx_ops.graph import emit, guards, history
 from onnx_ops.graph.expression import Dim, Size, Tensor, as_tensor, at_most, exceeds, product, replaced
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
-from onnx_ops.lowering.indexing.edits import Cut, Edit, View, are_apart
+from onnx_ops.lowering.indexing.edits import Cut, Edit, View, are_apart, are_same, narrowed_first
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.write import agreeing, suits_tuples, write, write_together
 from onnx_ops.targets import Strategy, tuning
 
 
-def viewed(x: Tensor, cut: Cut, read: Callable[[Tensor], Tensor]) -> Tensor:
-    """`read(x)`, which takes this cut. It reads past writes to other parts, so that those can be made together."""
+def viewed(x: Tensor, cut: Cut, read: Callable[[Tensor, int], Tensor], most: Dim = 1) -> Tensor:
+    """`read(x, cut.axis)`, which takes this cut, of `most` positions at most.
+
+    It reads past writes to other parts, so that those can be joined.
+    """
     if cut.is_whole(x):
         return x
     source = x
@@ -29,17 +33,14 @@ def viewed(x: Tensor, cut: Cut, read: Callable[[Tensor], Tensor]) -> Tensor:
             source = edit.plan.data
             continue
         if edit.cut and edit.block and (inner := cut.within(edit.cut)):
-            return history.noted(_read(edit.block, inner), View(x, cut))
+            return history.noted(inner.of(edit.block), View(x, cut))
         break
-    return history.noted(read(source), View(x, cut))
 
+    def further(base: Tensor, axis: int) -> Tensor:
+        return viewed(base, dataclasses.replace(cut, axis=axis), read, most)
 
-def _read(x: Tensor, cut: Cut) -> Tensor:
-    if not cut.drops_axis:
-        return emit.sliced(x, cut.axis, cut.first, cut.first + cut.count * cut.step, cut.count, cut.step)
-    if x.shape[cut.axis] == 1:
-        return emit.reshape(x, replaced(x.shape, cut.axis))
-    return emit.gather(x, cut.axis, as_tensor(cut.first))
+    result = narrowed_first(source, cut.axis, most, further) or read(source, cut.axis)
+    return history.noted(result, View(x, cut, source))
 
 
 def _edits(x: Tensor) -> Iterator[Edit]:
@@ -86,7 +87,7 @@ def _folded(outer: Edit, cut: Cut, view: Tensor) -> Edit | None:
     inner = history.recall(view, Edit)
     origin = inner and history.recall(inner.plan.data, View)
     whole = outer.plan.data
-    if not (inner and origin and origin.cut == cut and history.are_same(origin.base, whole)):
+    if not (inner and origin and origin.cut == cut and are_same(origin.base, whole)):
         return None
     columns = addressing.columns(inner.plan, max(inner.plan.last + 1, cut.axis + (not cut.drops_axis)))
     if cut.drops_axis:

@@ -1,0 +1,205 @@
+"""Models of kernel nodes, and what the specification says of each. It needs no torch, so a sanitizer can run it."""
+
+import itertools
+
+import numpy as np
+import onnx
+from onnxscript import ir
+
+from onnx_ops import runtime
+from onnx_ops.passes import kernels
+from onnx_ops.targets import TARGETS
+
+TYPES = {"float": np.float32, "double": np.float64, "int32": np.int32, "int64": np.int64}
+_ENDINGS = [
+    f"{dtype}{gathered}{scaled}"
+    for dtype, gathered, scaled in itertools.product(("float", "double"), ("", "_gathered"), ("", "_scaled"))
+]
+REDUCTIONS = [
+    *(
+        f"ReduceRows_{op}_{start}_{end}"
+        for op in ("sum", "mean", "amax", "amin")
+        for start in ("zeros", "onto", "over")
+        for end in _ENDINGS
+    ),
+    *(f"ReduceGroups_{op}_{end}" for op in ("sum", "amax", "amin") for end in _ENDINGS),
+]
+ORDERINGS = [
+    f"{kind}_{dtype}"
+    for kind in ("Sort_ascending", "Sort_descending", "Search_left", "Search_right")
+    for dtype in TYPES
+]
+
+
+def model_of(calls, with_bodies=False):
+    """Each call is a node's name and its arrays. Every size is left open, so that only the kernel can object."""
+    graph = ir.Graph([], [], nodes=[], name="kernels", opset_imports={"": 18, "onnx_ops": 1})
+    feed = {}
+    for name, arrays in calls:
+        values = [ir.val(f"{name}_{i}", ir.DataType.from_numpy(x.dtype), [None] * x.ndim) for i, x in enumerate(arrays)]
+        feed |= {value.name: x for value, x in zip(values, arrays, strict=True)}
+        dtype = np.int64 if name.startswith("S") else np.float64 if "double" in name else np.float32
+        result = ir.val(f"{name}_result", ir.DataType.from_numpy(np.dtype(dtype)))
+        graph.inputs.extend(values)
+        graph.append(ir.node(name, values, domain="onnx_ops", outputs=[result]))
+        graph.outputs.append(result)
+    model = ir.Model(graph, ir_version=8)
+    if with_bodies:
+        kernels.complete(model, TARGETS["portable"])
+    return ir.to_proto(model), feed
+
+
+def run(name, arrays, provider="cpu", threads=2):
+    model, feed = model_of([(name, arrays)])
+    options = runtime.onnxruntime().SessionOptions()
+    options.enable_cpu_mem_arena = options.enable_mem_pattern = False  # each tensor then has edges that can be watched
+    return runtime.run(runtime.session(model.SerializeToString(), provider, threads, options, kernels=True), feed)[0]
+
+
+def arguments(name, random, length=5, terms=9, width=6, spread="even", special=True):
+    """Small whole numbers, whose sums are exact in any order."""
+    dtype = TYPES[next(word for word in name.split("_") if word in TYPES)]
+
+    def numbers(*shape, dtype=dtype):
+        x = random.integers(-3, 4, shape).astype(dtype)
+        if special and x.dtype.kind == "f":
+            x = np.where(random.random(shape) < 0.02, random.choice([np.nan, np.inf, -np.inf, -0.0], shape), x)
+        return x.astype(dtype)
+
+    def index(x):
+        return x.astype(random.choice([np.int32, np.int64]))
+
+    if name.startswith("Sort"):
+        return [numbers(length, terms) * dtype(random.choice([1, 2**28]))]
+    if name.startswith("Search"):
+        return [np.sort(random.integers(-3, 4, (length, terms))).astype(dtype), numbers(length, width)]
+    targets = random.integers(-length, max(length, 1), terms)
+    targets = {
+        "hubs": np.where(random.random(terms) < 0.9, length // 3, targets),
+        "sorted": np.sort(targets % max(length, 1)),
+    }.get(spread, targets)
+    if "Groups" in name:
+        targets = np.searchsorted(np.sort(targets % max(length, 1))[: terms - 1], np.arange(length + 1))
+    start = numbers(length, width) if "onto" in name or "over" in name else np.array([length, width])
+    rows = numbers(
+        7 if "gathered" in name else terms,
+        width,
+        dtype=random.choice([dtype, np.float16 if "float" in name else dtype]),
+    )
+    heads = random.choice([n for n in (1, 2, 3, 4, width) if n and width % n == 0])
+    extra = [index(random.integers(-7, 7, terms))] * ("gathered" in name)
+    return [start, index(targets), rows, *extra, *[numbers(random.choice([1, terms]), heads)] * ("scaled" in name)]
+
+
+def expected(name, arrays):
+    kind, way = name.split("_")[:2]
+    if kind == "Sort":
+        ranks = np.unique(arrays[0], return_inverse=True, equal_nan=True)[1].reshape(arrays[0].shape)
+        return np.argsort(-ranks if way == "descending" else ranks, kind="stable")
+    if kind == "Search":
+        return np.array([np.searchsorted(*line, way) for line in zip(*arrays, strict=True)], np.int64).reshape(
+            arrays[1].shape
+        )
+    start, keys, rows, *extra = arrays
+    dtype = np.float64 if "double" in name else np.float32
+    old = start if start.dtype.kind == "f" else np.zeros(start, dtype)
+    rows = (rows[extra[0]] if "gathered" in name else rows).astype(dtype)
+    combine, identity = {"amax": (np.maximum, -np.inf), "amin": (np.minimum, np.inf)}.get(way, (np.add, 0))
+    with np.errstate(invalid="ignore", divide="ignore"):
+        if "scaled" in name:
+            rows = rows * np.repeat(extra[-1], rows.shape[1] // extra[-1].shape[1], 1)
+        if kind == "ReduceGroups":
+            rows, keys = rows[keys[0] : keys[-1]], np.repeat(np.arange(len(old)), np.diff(keys))
+        totals, counts = old.copy() if "onto" in name else np.full_like(old, identity), np.zeros((len(old), 1), dtype)
+        combine.at(totals, keys, rows)
+        np.add.at(counts, keys, 1)
+        totals = totals / (counts + ("onto" in name)) if way == "mean" else totals
+    return totals if kind == "ReduceGroups" else np.where(counts > 0, totals, old)
+
+
+def check_sizes(names, provider="cpu"):
+    """Sizes on both sides of each choice that a kernel makes."""
+    random = np.random.default_rng(0)
+    sizes = [
+        (5, 9, 6),
+        (0, 0, 3),
+        (4, 0, 2),
+        (3, 4, 0),
+        (1, 1, 1),
+        (3000, 40_000, 31),
+        (50, 70_000, 3),
+        (90_000, 900, 2),
+    ]
+    sizes += [(9, 9000, 48), (700, 30_000, 64)]
+    for number, name in enumerate(names):
+        for length, terms, width in sizes if name.startswith("S") else (sizes[number % 5], sizes[5 + number // 3 % 5]):
+            length = min(length, 100_000 // max(terms, 1)) if name.startswith("S") else length
+            arrays = arguments(
+                name, random, length, terms, width, random.choice(["even", "hubs", "sorted"]), terms < 1000
+            )
+            np.testing.assert_allclose(run(name, arrays, provider), expected(name, arrays), rtol=1e-6, err_msg=name)
+
+
+def bad_calls():
+    """Each with a part of its message."""
+    name, groups = "ReduceRows_sum_zeros_float_gathered_scaled", "ReduceGroups_sum_float"
+    for length, terms, width in ((5, 9, 2), (5, 9, 24), (4000, 50_000, 24)):
+        good = arguments(name, np.random.default_rng(0), length, terms, width)
+        for position, value in ((1, length), (1, -length - 1), (3, 7), (3, -8), (1, 2**62), (3, -(2**63))):
+            index = good[position].astype(np.int64)
+            index[-2] = value
+            yield name, [*good[:position], index, *good[position + 1 :]], f"{value} is out of data bounds"
+    shape, targets, rows, sources, scale = good
+    for position, x, cause in (
+        (0, np.array([-1, 24]), "shape is invalid"),
+        (0, np.array([4000, 2**62, 2**62]), "shape is invalid"),
+        (0, np.array([], np.int64), "must have an axis"),
+        (0, np.array([0, 24]), "has no rows"),
+        (0, shape[None], "must be 1-d"),
+        (1, targets[1:], "one for each target"),
+        (1, targets.astype(np.int8), "int32 or int64"),
+        (2, rows[:, 1:], "as wide as"),
+        (2, rows[:0], "out of data bounds"),
+        (2, rows.astype(np.float64), "wrong type"),
+        (3, sources[None], "must be 1-d"),
+        (4, np.ones((2, 1), np.float32), "one for each term"),
+        (4, np.ones((1, 5), np.float32), "must divide"),
+        (4, np.ones((1, 0), np.float32), "must divide"),
+        (4, scale.ravel(), "must be 2-d"),
+    ):
+        yield name, [*good[:position], x, *good[position + 1 :]], cause
+    for edges, cause in (
+        ([0, 8, 7], "must ascend"),
+        ([-1, 2, 3], "must ascend"),
+        ([0, 2, 8], "must ascend"),
+        ([0, 2], "one more edge"),
+    ):
+        yield groups, [np.array([2, 24]), np.array(edges), rows], cause
+    yield "Sort_ascending_float", [scale.ravel()], "must be 2-d"
+    yield "Search_left_float", [np.ones((2, 3), np.float32), np.ones((3, 3), np.float32)], "equally many lines"
+
+
+def check_refusals():
+    for name, arrays, cause in bad_calls():
+        try:
+            run(name, arrays)
+        except Exception as error:
+            assert cause in str(error) and name in str(error), (cause, str(error))
+        else:
+            raise AssertionError(f"{name} accepted a call that should fail with: {cause}")
+
+
+def feed_for(model, name, random):
+    """Arguments for a stored node, in the types that the file declares."""
+    types = {entry.name: entry.type.tensor_type.elem_type for entry in model.graph.input}
+    return [
+        x.astype(onnx.helper.tensor_dtype_to_np_dtype(types[f"{name}_{i}"]))
+        for i, x in enumerate(arguments(name, random))
+    ]
+
+
+if __name__ == "__main__":
+    runtime.onnxruntime().set_default_logger_severity(4)
+    check_sizes(REDUCTIONS[::7] + ORDERINGS[::3])
+    check_refusals()
+    print("the kernels passed")
