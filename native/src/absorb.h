@@ -23,7 +23,7 @@ class Absorb {
   using Loop = void (*)(const Problem&, Terms, int count, int known);
 
   // How many terms ahead a row is asked for. Rows come in random order, which no processor foresees.
-  static constexpr int kAhead = 8;
+  static constexpr int kAhead = 16;
 
   // A loop that absorbs the first `count` terms, and may look ahead to the `known` ones.
   static Loop fastest() {

@@ -15,18 +15,18 @@ constexpr int64_t kBlockBytes = 1 << 17;
 constexpr int64_t kFewestBlocks = 32, kMostBlocks = 1024;
 constexpr int64_t kSmallestTask = 1 << 15;  // elements
 constexpr int64_t kMostShares = 32;
+constexpr int kBatch = 256;  // terms that are located before any is absorbed
 // Rows this short cost less than dealing them out, unless they scatter over a result far beyond the cache.
 constexpr int64_t kShortRow = 4, kShortRowsBlockBytes = 1 << 22;
 
-[[noreturn]] void out_of_bounds(const char* kind, int64_t position, int64_t length) {
+__attribute__((noinline, cold)) int64_t wrapped(const char* kind, int64_t position, int64_t length) {
+  if (from_front(position, length) >= 0) return position + length;
   throw std::out_of_range(kind + (" " + std::to_string(position)) + " is out of data bounds: there are " +
                           std::to_string(length) + " rows");
 }
 
 ON_BOTH int64_t checked(const char* kind, int64_t position, int64_t length) {
-  const int64_t found = from_front(position, length);
-  if (found < 0) out_of_bounds(kind, position, length);
-  return found;
+  return static_cast<uint64_t>(position) < static_cast<uint64_t>(length) ? position : wrapped(kind, position, length);
 }
 
 template <Operator op, class T, class Row>
@@ -136,8 +136,16 @@ class Reducer {
     if (dealt_) {
       const bool has_factor = p.is_scaled && p.heads == 1;
       for (const Dealt *entry = dealt_->data() + task.first, *end = dealt_->data() + task.last; entry < end; ++entry) {
+        __builtin_prefetch(std::min(entry + kBatch, end), 0, 2);
         visit(entry->source_and_row & ((int64_t(1) << shift) - 1), entry->source_and_row >> shift,
               has_factor ? &entry->factor : scale + entry->term * p.scale_step);
+      }
+      return;
+    }
+    if (!p.has_groups() && !p.is_gathered && p.keys.is_wide) {  // a bare scatter, in a loop with nothing to decide
+      const int64_t* const targets = static_cast<const int64_t*>(p.keys.data);
+      for (int64_t term = task.first; term < task.last; ++term) {
+        visit(checked("target", targets[term], p.length) - base, term * p.source_step, scale + term * p.scale_step);
       }
       return;
     }
@@ -241,7 +249,6 @@ class Reducer {
 
   void long_rows(const Task& task, T* totals, int64_t* counts) const {
     using Inner = Absorb<op, T, Row>;
-    constexpr int kBatch = 256;
     const auto absorb = Inner::fastest();
     const Row* const rows = static_cast<const Row*>(p_.rows);
     const int64_t width = p_.width;

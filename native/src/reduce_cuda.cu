@@ -28,21 +28,21 @@ __device__ void hand_over(T* totals, const Pack<T, count>& pack) {
     atomicAdd(reinterpret_cast<float4*>(totals), bits_as<float4>(pack));
   } else
 #endif
-  for (int at = 0; at < count; ++at) {
-    if constexpr (op == Operator::kSum) {
-      atomicAdd(totals + at, pack.values[at]);
-    } else {
-      using Bits = std::make_unsigned_t<Signed<T>>;
-      const auto bits = bits_as<Signed<T>>(with_winning_nan<op>(pack.values[at]));
-      auto* const rising = reinterpret_cast<Signed<T>*>(totals + at);
-      auto* const falling = reinterpret_cast<Bits*>(totals + at);  // the bits of negative floats order in reverse
-      if (bits >= 0) {
-        op == Operator::kMax ? atomicMax(rising, bits) : atomicMin(rising, bits);
+    for (int at = 0; at < count; ++at) {
+      if constexpr (op == Operator::kSum) {
+        atomicAdd(totals + at, pack.values[at]);
       } else {
-        op == Operator::kMax ? atomicMin(falling, Bits(bits)) : atomicMax(falling, Bits(bits));
+        using Bits = std::make_unsigned_t<Signed<T>>;
+        const auto bits = bits_as<Signed<T>>(with_winning_nan<op>(pack.values[at]));
+        auto* const rising = reinterpret_cast<Signed<T>*>(totals + at);
+        auto* const falling = reinterpret_cast<Bits*>(totals + at);  // the bits of negative floats order in reverse
+        if (bits >= 0) {
+          op == Operator::kMax ? atomicMax(rising, bits) : atomicMin(rising, bits);
+        } else {
+          op == Operator::kMax ? atomicMin(falling, Bits(bits)) : atomicMax(falling, Bits(bits));
+        }
       }
     }
-  }
 }
 
 template <Operator op, class T>

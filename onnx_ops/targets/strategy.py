@@ -35,6 +35,7 @@ class Strategy(str, enum.Enum):
 
     WRITE_TOGETHER = "write together"
     SPLICE = "splice"
+    INTERLEAVE = "interleave"
     SLICE_BY_INDEX = "slice by index"
 
     FILL_BY_GATHER = "fill by gather"
@@ -50,6 +51,9 @@ class Strategy(str, enum.Enum):
     REDUCE_IN_AN_EXCERPT = "reduce in an excerpt"
     REDUCE_BY_SCATTER = "reduce by scatter"
     REDUCE_BY_SCAN = "reduce by scan"
+
+    SUM_IN_LANES = "sum in lanes"
+    SUM_IN_ONE_LANE = "sum in one lane"
 
     EXTREME_AFTER_A_LOOK = "extreme after a look"
     EXTREME_IN_BANKS = "extreme in banks"

@@ -38,6 +38,8 @@ class Tuning:
     few_reduced: int = 16_384
     # Updates are few where the data is this many times larger.
     sparse_share: int = 16
+    # The most copies of a target that the threads of a CPU add into, side by side.
+    lanes: int = 8
     # A block this large is still in the cache when it is reduced.
     block: int = 2**18
     # The most rows into which keys are cut, to be sorted apart and merged.

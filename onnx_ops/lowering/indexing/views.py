@@ -70,16 +70,32 @@ def written_back(x: Tensor, cut: Cut, view: Tensor) -> Tensor:
 
     # Splicing copies the rest twice, which pays when a scatter would crawl through short rows, as on a CPU.
     target, pieces = targets.current(), _pieces(plain)
-    large_share = not exceeds(length, tuning().splice_share * sum(piece.count for piece, _ in pieces[1]))
+    large_share = not exceeds(
+        length, tuning().splice_share * len(pieces[1]) * sum(piece.count for piece, _ in pieces[1])
+    )
     crawls = at_most(product(x.shape[axis + 1 :]), tuning().short_row) and target.minds_cpu
     splice_pays = at_most(x.numel, tuning().small) or (large_share and crawls and not isinstance(length, Size))
     can_splice = cut.step == 1 and at_most(0, cut.first) and at_most(cut.first + cut.count, length)
+    is_comb = (
+        isinstance(cut.step, int)
+        and cut.step > 1
+        and at_most(cut.first + 1, cut.step)
+        and length == cut.count * cut.step
+    )
     result = cheapest(
         Way(Strategy.WRITE_TOGETHER, together, 0 not in edit.plan.shape, edit is folded or len(company) > 1),
         Way(Strategy.SPLICE, lambda: _spliced(axis, *pieces), can_splice, splice_pays),
+        Way(Strategy.INTERLEAVE, lambda: _interleaved(x, cut, block), is_comb and bool(cut.box), splice_pays),
         Way(Strategy.SLICE_BY_INDEX, lambda: write(plain.plan, block)),
     )
     return history.noted(result, edit)
+
+
+def _interleaved(x: Tensor, cut: Cut, block: Tensor) -> Tensor:
+    """With the axis folded into rows of one step, the cut is a column."""
+    column = Cut(cut.axis + 1, cut.first)
+    folded, block = (emit.reshape(y, replaced(x.shape, cut.axis, cut.count, n)) for y, n in ((x, cut.step), (block, 1)))
+    return emit.reshape(_spliced(column.axis, [folded], [(column, block)]), x.shape)
 
 
 def _folded(outer: Edit, cut: Cut, view: Tensor) -> Edit | None:

@@ -82,8 +82,12 @@ def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
         is_small = at_most(tuning().negligible_share * product(plan.shape), plan.data.numel)
         return long_rows or (narrow and (conflict_free or is_small))
     count, length = product(plan.batch), plan.data.shape[plan.first]
-    if at_most(product(plan.shape), tuning().few_written) or at_most(tuning().negligible_share * count, length):
+    if at_most(product(plan.shape), tuning().few_written):
         return False
+    if at_most(tuning().negligible_share * count, length):
+        # Only ScatterElements reuses an intermediate's buffer. With an input's shared, its crawl is all the cost.
+        is_input = plan.data.value is not None and history.unwrapped(plan.data.value).producer() is None
+        return is_input and long_rows and narrow
     if count == 1 and plan.first > 0:
         # One slice is few rows, whose width a GPU feels most. An axis of dynamic length is usually long.
         return long_rows and narrow and (isinstance(length, int) or not target.minds_gpu)

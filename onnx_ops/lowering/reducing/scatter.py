@@ -10,7 +10,19 @@ import math
 
 from onnx_ops import targets
 from onnx_ops.graph import control, emit
-from onnx_ops.graph.expression import BOOL, INT32, INT64, Shape, Tensor, at_most, cast, exceeds, is_static, product
+from onnx_ops.graph.expression import (
+    BOOL,
+    INT32,
+    INT64,
+    Shape,
+    Tensor,
+    at_most,
+    cast,
+    constant,
+    exceeds,
+    is_static,
+    product,
+)
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.counts import tally
 from onnx_ops.lowering.reducing.combine import Reduction
@@ -65,16 +77,42 @@ def _into_banks(
         slot = home = emit.lookup(emit.strided(length, row, dtype), index)
         for bank, route in enumerate(routes, start=1):
             slot = emit.where(route, home + length * row * bank, slot)
-        if row != 1:
+        if row != 1 and at_most(row, 2 * tuning().short_row) and at_most(banks[0].numel, values.numel):
+            # A CPU is slow to broadcast along so short a row, and quicker to look it up.
+            table = emit.reshape(emit.iota(length * row, dtype=dtype), (length, *row_shape))
+            slot = emit.gather(table, 0, emit.flatten(index))
+        elif row != 1:
             slot = slot + emit.reshape(emit.iota(row, dtype=dtype), row_shape)
     data, slot = emit.concat(banks, axis), emit.expand(slot, values.shape)
 
     def merged(x: Tensor) -> Tensor:
         return emit.flatten(x, axis) if row_shape else x
 
-    filled = emit.scatter_elements(merged(data), axis, merged(slot), merged(values), reduction.scatter_attribute)
-    filled = emit.reshape(filled, data.shape)
+    filled = emit.reshape(_scattered(merged(data), axis, merged(slot), merged(values), reduction), data.shape)
     return [emit.sliced(filled, axis, length * bank, length * (bank + 1), length) for bank in range(len(banks))]
+
+
+def _scattered(data: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
+    """A CPU gives a line to one thread. So a long one is cut into lanes, which each add into a target of their own."""
+    count, length = values.numel, data.numel
+    lanes = math.gcd(count, tuning().lanes) if isinstance(count, int) and count and isinstance(length, int) else 1
+    while lanes > 2 and not at_most(4 * lanes * length, count):
+        lanes //= 2
+
+    def in_lanes() -> Tensor:
+        places, terms = (emit.reshape(x, (lanes, count // lanes)) for x in (index, values))
+        sums = emit.scatter_elements(emit.full((lanes, length), 0, data.dtype), 1, places, terms, "add")
+        return data - (constant(0, data.dtype) - emit.reduced("ReduceSum", sums, 0))  # which keeps a -0.0
+
+    is_sum = reduction.operator == "Add" and data.dtype.is_floating_point()
+    pays = targets.current().minds_cpu and at_most(tuning().block, count) and at_most(4 * lanes * length, count)
+    return cheapest(
+        Way(Strategy.SUM_IN_LANES, in_lanes, is_sum and data.rank == 1 and lanes > 1 and length != 0, pays),
+        Way(
+            Strategy.SUM_IN_ONE_LANE,
+            lambda: emit.scatter_elements(data, axis, index, values, reduction.scatter_attribute),
+        ),
+    )
 
 
 # A min, max or mul scatter erases NaN on the CPU, and on CUDA never returns once its target holds
