@@ -11,7 +11,7 @@ from onnxscript import ir
 
 from onnx_ops import files, optimization, runtime, targets
 from onnx_ops.passes import editing, sharing
-from onnx_ops.passes.editing import attribute, inputs, is_op, is_typed, made_by, stored
+from onnx_ops.passes.editing import attribute, inputs, is_op, is_standard, is_typed, made_by, stored
 from onnx_ops.passes.inference import dims, inferred
 from onnx_ops.passes.rewriting import is_ours
 from onnx_ops.targets import gaps
@@ -67,7 +67,7 @@ def check(
     opened = optimization.opened(*files.located(model))
     within_functions = [node for f in opened.functions.values() for node in ir.traversal.RecursiveGraphIterator(f)]
     with inferred(opened):
-        nodes = [node for node in (*editing.all_nodes(opened), *within_functions) if is_op(node, node.op_type)]
+        nodes = [node for node in (*editing.all_nodes(opened), *within_functions) if is_standard(node)]
         found = [(node, _finding(node, *fault)) for node in nodes for fault in _faults(node, target, provider)]
         shared = _shared(opened)
     optimization.improve(opened, target)

@@ -14,6 +14,14 @@ HAS_CUDA = torch.cuda.is_available() and "CUDAExecutionProvider" in onnxruntime.
 needs_cuda = pytest.mark.skipif(not HAS_CUDA, reason="needs a GPU and onnxruntime-gpu")
 
 
+def pytest_addoption(parser):
+    parser.addoption("--all", action="store_true", help="also run the tests that are marked as long")
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if config.getoption("--all") or not item.get_closest_marker("long")]
+
+
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)

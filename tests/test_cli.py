@@ -10,7 +10,8 @@ import torch
 
 import onnx_ops
 from onnx_ops.cli import main
-from tests.helpers import T, python_without
+from tests.helpers import KERNELS, T, python_without
+from tools.measure import Program
 
 
 class Filter(torch.nn.Module):
@@ -46,12 +47,23 @@ def test_export_and_verify(saved, tmp_path, capsys):
     assert sorted(path.name for path in tmp_path.iterdir()) == ["m.onnx", renamed.name]
 
 
+def test_export_with_kernels(tmp_path, capsys):
+    args = torch.ones(3, 2), T([1, 1, 0])
+    torch.export.save(torch.export.export(Program(lambda x, at: x.index_add(0, at, x[at])), args), tmp_path / "m.pt2")
+    assert main(["export", str(tmp_path / "m.pt2"), "-o", str(tmp_path / "m.onnx"), "--kernels", "--verify"]) == 0
+    assert ("with kernels" in capsys.readouterr().out) == KERNELS and onnx.load(tmp_path / "m.onnx").functions
+
+
 @pytest.mark.skipif(not os.environ.get("ONNX_OPS_HUGE"), reason="needs 10 GB of memory: set ONNX_OPS_HUGE=1")
 def test_weights_over_2_gb_go_to_external_data(tmp_path):
     source = save(tmp_path / "huge.pt2", Filter(rows=2**19 + 2**14))
     assert main(["export", str(source), "-o", str(tmp_path / "huge.onnx"), "--verify"]) == 0
     assert (tmp_path / "huge.onnx.data").stat().st_size > 2**31
     onnx.checker.check_model(tmp_path / "huge.onnx")
+    assert main(["optimize", str(tmp_path / "huge.onnx"), "-o", str(tmp_path / "again.onnx")]) == 0
+    assert (tmp_path / "again.onnx.data").stat().st_size > 2**31
+    inputs = [(T([-1, 0]).numpy(), T([True, False]).numpy())]
+    assert onnx_ops.verify(tmp_path / "huge.onnx", tmp_path / "again.onnx", inputs, runs=1)
 
 
 @pytest.mark.parametrize(

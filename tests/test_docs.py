@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import onnx_ops
-from tests.helpers import MODELS, python_without
+from tests.helpers import MODELS, NATIVE, python_without
 from tools import tables
 
 ROOT = Path(__file__).parent.parent
@@ -23,7 +23,9 @@ def blocks(name):
     return found
 
 
-@pytest.mark.parametrize("code", blocks("docs/functions.md"), ids=lambda code: code.splitlines()[-1])
+@pytest.mark.parametrize(
+    "code", blocks("docs/functions.md") + blocks("docs/files.md"), ids=lambda code: code.splitlines()[-1]
+)
 def test_standalone_examples_need_no_torch(code):
     done = python_without("torch", code)
     assert done.returncode == 0, done.stderr
@@ -34,6 +36,8 @@ def test_standalone_examples_need_no_torch(code):
     [
         "README.md",
         "docs/exporting.md",
+        "docs/caches.md",
+        pytest.param("docs/kernels.md", marks=NATIVE),
         *(pytest.param(f"docs/{name}.md", marks=MODELS) for name in ("graph-networks", "transformers")),
     ],
 )

@@ -22,6 +22,7 @@ def test_float32_samples_through_the_functions(provider):
     assert harness(f"--route direct --dtype float32 --every 11 --provider {provider}") == 0
 
 
+@pytest.mark.long
 def test_a_share_of_every_dtype(provider):
     assert harness(f"--route direct --shapes dynamic --every 97 --provider {provider}") == 0
 
@@ -31,6 +32,7 @@ def test_a_share_through_the_exporter(provider):
     assert harness(f"--route table --dtype float32 --samples opinfo --every 7 {ops} --provider {provider}") == 0
 
 
+@pytest.mark.long
 def test_complex_samples_and_tensor_starts_through_export(capsys):
     ops = "--op narrow index_add index_put scatter masked_select"
     assert harness(f"--route export --dtype complex64 --samples opinfo --shapes static --every 7 {ops}") == 0

@@ -91,6 +91,7 @@ def largest_result(model, inputs):
     return max(np.prod(*shape.values()) for event in events for shape in event["output_type_shape"])
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("spelling", SPELLINGS)
 def test_message_passing_is_fused_however_it_is_spelled(spelling, provider):
     (program, name), runs = SPELLINGS[spelling], graphs((7, 90), (5, 61))

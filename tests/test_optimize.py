@@ -67,6 +67,7 @@ def test_a_race_is_found_and_mended(case, target, provider):
 
 
 @pytest.mark.parametrize("name", WORKLOADS)
+@pytest.mark.long
 def test_the_workloads_lose_their_transposes(name):
     program, inputs = WORKLOADS[name](0.02)
     model = optimized(export(program, [inputs], route="stock"))
@@ -90,6 +91,7 @@ def node_tests():
 
 
 @pytest.mark.parametrize("target", TARGETS)
+@pytest.mark.long
 def test_onnx_own_node_tests(node_tests, target):
     cases = [case for case in node_tests if case.model.opset_import[0].version >= 11]
     assert len(cases) >= 20

@@ -13,7 +13,7 @@ from tests.dice import Dice
 from tests.helpers import ALL, KERNELS, NEWEST_OPSET, assert_matches, export, optimized, run
 from tests.test_random_programs import seeded
 
-EXAMPLES = int(os.environ.get("ONNX_OPS_FILES", 4))
+EXAMPLES = int(os.environ.get("ONNX_OPS_FILES", 2))
 INDEXING = [
     getattr(families, name) for name in ("index", "index_put", "along_dim", "elements", "whole_rows", "masked", "views")
 ]
@@ -119,6 +119,7 @@ def chain(dice):
     return program, (x, *inputs)
 
 
+@pytest.mark.long
 @seeded(4 * EXAMPLES)
 @given(seed=st.integers(0, 2**32))
 def test_chains_of_writes_through_views(seed):

@@ -115,7 +115,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     targets = f'default: portable and the provider; also {", ".join(_SPECIAL)}; "cpu+splice" forces a strategy'
     parser.add_argument("--target", nargs="+", help=targets)
     parser.add_argument("--compile", action="store_true", help="also time torch.compile")
-    parser.add_argument("--suffix", default="", help="added to the variants' names in the JSON file")
     parser.add_argument("-k", nargs="+", default=[""], help="only workloads whose name contains one of these")
     parser.add_argument("--no-torchlib", action="store_true", help="leave out PyTorch's own translations")
     parser.add_argument("--threads", type=int, default=2)
@@ -158,7 +157,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             saved = {
                 name: {column: _rounded(figures) for column, figures in row.items()} for name, row in table.items()
             }
-            results.save(args.json, {"environment": results.environment(args.provider), title + args.suffix: saved})
+            results.save(args.json, {f"{title}{results.PLACE}": results.environment(args.provider), title: saved})
     return int(any(row[name].status != "ok" for table in tables.values() for row in table.values() for name in ours))
 
 

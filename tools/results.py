@@ -13,6 +13,8 @@ from typing import Any
 
 import torch
 
+PLACE = ", measured on"  # after a variant's name, the key of its environment
+
 
 def environment(device: str, packages: Sequence[str] = ()) -> dict[str, str]:
     if device.startswith("cuda"):

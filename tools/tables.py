@@ -15,6 +15,7 @@ from opinfo.samples import OPS, REAL_DTYPES
 from tools import report
 from tools.measure import Figures
 from tools.report import markdown
+from tools.results import PLACE
 from tools.sweep import LIBRARIES, OK
 from tools.zoo.workarounds import WORKAROUNDS
 
@@ -37,27 +38,56 @@ def _figures(device: str, *variants: str) -> report.Table:
     }
 
 
+def _contenders(table: report.Table) -> list[str]:
+    ours = ["portable", *_DEVICES, "kernels", "opset_24", "optimized"]
+    return [name for name in ours if any(name in row for row in table.values())]
+
+
 def machines() -> str:
-    rows = [[device.upper(), *_load(device)["environment"].values()] for device in _DEVICES]
-    return markdown(["", "Hardware", "Software"], rows)
+    variants = collections.defaultdict(list)
+    for device in _DEVICES:
+        for key, place in _load(device).items():
+            if key.endswith(PLACE):
+                variants[(device.upper(), *place.values())].append(f"`{key.removesuffix(PLACE)}`")
+    rows = [[*place, ", ".join(names)] for place, names in variants.items()]
+    return markdown(["", "Hardware", "Software", "Variants"], rows)
 
 
 def means(*variants: str) -> str:
-    """Each variant is given as `name:baseline`."""
-    columns = [(device, target) for device in _DEVICES for target in ("portable", device)]
+    """Each variant is given as `name:baseline`, and several together as `one+other:baseline`."""
+    columns = {
+        'CPU, `"portable"`': ("cpu", "portable"),
+        'CPU, `"cpu"`': ("cpu", "cpu"),
+        "CPU, kernels": ("cpu", "kernels"),
+        'CUDA, `"portable"`': ("cuda", "portable"),
+        'CUDA, `"cuda"`': ("cuda", "cuda"),
+    }
+
+    def cell(device: str, contender: str, names: list[str], over: str) -> str:
+        return report.mean_speedup(_figures(device, *names), contender, over) if {*names} <= {*_load(device)} else ""
+
     rows = [
-        [f"`{name}`", over, *(report.mean_speedup(_figures(device, name), target, over) for device, target in columns)]
+        [f"`{name}`", over, *(cell(*column, name.split("+"), over) for column in columns.values())]
         for name, over in (variant.split(":") for variant in variants)
     ]
-    return markdown(["Variant", "Speed over", *(f'{device.upper()}, `"{target}"`' for device, target in columns)], rows)
+    return markdown(["Variant", "Speed over", *columns], rows)
 
 
 def times(device: str, over: str, *variants: str) -> str:
-    return report.times(_figures(device, *variants), ["portable", device], over)
+    return report.times(table := _figures(device, *variants), _contenders(table), over)
 
 
 def costs(device: str, variant: str) -> str:
-    return report.costs(_figures(device, variant), ["portable", device])
+    return report.costs(table := _figures(device, variant), _contenders(table))
+
+
+def share(device: str, contender: str, over: str, *variants: str) -> str:
+    def row(variant: str) -> list[str]:
+        table = _figures(device, variant)
+        worst = min(filter(None, (report.speedup(figures, contender) for figures in table.values())))
+        return [f"`{variant}`", report.mean_speedup(table, contender, over), f"{worst:.2f}x"]
+
+    return markdown(["Variant", f'Mean speed over `"{over}"`', "Least speed over torchlib"], list(map(row, variants)))
 
 
 def growth(device: str, small: str, large: str) -> str:
@@ -67,7 +97,7 @@ def growth(device: str, small: str, large: str) -> str:
         one, ten = before[name][column], after[name][column]
         return f"{(ten.ms or 0) / (one.ms or 1):.0f}x; {one.peak_mb:.0f} to {ten.peak_mb:.0f} MB"
 
-    columns = ["portable", device, "eager"]
+    columns = [*_contenders(after), "eager"]
     rows = [[name, *(cell(name, column) for column in columns)] for name in before]
     return markdown(["Time; peak memory", *columns], rows)
 
@@ -143,7 +173,19 @@ def _as_text(message: str) -> str:
     return re.sub(r"([\\`*_|<>\[\]])", r"\\\1", message)
 
 
-_MAKERS: list[Callable[..., str]] = [machines, means, times, costs, growth, scores, engines, runs, exports, sweep]
+_MAKERS: list[Callable[..., str]] = [
+    machines,
+    means,
+    times,
+    costs,
+    share,
+    growth,
+    scores,
+    engines,
+    runs,
+    exports,
+    sweep,
+]
 
 
 def filled(page: str) -> str:

@@ -22,6 +22,7 @@ from onnx_ops.graph.expression import (
     static_part,
     vector,
 )
+from onnx_ops.lowering.kernels import is_kernel
 
 RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
@@ -38,8 +39,12 @@ def opset(model: ir.Model) -> int:
     return model.opset_imports.get("", model.opset_imports.get("ai.onnx", record.OPSET))
 
 
+def is_standard(node: ir.Node) -> bool:
+    return node.domain in ("", "ai.onnx")
+
+
 def is_op(node: ir.Node | None, *operators: str) -> bool:
-    return node is not None and node.domain in ("", "ai.onnx") and node.op_type in operators
+    return node is not None and is_standard(node) and node.op_type in operators
 
 
 def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
@@ -104,7 +109,7 @@ def prune(values: Iterable[ir.Value]) -> None:
         if node is None:
             if not value.uses() and not value.is_graph_output() and value.name in graph.initializers:
                 del graph.initializers[str(value.name)]
-        elif node.graph is not None and node.domain in ("", "ai.onnx", "onnx_ops"):
+        elif node.graph is not None and (is_standard(node) or is_kernel(node)):
             _measure_inputs_instead(node)
             if not any(x.uses() or x.is_graph_output() for x in node.outputs):
                 for inner in (node, *within(node)):
@@ -126,7 +131,7 @@ def _measure_inputs_instead(node: ir.Node) -> None:
     readers = value.consumers()
     if not readers or value.is_graph_output() or not all(is_op(reader, "Shape") for reader in readers):
         return
-    shape = _from_inputs(node) if is_op(node, node.op_type) and is_typed(value, *inputs(node)) else None
+    shape = _from_inputs(node) if is_standard(node) and is_typed(value, *inputs(node)) else None
     if shape is None or value.shape is None:
         return
     shape = tuple(known if isinstance(known, int) else dim for known, dim in zip(value.shape, shape, strict=True))
@@ -156,9 +161,10 @@ def _from_inputs(node: ir.Node) -> Shape | None:
         return None if set(unknown) & set(axes % first.rank) else first.shape
     if node.op_type == "Transpose":
         return emit.transpose(first, permutation(node, first.rank)).shape
-    if node.op_type == "Expand" and isinstance(count := operands[1].numel, int):
-        sizes = Tensor(INT64, (count,), value=operands[1].value, holds_sizes=True)
-        return broadcast(first.shape, tuple(Size.fresh(emit.sliced(sizes, 0, i, i + 1, 1)) for i in range(count)))
+    if node.op_type in ("Expand", "ConstantOfShape") and isinstance(count := operands[-1].numel, int):
+        sizes = Tensor(INT64, (count,), value=operands[-1].value, holds_sizes=True)
+        asked = tuple(Size.fresh(emit.sliced(sizes, 0, i, i + 1, 1)) for i in range(count))
+        return broadcast(asked, *(x.shape for x in operands[:-1]))
     if node.op_type in RESHAPING and len(unknown) == 1 and static_part(result.shape):
         return replaced(result.shape, unknown[0], product(first.shape) // static_part(result.shape))
     return None

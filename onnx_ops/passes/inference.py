@@ -21,7 +21,7 @@ from onnxscript import ir
 from onnx_ops.graph.expression import BOOL, INT32, INT64
 from onnx_ops.lowering.kernels import Reduce, is_kernel
 from onnx_ops.passes import editing
-from onnx_ops.passes.editing import DECLARED, RESHAPING, attribute, inputs, is_op, is_typed, stored
+from onnx_ops.passes.editing import DECLARED, RESHAPING, attribute, inputs, is_op, is_standard, is_typed, stored
 
 Length = int | str
 _LARGEST_FOLLOWED = 64  # elements
@@ -107,7 +107,7 @@ class Knowledge:
             value.shape = None
             if found is not None or declared is not None:
                 self._settle(value, found if found is not None else declared or [])
-        if is_op(node, node.op_type) and _is_small(node.outputs[0]) and node.outputs[0].dtype in (INT64, INT32, BOOL):
+        if is_standard(node) and _is_small(node.outputs[0]) and node.outputs[0].dtype in (INT64, INT32, BOOL):
             with contextlib.suppress(IndexError, ValueError):  # the model fails here, if it ever runs this node
                 if (array := self._evaluated(node)) is not None:
                     self._contents[node.outputs[0]] = np.array(array, object).reshape(_numbers(node.outputs[0]))
@@ -135,7 +135,7 @@ class Knowledge:
                 yield ir.TensorType(name.dtype), None if shape is None else list(shape)
             else:
                 yield ir.TensorType(name.dtype if name else INT64), dims(given[0 if name else -1])
-        elif is_op(node, node.op_type) and not editing.subgraphs(node) and all(x.type for x in given):
+        elif is_standard(node) and not editing.subgraphs(node) and all(x.type for x in given):
             for found_type, found in self._by_schema(node, opset):
                 own = self._from_contents(node) if found_type else None
                 yield found_type, found if own is None else own

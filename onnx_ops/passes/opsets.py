@@ -9,7 +9,7 @@ from typing import Any
 from onnxscript import ir
 
 from onnx_ops.passes import editing
-from onnx_ops.passes.editing import attribute, inputs, is_op
+from onnx_ops.passes.editing import attribute, inputs, is_op, is_standard
 
 OLDEST = 11
 _REDUCING = ("L1", "L2", "LogSum", "LogSumExp", "Max", "Mean", "Min", "Prod", "SumSquare")
@@ -45,7 +45,7 @@ def raise_to(model: ir.Model, version: int, old: set[ir.Node]) -> None:
     hosts += [(f.opset_imports, list(ir.traversal.RecursiveGraphIterator(f))) for f in model.functions.values()]
     for imports, nodes in hosts:
         for domain in (domain for domain in ("", "ai.onnx") if imports.get(domain, version) < version):
-            for node in (node for node in nodes if is_op(node, node.op_type)):
+            for node in (node for node in nodes if is_standard(node)):
                 _Respelling(node, numbers).apply(range(imports[domain] + 1, version + 1))
             imports[domain] = version
     model.ir_version = max(model.ir_version, 7 if version < 15 else 8)

@@ -15,7 +15,7 @@ from onnx_ops.graph.expression import INT64, Tensor, at_most, cast, constant
 from onnx_ops.graph.history import unwrapped
 from onnx_ops.lowering.kernels import is_kernel
 from onnx_ops.passes import editing
-from onnx_ops.passes.editing import RESHAPING, inputs, is_op, is_typed, leaf, made_by
+from onnx_ops.passes.editing import RESHAPING, inputs, is_op, is_standard, is_typed, leaf, made_by
 from onnx_ops.passes.inference import inferred
 
 SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
@@ -116,7 +116,7 @@ def _aliases(source: ir.Value) -> Collection[ir.Value]:
 
 
 def _may_pass_on(node: ir.Node, value: ir.Value, result: ir.Value) -> bool:
-    if node.domain not in ("", "ai.onnx"):  # a function is inlined, and a kernel may declare an alias
+    if not is_standard(node):  # a function is inlined, and a kernel may declare an alias
         return not is_kernel(node) and _may_be_as_large(value, result)
     if is_op(node, *_IDLE):
         return node.inputs[0] is value
