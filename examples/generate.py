@@ -13,6 +13,7 @@ import time
 import warnings
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import onnxruntime
 import torch
@@ -103,13 +104,13 @@ def main() -> int:
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32, attn_implementation="eager")
     step, cache = Step(model).eval(), lambda: empty_cache(model, args.cache)
     pairs = {f"cache_{i}": f"updated_{i}" for i in range(len(cache()))}
-    names = {"input_names": ["token", "filled", *pairs], "output_names": ["next", *pairs.values()]}
+    names: dict[str, Any] = {"input_names": ["token", "filled", *pairs], "output_names": ["next", *pairs.values()]}
     example = (torch.tensor([[prompt[0]]]), torch.tensor(0), *cache())
 
     with tempfile.TemporaryDirectory() as folder:
         stock, ours = Path(folder, "stock.onnx"), Path(folder, "ours.onnx")
         program = torch.export.export(step, example)
-        torch.onnx.export(program, (), stock, verbose=False, **names)  # type: ignore[arg-type]
+        torch.onnx.export(program, (), stock, verbose=False, **names)
         onnx_ops.export(program, (), ours, target="cpu", verbose=False, **names)
         print(report := onnx_ops.verify(step, ours, [example], in_place=pairs, runs=1, rtol=1e-3, atol=1e-3))
         results = {

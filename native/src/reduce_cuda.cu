@@ -18,7 +18,7 @@ using Signed = std::conditional_t<sizeof(T) == 4, int, long long>;
 template <Operator op, class T>
 __device__ T with_winning_nan(T x) {
   if (op == Operator::kSum || x == x) return x;
-  return bits_as<T>(Signed<T>(op == Operator::kMax ? ~std::make_unsigned_t<Signed<T>>(0) >> 1 : -1));
+  return bits_as<T>(~std::make_unsigned_t<Signed<T>>(0) >> (op == Operator::kMax));
 }
 
 template <Operator op, class T, int count>

@@ -66,9 +66,11 @@ def permutation(transpose: ir.Node, rank: int) -> list[int]:
 
 def stored(value: ir.Value | None) -> NDArray[Any] | None:
     """The contents of a constant. An initializer that is also an input is only a default."""
-    if value is None or value.is_graph_input() or "sparse_value" in getattr(value.producer(), "attributes", ()):
+    if value is None or value.is_graph_input():
         return None
-    tensor = ir.convenience.get_const_tensor(value)
+    node, tensor = value.producer(), value.const_value
+    if node and is_op(node, "Constant") and "sparse_value" not in node.attributes:
+        tensor = attribute(node, "value") if "value" in node.attributes else ir.convenience.get_const_tensor(value)
     return None if tensor is None or (isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir) else tensor.numpy()
 
 

@@ -7,6 +7,7 @@ size gets a name of its own here, and shares it only with the sizes that are cer
 from __future__ import annotations
 
 import contextlib
+import copy
 import itertools
 import math
 import operator
@@ -24,6 +25,7 @@ from onnx_ops.passes import editing
 from onnx_ops.passes.editing import DECLARED, RESHAPING, attribute, inputs, is_op, is_standard, is_typed, stored
 
 Length = int | str
+_Found = tuple[Any, Sequence[Length | None] | None]  # a type and a shape
 _LARGEST_FOLLOWED = 64  # elements
 
 
@@ -52,6 +54,7 @@ class Knowledge:
         self._opset, self._names = opset, (f"d{number}" for number in itertools.count())
         # Each element is a number, the name of a size, or None.
         self._contents: dict[ir.Value, NDArray[Any]] = {}
+        self._asked: dict[str, list[_Found]] = {}
 
     def contents(self, value: ir.Value | None) -> NDArray[Any] | None:
         """Those of a small tensor of integers."""
@@ -101,7 +104,7 @@ class Knowledge:
     def _visit(self, node: ir.Node, opset: int) -> None:
         for value, (found_type, found) in zip(node.outputs, self._outputs(node, opset), strict=False):
             declared = None if value.shape is None else [x if isinstance(x, int) else None for x in value.shape]
-            value.type = found_type or value.type
+            value.type = copy.copy(found_type) or value.type
             if found is not None and declared is not None and len(found) == len(declared):
                 found = list(map(_agreed, found, declared))
             value.shape = None
@@ -117,7 +120,7 @@ class Knowledge:
             [next(self._names) if x is None or (isinstance(x, int) and x < 0) else x for x in lengths]
         )
 
-    def _outputs(self, node: ir.Node, opset: int) -> Iterator[tuple[Any, Sequence[Length | None] | None]]:
+    def _outputs(self, node: ir.Node, opset: int) -> Iterator[_Found]:
         given = inputs(node)
         if is_op(node, "Constant") and "value" in node.attributes:
             tensor = attribute(node, "value")
@@ -141,22 +144,33 @@ class Knowledge:
                 yield found_type, found if own is None else own
         yield from itertools.repeat((None, None))
 
-    def _by_schema(self, node: ir.Node, opset: int) -> list[tuple[Any, Sequence[Length | None] | None]]:
-        types, data = {}, {}
-        for value in inputs(node):
-            types[str(value.name)] = ir.serde.serialize_value(value).type
-            known = (
-                self.integers(value) if value.dtype in (INT64, INT32) else stored(value) if _is_small(value) else None
-            )
-            if known is not None and value.dtype:
-                array = np.array(known, value.dtype.numpy()).reshape(_numbers(value))
-                data[str(value.name)] = onnx.numpy_helper.from_array(array)
+    def _by_schema(self, node: ir.Node, opset: int) -> list[_Found]:
+        """A large model repeats itself, and asking ONNX takes longer than all the rest."""
+        arrays = [self._array(value) for value in inputs(node)]
+        operands = [x and (x.type, None if x.shape is None else dims(x)) for x in node.inputs]
+        settings = [(name, repr(found.value)) for name, found in node.attributes.items()]
+        data = [x if x is None else x.tobytes() for x in arrays]
+        key = repr((node.op_type, opset, [bool(x.name) for x in node.outputs], operands, settings, data))
+        if key not in self._asked or node.op_type == "Constant":  # whose text may leave elements out
+            self._asked[key] = self._ask(node, opset, arrays)
+        return self._asked[key]
+
+    def _array(self, value: ir.Value) -> NDArray[Any] | None:
+        if value.dtype not in (INT64, INT32):
+            return stored(value) if _is_small(value) else None
+        known = self.integers(value)
+        return None if known is None else np.array(known, value.dtype.numpy()).reshape(_numbers(value))
+
+    def _ask(self, node: ir.Node, opset: int, arrays: list[NDArray[Any] | None]) -> list[_Found]:
+        given = {str(value.name): (value, array) for value, array in zip(inputs(node), arrays, strict=True)}
+        types = {name: ir.serde.serialize_value(value).type for name, (value, _) in given.items()}
+        data = {name: onnx.numpy_helper.from_array(array) for name, (_, array) in given.items() if array is not None}
         try:
             schema = onnx.defs.get_schema(node.op_type, opset)
             found = onnx.shape_inference.infer_node_outputs(schema, ir.serde.serialize_node(node), types, data)
         except (onnx.defs.SchemaError, onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             return []
-        results: list[tuple[Any, Sequence[Length | None] | None]] = []
+        results: list[_Found] = []
         for value in node.outputs:
             proto = found.get(value.name or "", onnx.TypeProto())
             shape = ir.serde.deserialize_type_proto_for_shape(proto) if proto.HasField("tensor_type") else None

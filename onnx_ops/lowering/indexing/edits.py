@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Hashable, Mapping
 
 from onnx_ops.graph import emit, history
@@ -37,7 +38,7 @@ class Cut:
         same_bounds = (self.first, self.count, self.step) == (other.first, other.count, other.step)
         return same_bounds or (self.spelling is not None and self.spelling == other.spelling)
 
-    @property
+    @functools.cached_property
     def box(self) -> dict[int, range]:
         first, count, step = self.first, self.count, self.step
         if isinstance(first, int) and isinstance(count, int) and isinstance(step, int) and first >= 0 and count:
