@@ -4,8 +4,9 @@ import onnx
 import pytest
 import torch
 
-from tests.helpers import INF, NAN, ORT_TARGETS, T, assign, check, direct, forcing, op_types
+from tests.helpers import INF, NAN, ORT_TARGETS, T, assign, check, direct, export, forcing, op_types, run
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
+from tools.ordinary import ORDINARY
 
 WAYS = pytest.mark.parametrize(
     "way", ["reduce by scatter", "reduce in an excerpt", "reduce by buckets", "reduce by scan"]
@@ -153,3 +154,17 @@ def test_sorting_at_every_ratio_of_updates_to_rows(length, count, dynamic, provi
     program = lambda x: torch.ops.aten.index_put(x, [None, index], values, True)  # noqa: E731
     for way in ("reduce by buckets", "reduce by scan"):
         assert torch.equal(direct(program, x, target=forcing(way), dynamic=dynamic, provider=provider), program(x))
+
+
+@pytest.mark.parametrize("target", ["portable", "cpu"])
+@pytest.mark.parametrize("name", ORDINARY)
+def test_the_shortcuts_for_large_ordinary_programs(name, target):
+    program, inputs = ORDINARY[name](0.3)
+    got = run(export(program, [inputs], target), inputs)[0]
+    torch.testing.assert_close(got, program(*inputs), rtol=1e-3, atol=1e-3)
+
+
+def test_a_sum_in_lanes_keeps_an_untouched_negative_zero():
+    x, index = T([-0.0, 1.0]), torch.ones(8, dtype=torch.long)
+    got = direct(lambda x: x.index_add(0, index, torch.ones(8)), x, target=forcing("sum in lanes"))
+    assert got.tolist() == [0, 9] and got[0].signbit()

@@ -205,6 +205,14 @@ def sliced(x: Tensor, axis: int, start: Dim, stop: Dim, length: Dim, step: Dim =
     return Tensor(x.dtype, replaced(x.shape, axis, length), "Slice", (x, *bounds))
 
 
+def split(x: Tensor, axis: int, lengths: Tensor) -> list[Tensor]:
+    assert isinstance(lengths.numel, int)
+    parts = outputs(Tensor(x.dtype, (), "Split", (x, lengths), {"axis": axis}), [x] * lengths.numel)
+    known = lengths.attributes["value"].tolist() if lengths.op == "Constant" else None
+    sizes = known or [Size.fresh(measure(part, axis)) for part in parts]
+    return [dataclasses.replace(p, shape=replaced(x.shape, axis, size)) for p, size in zip(parts, sizes, strict=True)]
+
+
 def cropped(x: Tensor, shape: Shape) -> Tensor:
     """The leading corner of `x`."""
     for axis, dim in enumerate(shape):

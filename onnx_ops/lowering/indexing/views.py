@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 
 from onnx_ops import targets
 from onnx_ops.graph import emit, guards, history
-from onnx_ops.graph.expression import Dim, Size, Tensor, as_tensor, at_most, exceeds, product, replaced
+from onnx_ops.graph.expression import Dim, Size, Tensor, as_tensor, at_most, exceeds, product, replaced, vector
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.edits import Cut, Edit, View, are_apart, are_same, narrowed_first
@@ -150,4 +150,9 @@ def _spliced(axis: int, states: list[Tensor], pieces: list[tuple[Cut, Tensor]]) 
     starts: list[Dim] = [0, *(cut.first + cut.count for cut in cuts)]
     stops: list[Dim] = [*(cut.first for cut in cuts), states[0].shape[axis]]
     gaps = [emit.sliced(states[-1], axis, a, b, b - a) for a, b in zip(starts, stops, strict=True)]
-    return emit.concat([gaps[0], *itertools.chain(*zip(blocks, gaps[1:], strict=True))], axis)
+    parts = [x for x in (gaps[0], *itertools.chain(*zip(blocks, gaps[1:], strict=True))) if x.shape[axis] != 0]
+    shape = states[0].shape
+    if at_most(product(shape[axis:]), 4 * tuning().short_row) and not at_most(product(shape), tuning().small):
+        old = emit.split(states[-1], axis, vector(x.shape[axis] for x in parts))  # Slice has a cost for each row
+        parts = [x if x in blocks else same for x, same in zip(parts, old, strict=True)]
+    return emit.concat(parts or gaps, axis)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 
 from onnx_ops.graph import control, emit
-from onnx_ops.graph.expression import Shape, Size, Tensor, as_tensor, cast, constant, measure, replaced, vector
+from onnx_ops.graph.expression import Shape, Tensor, as_tensor, cast, constant, replaced, vector
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.ragged import edges as group_edges
 from onnx_ops.targets import Strategy
@@ -41,7 +41,7 @@ def grouped(left: Tensor, right: Tensor, edges: Tensor) -> Tensor:
         def parts(x: Tensor, cut: int | None) -> list[Tensor]:
             if cut is None:
                 return [emit.gather(x, 0, constant(group)) for group in range(groups)]
-            return _split(x, cut, emit.concat([ends - starts, vector([x.shape[cut] - used])], 0))[:-1]
+            return emit.split(x, cut, emit.concat([ends - starts, vector([x.shape[cut] - used])], 0))[:-1]
 
         return emit.concat([*map(multiplied, *(parts(*entry) for entry in cuts)), tail], axis)
 
@@ -66,9 +66,3 @@ def grouped(left: Tensor, right: Tensor, edges: Tensor) -> Tensor:
         Way(Strategy.PRODUCTS_IN_A_LOOP, in_a_loop),
     )
     return cast(dataclasses.replace(result, shape=shape), dtype)
-
-
-def _split(x: Tensor, axis: int, lengths: Tensor) -> list[Tensor]:
-    assert isinstance(lengths.numel, int)
-    parts = emit.outputs(Tensor(x.dtype, (), "Split", (x, lengths), {"axis": axis}), [x] * lengths.numel)
-    return [dataclasses.replace(p, shape=replaced(x.shape, axis, Size.fresh(measure(p, axis)))) for p in parts]
