@@ -72,7 +72,7 @@ VARIANTS = {
     "fused_large": Variant(FUSED, scale=10, with_torchlib=False),
     "other_graphs": Variant(OTHER_GRAPHS, with_torchlib=False),
     "in_place": Variant(CACHES, in_place=True),
-    "in_place_large": Variant(CACHES, scale=10, with_torchlib=False, in_place=True),
+    "in_place_short": Variant(CACHES, scale=0.1, with_torchlib=False, in_place=True),
 }
 # Contenders that take the provider's own target.
 _SPECIAL: dict[str, dict[str, Any]] = {"kernels": {"has_kernels": True}, "opset_24": {"opset": 24}, "optimized": {}}
