@@ -110,7 +110,7 @@ def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtes
 @pytest.mark.parametrize("engine", [pytest.param("tvm", marks=TVM), pytest.param("openvino", marks=OPENVINO)])
 @pytest.mark.parametrize("family", [family for family in families.FAMILIES if family is not families.products])
 @seeded(EXAMPLES // 10)
-@given(seed=st.integers(0, 2**32))
+@given(seed=st.sampled_from(range(EXAMPLES // 10)))  # drawn integers would depend on which modules are loaded
 def test_other_engines_match_eager(family, engine, seed):
     """Static shapes and finite float32 values, as docs/engines.md asks."""
 
@@ -120,3 +120,12 @@ def test_other_engines_match_eager(family, engine, seed):
         return BACKENDS[engine](model, feed)[0]
 
     check_family(family, Dice(seed, engine=True), run)
+
+
+@TVM
+def test_tvm_takes_constant_offsets_along_a_later_axis():
+    x, offsets = torch.randn(3, 2, 4), torch.tensor([0, 1, 4]).repeat(3, 2, 1)
+    mode = Direct("portable", False, lambda model, feed: BACKENDS["tvm"](onnxscript.optimizer.optimize(model), feed)[0])
+    mode.is_constant = lambda name: True
+    program = functools.partial(torch.segment_reduce, reduce="min", offsets=offsets, axis=2)
+    torch.testing.assert_close(mode(program, x), program(x))

@@ -74,7 +74,9 @@ def aten_segment_reduce(
         last = emit.sliced(edges, axis, -1, emit.END, 1)
         guards.ensure(~counts.any_set(~last.equals(length)), "the lengths must add up to the size of the axis")
     if axis:  # the lines are joined into one, with a group for what lies between two
-        shifted = emit.reshape(edges, (lines, edges.shape[-1])) + emit.placed(emit.iota(lines) * length, 0, 2)
+        # Constant edges must fold whole: TVM takes a Concat of constants for a shape, and cannot compare that.
+        numbers = constant(range(lines)) if given.literal and isinstance(lines, int) else emit.iota(lines)
+        shifted = emit.reshape(edges, (lines, edges.shape[-1])) + emit.placed(numbers * length, 0, 2)
         edges = emit.concat([emit.flatten(shifted), vector([lines * length])], 0)
     group_edges.ensure_within(edges, lines * length, "a length is negative, or the groups do not fit in the data")
     rows = emit.reshape(data, (lines * length, *row_shape))
