@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import onnx_ops
-from onnx_ops import files, optimization, runtime, targets
+from onnx_ops import errors, files, optimization, runtime, targets
 from onnx_ops.registry import FUNCTIONS
 
 
@@ -199,8 +199,7 @@ def _verify(program: Any, staged: Path, has_kernels: bool) -> Any:
 
 
 def _root_cause(error: BaseException) -> str:
-    while error.__cause__:
-        error = error.__cause__
+    error = errors.root_cause(error)
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 

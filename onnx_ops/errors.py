@@ -9,6 +9,12 @@ class UnsupportedError(TranslationError):
     """The arguments are valid, but beyond a documented limit."""
 
 
+def root_cause(error: BaseException) -> BaseException:
+    while error.__cause__:
+        error = error.__cause__
+    return error
+
+
 def require_support(condition: object, cause: str) -> None:
     if not condition:
         raise UnsupportedError(cause)

@@ -11,6 +11,7 @@ import onnx
 from onnxscript import ir
 
 from onnx_ops import files, targets
+from onnx_ops.errors import root_cause
 from onnx_ops.graph.record import OPSET
 from onnx_ops.passes import editing, opsets
 from onnx_ops.passes.finishing import finish
@@ -67,9 +68,7 @@ def opened(proto: onnx.ModelProto, folder: Path | None) -> ir.Model:
     try:
         model = ir.serde.deserialize_model(copy.deepcopy(proto))  # which writes names into its tensors
     except ir.serde.SerdeError as error:
-        while error.__cause__:
-            error = error.__cause__  # type: ignore[assignment]
-        raise ValueError(f"the model cannot be read: {error}") from None
+        raise ValueError(f"the model cannot be read: {root_cause(error)}") from None
     if editing.opset(model) < opsets.OLDEST:
         raise ValueError(f"the model has opset {editing.opset(model)}: export it with opset {opsets.OLDEST} or later")
     if folder:

@@ -11,6 +11,7 @@ from onnxscript import ir
 
 from onnx_ops.graph import emit, record
 from onnx_ops.graph.expression import (
+    DOMAIN,
     INT64,
     Shape,
     Size,
@@ -87,7 +88,7 @@ def leaf(value: ir.Value) -> Tensor:
 
 
 def emitted(x: Tensor, before: ir.Node) -> ir.Value:
-    return record.record("onnx_ops", [x], {}, record.into_host([], before))[0]
+    return record.record(DOMAIN, [x], {}, record.into_host([], before))[0]
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:

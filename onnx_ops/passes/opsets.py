@@ -24,7 +24,7 @@ _MOVED = {
 _UNCHANGED = {"Constant", "ConstantOfShape", "Identity", "Slice", "Concat", "Transpose", "Expand", "Reshape", "Shape"}
 _UNCHANGED |= {"Gather", "GatherElements", "ScatterND", "ScatterElements", "Range", "Cast", "Where", "Less", "Equal"}
 _UNCHANGED |= {"Add", "Sub", "Mul", "Div", "Mod", "Greater", "And", "Or", "Xor", "CumSum", "NonZero", "TopK"}
-_SINCE = {"allowzero": 14, "start": 15, "end": 15, "CastLike": 15, "add": 16, "mul": 16, "max": 18, "min": 18}
+_SINCE = {"allowzero": 14, "start": 15, "end": 15, "add": 16, "mul": 16, "max": 18, "min": 18}
 
 
 def needed(made: Iterable[ir.Node]) -> int:
