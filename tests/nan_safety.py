@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import onnx
+import onnx.inliner
 import torch
 
 from onnx_ops import runtime
@@ -40,6 +41,7 @@ def assert_no_nan_in_spinning_scatters(model, feed):
 
     Without NaN going in, one could only come from a zero and an infinity that meet, in some order.
     """
+    model = onnx.inliner.inline_local_functions(model)
     while any(node.op_type == "If" for node in model.graph.node):
         model = with_branches_taken(model, feed)
     for node in model.graph.node:

@@ -16,6 +16,7 @@ from onnx_ops.exporter.arrays import to_array
 from opinfo import backends
 from tests import kernel_nodes
 from tests.helpers import KERNELS, MODELS, NATIVE, assert_matches, export, op_types, optimized, python_without
+from tests.nan_safety import assert_no_nan_in_spinning_scatters
 from tools.pipelines import FUSED
 
 BOTH_WAYS = [False, pytest.param(True, marks=NATIVE)]
@@ -146,8 +147,10 @@ def test_a_graph_network_holds_no_row_for_each_edge(name):
 def test_the_file_of_version_1_still_runs(kernels, provider):
     model, random = onnx.load(Path(__file__).with_name("files") / "kernels_1.onnx"), np.random.default_rng(0)
     calls = [(node.op_type, kernel_nodes.feed_for(model, node.op_type, random)) for node in model.graph.node]
+    feed = kernel_nodes.model_of(calls)[1]
+    assert_no_nan_in_spinning_scatters(model, feed)
     session = runtime.session(model.SerializeToString(), provider, kernels=kernels)
-    for got, call in zip(runtime.run(session, kernel_nodes.model_of(calls)[1]), calls, strict=True):
+    for got, call in zip(runtime.run(session, feed), calls, strict=True):
         np.testing.assert_allclose(got, kernel_nodes.expected(*call), rtol=1e-6)
 
 
