@@ -10,7 +10,7 @@ if(NOT ONNXRUNTIME_HEADERS)
                       "or to an environment with conda-forge's onnxruntime-cpp: see docs/kernels.md.")
 endif()
 
-add_library(kernels MODULE src/register.cc src/reduce.cc src/reduce_cpu.cc src/order_cpu.cc)
+add_library(kernels MODULE src/register.cc src/reduce.cc src/reduce_cpu.cc src/order_cpu.cc src/repeat_cpu.cc)
 target_include_directories(kernels SYSTEM PRIVATE ${ONNXRUNTIME_HEADERS})
 # No fused multiply-add, so that every processor gives the same bits.
 set(flags -Wall -Wextra -ffp-contract=off -fno-trapping-math -fopenmp-simd)
@@ -34,7 +34,7 @@ if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # later devices compile the PTX of 9.0 on loading
   endif()
   enable_language(CUDA)
-  target_sources(kernels PRIVATE src/reduce_cuda.cu src/order_cuda.cu)
+  target_sources(kernels PRIVATE src/reduce_cuda.cu src/order_cuda.cu src/repeat_cuda.cu)
   target_compile_definitions(kernels PRIVATE ONNX_OPS_CUDA)
   set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 17
                                            CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)

@@ -29,6 +29,12 @@ ORDERINGS = [
     for kind in ("Sort_ascending", "Sort_descending", "Search_left", "Search_right")
     for dtype in TYPES
 ]
+REPEATS = [f"RepeatRows_{dtype}" for dtype in TYPES]
+NAMES = REDUCTIONS + ORDERINGS + REPEATS
+
+
+def _type_of(name):
+    return TYPES[next(word for word in name.split("_") if word in TYPES)]
 
 
 def model_of(calls, with_bodies=False):
@@ -38,7 +44,7 @@ def model_of(calls, with_bodies=False):
     for name, arrays in calls:
         values = [ir.val(f"{name}_{i}", ir.DataType.from_numpy(x.dtype), [None] * x.ndim) for i, x in enumerate(arrays)]
         feed |= {value.name: x for value, x in zip(values, arrays, strict=True)}
-        dtype = np.int64 if name.startswith("S") else np.float64 if "double" in name else np.float32
+        dtype = np.int64 if name.startswith("S") else _type_of(name)
         result = ir.val(f"{name}_result", ir.DataType.from_numpy(np.dtype(dtype)))
         graph.inputs.extend(values)
         graph.append(ir.node(name, values, domain="onnx_ops", outputs=[result]))
@@ -58,7 +64,7 @@ def run(name, arrays, provider="cpu", threads=2):
 
 def arguments(name, random, length=5, terms=9, width=6, spread="even", special=True):
     """Small whole numbers, whose sums are exact in any order."""
-    dtype = TYPES[next(word for word in name.split("_") if word in TYPES)]
+    dtype = _type_of(name)
 
     def numbers(*shape, dtype=dtype):
         x = random.integers(-3, 4, shape).astype(dtype)
@@ -78,6 +84,9 @@ def arguments(name, random, length=5, terms=9, width=6, spread="even", special=T
         "hubs": np.where(random.random(terms) < 0.9, length // 3, targets),
         "sorted": np.sort(targets % max(length, 1)),
     }.get(spread, targets)
+    if name in REPEATS:
+        edges = np.searchsorted(np.sort(targets % max(length, 1)), np.arange(length + 1))
+        return [edges[-1:], edges, numbers(length, width)]
     if "Groups" in name:
         targets = np.searchsorted(np.sort(targets % max(length, 1))[: terms - 1], np.arange(length + 1))
     start = numbers(length, width) if "onto" in name or "over" in name else np.array([length, width])
@@ -101,7 +110,9 @@ def expected(name, arrays):
             arrays[1].shape
         )
     start, keys, rows, *extra = arrays
-    dtype = np.float64 if "double" in name else np.float32
+    if kind == "RepeatRows":
+        return np.repeat(rows, np.diff(keys), 0)
+    dtype = _type_of(name)
     old = start if start.dtype.kind == "f" else np.zeros(start, dtype)
     rows = (rows[extra[0]] if "gathered" in name else rows).astype(dtype)
     combine, identity = {"amax": (np.maximum, -np.inf), "amin": (np.minimum, np.inf)}.get(way, (np.add, 0))
@@ -132,7 +143,9 @@ def check_sizes(names, provider="cpu"):
     ]
     sizes += [(9, 9000, 48), (700, 30_000, 64)]
     for number, name in enumerate(names):
-        for length, terms, width in sizes if name.startswith("S") else (sizes[number % 5], sizes[5 + number // 3 % 5]):
+        for length, terms, width in (
+            sizes if name not in REDUCTIONS else (sizes[number % 5], sizes[5 + number // 3 % 5])
+        ):
             length = min(length, 100_000 // max(terms, 1)) if name.startswith("S") else length
             arrays = arguments(
                 name, random, length, terms, width, random.choice(["even", "hubs", "sorted"]), terms < 1000
@@ -175,6 +188,15 @@ def bad_calls():
         ([0, 2], "one more edge"),
     ):
         yield groups, [np.array([2, 24]), np.array(edges), rows], cause
+    for total, edges, cause in (
+        ([-1], [0, 1, -1], "count is negative"),
+        ([1], [0, 2, 1], "count is negative"),
+        ([3], [0, 1, 2], "from 0 to"),
+        ([3], [1, 2, 3], "from 0 to"),
+        ([3], [0, 3], "one more edge"),
+        ([3, 3], [0, 1, 3], "one number"),
+    ):
+        yield "RepeatRows_float", [np.array(total), np.array(edges), np.ones((2, 3), np.float32)], cause
     yield "Sort_ascending_float", [scale.ravel()], "must be 2-d"
     yield "Search_left_float", [np.ones((2, 3), np.float32), np.ones((3, 3), np.float32)], "equally many lines"
 
@@ -200,6 +222,6 @@ def feed_for(model, name, random):
 
 if __name__ == "__main__":
     runtime.onnxruntime().set_default_logger_severity(4)
-    check_sizes(REDUCTIONS[::7] + ORDERINGS[::3])
+    check_sizes(REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2])
     check_refusals()
     print("the kernels passed")

@@ -113,6 +113,37 @@ def test_a_stock_file_gets_the_kernels(spelling):
     assert not KERNELS or largest_result(model, runs[0]) < 90 * 12
 
 
+@pytest.mark.parametrize("counts", [([2, 0, 1, 3], [0, 0, 0, 0]), ([2, 0, 1, 3], [0, 0, 0], [1, 40])])
+def test_slices_are_repeated_by_a_kernel(counts, provider):
+    def program(x, counts):
+        rows = [y.repeat_interleave(counts, 0) for y in (x, x.half(), x[:, 0] > 0)]
+        return *rows, x.T.repeat_interleave(counts, 1), counts.int().repeat_interleave(counts)
+
+    runs = [(randn(len(each), 3), torch.tensor(each)) for each in counts]
+    model = export(program, runs, route="export", kernels=True)
+    assert "RepeatRows_int64" in {function.name for function in model.functions}
+    for kernels in {False, KERNELS}:
+        assert_matches(model, program, runs, provider, kernels=kernels)
+
+
+@pytest.mark.parametrize("kernels", BOTH_WAYS)
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x, counts: x[:3].repeat_interleave(counts, 0),
+        lambda x, counts: torch.segment_reduce(x, "sum", lengths=counts, unsafe=True),
+        lambda x, counts: F.embedding_bag(torch.arange(4), x, F.pad(counts.cumsum(0), (1, 0)), mode="mean"),
+    ],
+    ids=["repeat", "segments", "bags"],
+)
+def test_a_negative_count_is_an_error_with_or_without_the_library(program, kernels):
+    x = randn(4, 2)
+    model = onnx_ops.export(program, (x, torch.tensor([1, 2, 1])), kernels=True).model_proto
+    session = runtime.session(model.SerializeToString(), kernels=kernels)
+    with pytest.raises(Exception, match=r"negative|must ascend"):
+        runtime.run(session, {"x": x.numpy(), "counts": np.array([3, -1, 2])})
+
+
 def test_a_factor_that_widens_the_rows_is_left_outside():
     def program(x, s, t, w):
         return summed(x[s][:, :1] * w, t, x), summed(x[:, None][s] * w[:, :3, None], t, x)
@@ -156,7 +187,7 @@ def test_the_file_of_version_1_still_runs(kernels, provider):
 
 def test_every_function_follows_the_specification():
     random = np.random.default_rng(0)
-    calls = [(name, kernel_nodes.arguments(name, random)) for name in kernel_nodes.REDUCTIONS + kernel_nodes.ORDERINGS]
+    calls = [(name, kernel_nodes.arguments(name, random)) for name in kernel_nodes.NAMES]
     model, feed = kernel_nodes.model_of(calls, with_bodies=True)
     assert not collections.Counter(op_types(model)) - collections.Counter(f.name for f in model.functions)
     for got, call in zip(runtime.run(runtime.session(model.SerializeToString()), feed), calls, strict=True):
@@ -165,7 +196,7 @@ def test_every_function_follows_the_specification():
 
 @NATIVE
 def test_every_kernel_follows_the_specification(provider):
-    kernel_nodes.check_sizes(kernel_nodes.REDUCTIONS + kernel_nodes.ORDERINGS, provider)
+    kernel_nodes.check_sizes(kernel_nodes.NAMES, provider)
 
 
 @NATIVE

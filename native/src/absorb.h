@@ -5,7 +5,31 @@
 
 #include "reduce.h"
 
+#define INLINED __attribute__((always_inline))
+
 namespace onnx_ops {
+
+#ifdef __x86_64__
+template <class Body>
+__attribute__((target("avx512f,avx512bw"))) void with_avx512(Body body) {
+  body();
+}
+
+template <class Body>
+__attribute__((target("avx2"))) void with_avx2(Body body) {
+  body();
+}
+#endif
+
+// `body` and all that it calls must be INLINED, so that they are compiled for each kind of processor.
+template <class Body>
+void with_widest_vectors(Body body) {
+#ifdef __x86_64__
+  if (__builtin_cpu_supports("avx512bw")) return with_avx512(body);
+  if (__builtin_cpu_supports("avx2")) return with_avx2(body);
+#endif
+  body();
+}
 
 template <class T, class Row>
 struct Term {
@@ -16,70 +40,62 @@ struct Term {
 
 enum class Scaling { kNone, kByHead, kByElement };
 
-template <Operator op, class T, class Row>
-class Absorb {
+// Rows come in random order, which no processor foresees. So each is asked for, and absorbed some terms later.
+template <Operator op, class T, class Row, Scaling scaling>
+class Absorber {
  public:
-  using Terms = const Term<T, Row>*;
-  using Loop = void (*)(const Problem&, Terms, int count, int known);
+  static constexpr uint64_t kAhead = 32;
+  using Waiting = Term<T, Row>[kAhead];
 
-  // How many terms ahead a row is asked for. Rows come in random order, which no processor foresees.
-  static constexpr int kAhead = 16;
+  ON_BOTH Absorber(const Problem& p, Waiting& waiting)
+      : heads_(scaling == Scaling::kByHead ? p.heads : 1),
+        run_(p.width / heads_),
+        fetched_(std::min<int64_t>(p.width, 1024 / sizeof(Row))),
+        waiting_(waiting) {}
 
-  // A loop that absorbs the first `count` terms, and may look ahead to the `known` ones.
-  static Loop fastest() {
-#ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512bw")) return with_avx512;
-    if (__builtin_cpu_supports("avx2")) return with_avx2;
-#endif
-    return plainly;
+  ON_BOTH void take(const Term<T, Row> term) {
+    fetch(term.row, fetched_);
+    if (scaling == Scaling::kByHead) __builtin_prefetch(term.scale);
+    if (scaling == Scaling::kByElement) fetch(term.scale, fetched_);
+    Term<T, Row>& slot = waiting_[taken_ % kAhead];
+    if (taken_++ >= kAhead) absorb(slot);
+    slot = term;
+  }
+
+  ON_BOTH void drain() const {
+    for (uint64_t at = taken_ - std::min(taken_, kAhead); at < taken_; ++at) absorb(waiting_[at % kAhead]);
   }
 
  private:
-#ifdef __x86_64__
-  __attribute__((target("avx512f,avx512bw"))) static void with_avx512(const Problem& p, Terms terms, int n, int known) {
-    any(p, terms, n, known);
-  }
-  __attribute__((target("avx2"))) static void with_avx2(const Problem& p, Terms terms, int n, int known) {
-    any(p, terms, n, known);
-  }
-#endif
-  static void plainly(const Problem& p, Terms terms, int n, int known) { any(p, terms, n, known); }
-
-  static ON_BOTH void any(const Problem& p, Terms terms, int count, int known) {
-    if (!p.is_scaled) return all<Scaling::kNone>(terms, count, known, 1, p.width);
-    if (p.heads == p.width) return all<Scaling::kByElement>(terms, count, known, 1, p.width);
-    all<Scaling::kByHead>(terms, count, known, p.heads, p.width / p.heads);
-  }
-
-  template <Scaling scaling>
-  static ON_BOTH void all(Terms terms, int count, int known, int64_t heads, int64_t run) {
-    const int64_t fetched = std::min<int64_t>(heads * run, 1024 / sizeof(Row));
-    for (int at = 0; at < count; ++at) {
-      const Term<T, Row>&term = terms[at], &coming = terms[std::min(at + kAhead, known - 1)];
-      fetch(coming.row, fetched);
-      if (scaling != Scaling::kNone) fetch(coming.scale, scaling == Scaling::kByElement ? fetched : 1);
-      for (int64_t head = 0; head < (scaling == Scaling::kByHead ? heads : 1); ++head) {
-        const T factor = scaling == Scaling::kByHead ? term.scale[head] : 1;
-        int64_t column = head * run;
-        const int64_t end = column + run;
-        for (; column + 16 <= end; column += 16) some<scaling, 16>(term, column, factor);
-        if (column == end) continue;
-        if (run & 8) some<scaling, 8>(term, column, factor), column += 8;
-        if (run & 4) some<scaling, 4>(term, column, factor), column += 4;
-        if (run & 2) some<scaling, 2>(term, column, factor), column += 2;
-        if (run & 1) some<scaling, 1>(term, column, factor);
-      }
+  // Into the second-level cache, which can wait for several times as many lines as the first.
+  template <class Element>
+  static ON_BOTH void fetch(const Element* first, int64_t count) {
+    constexpr uintptr_t kLine = 64;
+    const uintptr_t last = reinterpret_cast<uintptr_t>(first + count - 1);
+    for (uintptr_t line = reinterpret_cast<uintptr_t>(first) & -kLine; line <= last; line += kLine) {
+      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
     }
   }
 
-  template <class Element>
-  static ON_BOTH void fetch(const Element* first, int64_t count) {
-    for (int64_t at = 0; at < count; at += 64 / sizeof(Element)) __builtin_prefetch(first + at);
-    __builtin_prefetch(first + count - 1);
+  ON_BOTH void absorb(const Term<T, Row> term) const {
+    for (int64_t head = 0; head < (scaling == Scaling::kByHead ? heads_ : 1); ++head) {
+      const T factor = scaling == Scaling::kByHead ? term.scale[head] : 1;
+      int64_t column = head * run_;
+      const int64_t end = column + run_;
+      for (; column + 64 <= end; column += 64) some<64>(term, column, factor);
+      if (column == end) continue;
+      if (run_ & 32) some<32>(term, column, factor), column += 32;
+      if (run_ & 16) some<16>(term, column, factor), column += 16;
+      if (column == end) continue;
+      if (run_ & 8) some<8>(term, column, factor), column += 8;
+      if (run_ & 4) some<4>(term, column, factor), column += 4;
+      if (run_ & 2) some<2>(term, column, factor), column += 2;
+      if (run_ & 1) some<1>(term, column, factor);
+    }
   }
 
   // A loop of fixed length becomes a few vector instructions, with no set-up.
-  template <Scaling scaling, int count>
+  template <int count>
   static ON_BOTH void some(const Term<T, Row> term, int64_t column, T factor) {
 #pragma omp simd
     for (int64_t at = 0; at < count; ++at) {
@@ -88,6 +104,10 @@ class Absorb {
       term.total[column + at] = combined<op>(term.total[column + at], value);
     }
   }
+
+  const int64_t heads_, run_, fetched_;
+  Term<T, Row>* const waiting_;
+  uint64_t taken_ = 0;
 };
 
 }  // namespace onnx_ops

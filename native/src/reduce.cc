@@ -10,15 +10,6 @@ Indices indices(const Input& input) {
   return {input.data, input.type == kInt64};
 }
 
-int64_t row_width(const std::vector<int64_t>& shape) {
-  require(!shape.empty(), "the rows and the result must have an axis");
-  int64_t width = 1;
-  for (size_t axis = 1; axis < shape.size(); ++axis) {
-    require(shape[axis] >= 0 && !__builtin_mul_overflow(width, shape[axis], &width), "the shape is invalid");
-  }
-  return width;
-}
-
 }  // namespace
 
 Problem::Problem(Ort::KernelContext context, const Traits& traits) : Traits(traits) {

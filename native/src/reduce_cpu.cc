@@ -15,7 +15,6 @@ constexpr int64_t kBlockBytes = 1 << 17;
 constexpr int64_t kFewestBlocks = 32, kMostBlocks = 1024;
 constexpr int64_t kSmallestTask = 1 << 15;  // elements
 constexpr int64_t kMostShares = 32;
-constexpr int kBatch = 256;  // terms that are located before any is absorbed
 // Rows this short cost less than dealing them out, unless they scatter over a result far beyond the cache.
 constexpr int64_t kShortRow = 4, kShortRowsBlockBytes = 1 << 22;
 
@@ -136,7 +135,7 @@ class Reducer {
     if (dealt_) {
       const bool has_factor = p.is_scaled && p.heads == 1;
       for (const Dealt *entry = dealt_->data() + task.first, *end = dealt_->data() + task.last; entry < end; ++entry) {
-        __builtin_prefetch(std::min(entry + kBatch, end), 0, 2);
+        __builtin_prefetch(std::min(entry + 256, end), 0, 2);
         visit(entry->source_and_row & ((int64_t(1) << shift) - 1), entry->source_and_row >> shift,
               has_factor ? &entry->factor : scale + entry->term * p.scale_step);
       }
@@ -227,7 +226,9 @@ class Reducer {
       case 4:
         return short_rows<4>(task, totals, counts);
       default:
-        return long_rows(task, totals, counts);
+        if (!p_.is_scaled) return long_rows<Scaling::kNone>(task, totals, counts);
+        if (p_.heads == width) return long_rows<Scaling::kByElement>(task, totals, counts);
+        return long_rows<Scaling::kByHead>(task, totals, counts);
     }
   }
 
@@ -237,7 +238,7 @@ class Reducer {
     const bool is_scaled = p_.is_scaled;
     int head[width];
     for (int column = 0; column < width; ++column) head[column] = column * p_.heads / width;
-    each_term(task, [&](int64_t row, int64_t source, const T* scale) __attribute__((always_inline)) {
+    each_term(task, [&](int64_t row, int64_t source, const T* scale) INLINED {
       if (counts) ++counts[row];
       for (int column = 0; column < width; ++column) {
         const T value = rows[source * width + column];
@@ -247,22 +248,20 @@ class Reducer {
     });
   }
 
+  template <Scaling scaling>
   void long_rows(const Task& task, T* totals, int64_t* counts) const {
-    using Inner = Absorb<op, T, Row>;
-    const auto absorb = Inner::fastest();
-    const Row* const rows = static_cast<const Row*>(p_.rows);
-    const int64_t width = p_.width;
-    Term<T, Row> batch[kBatch + Inner::kAhead];
-    int known = 0;
-    each_term(task, [&](int64_t row, int64_t source, const T* scale) __attribute__((always_inline)) {
-      if (counts) ++counts[row];
-      batch[known++] = {totals + row * width, rows + source * width, scale};
-      if (known == kBatch + Inner::kAhead) {
-        absorb(p_, batch, kBatch, known);
-        std::copy_n(batch + kBatch, known = Inner::kAhead, batch);
-      }
+    with_widest_vectors([=]() INLINED {
+      using Inner = Absorber<op, T, Row, scaling>;
+      const Row* const rows = static_cast<const Row*>(p_.rows);
+      const int64_t width = p_.width;
+      typename Inner::Waiting waiting;
+      Inner absorber(p_, waiting);
+      each_term(task, [&](int64_t row, int64_t source, const T* scale) INLINED {
+        if (counts) ++counts[row];
+        absorber.take({totals + row * width, rows + source * width, scale});
+      });
+      absorber.drain();
     });
-    absorb(p_, batch, known, known);
   }
 
   void finish(int64_t block, T* totals, const int64_t* counts) const {

@@ -6,6 +6,8 @@
 namespace onnx_ops {
 namespace {
 
+constexpr int64_t kRun = 8;  // terms for each thread
+
 template <class T, int count>
 struct alignas(count * sizeof(T)) Pack {
   T values[count];
@@ -21,28 +23,37 @@ __device__ T with_winning_nan(T x) {
   return bits_as<T>(~std::make_unsigned_t<Signed<T>>(0) >> (op == Operator::kMax));
 }
 
+template <Operator op, class T>
+__device__ void raise_or_lower(T* total, T value) {
+  using Bits = std::make_unsigned_t<Signed<T>>;
+  const auto bits = bits_as<Signed<T>>(with_winning_nan<op>(value));
+  auto* const rising = reinterpret_cast<Signed<T>*>(total);
+  auto* const falling = reinterpret_cast<Bits*>(total);  // the bits of negative floats order in reverse
+  if (bits >= 0) {
+    op == Operator::kMax ? atomicMax(rising, bits) : atomicMin(rising, bits);
+  } else {
+    op == Operator::kMax ? atomicMin(falling, Bits(bits)) : atomicMax(falling, Bits(bits));
+  }
+}
+
 template <Operator op, class T, int count>
 __device__ void hand_over(T* totals, const Pack<T, count>& pack) {
+  if constexpr (op == Operator::kSum) {
 #if __CUDA_ARCH__ >= 900
-  if constexpr (op == Operator::kSum && count == 4) {
-    atomicAdd(reinterpret_cast<float4*>(totals), bits_as<float4>(pack));
-  } else
+    if constexpr (count == 4) {
+      atomicAdd(reinterpret_cast<float4*>(totals), bits_as<float4>(pack));
+    } else
 #endif
+      for (int at = 0; at < count; ++at) atomicAdd(totals + at, pack.values[at]);
+  } else {
+    // Most terms lose, and a look costs far less than an atomic. An extreme only advances, so a stale look is safe.
+    const auto seen = *reinterpret_cast<const Pack<T, count>*>(totals);
     for (int at = 0; at < count; ++at) {
-      if constexpr (op == Operator::kSum) {
-        atomicAdd(totals + at, pack.values[at]);
-      } else {
-        using Bits = std::make_unsigned_t<Signed<T>>;
-        const auto bits = bits_as<Signed<T>>(with_winning_nan<op>(pack.values[at]));
-        auto* const rising = reinterpret_cast<Signed<T>*>(totals + at);
-        auto* const falling = reinterpret_cast<Bits*>(totals + at);  // the bits of negative floats order in reverse
-        if (bits >= 0) {
-          op == Operator::kMax ? atomicMax(rising, bits) : atomicMin(rising, bits);
-        } else {
-          op == Operator::kMax ? atomicMin(falling, Bits(bits)) : atomicMax(falling, Bits(bits));
-        }
-      }
+      const T value = pack.values[at];
+      const bool loses = op == Operator::kMax ? value <= seen.values[at] : value >= seen.values[at];
+      if (!loses) raise_or_lower<op>(totals + at, value);
     }
+  }
 }
 
 template <Operator op, class T>
@@ -61,19 +72,19 @@ template <Operator op, class T, class Row, int columns>
 struct Accumulate {
   Problem p;
   unsigned long long* counts;
-  int64_t run;  // of terms
 
   __device__ void operator()(int64_t number) const {
-    const int64_t packs = p.width / columns, first = number / packs * run, column = number % packs * columns;
+    const int64_t packs = p.width / columns, first = number / packs * kRun, column = number % packs * columns;
     const int64_t head = column / (p.width / p.heads), head_step = p.heads == p.width;
     Pack<T, columns> total;
     int64_t held = -1, count = 0, group = p.has_groups() ? p.group_of(first) : 0;
     auto release = [&] {
       if (!count) return;
       hand_over<op>(static_cast<T*>(p.result) + held * p.width + column, total);
-      if (counts && !column) atomicAdd(counts + held, static_cast<unsigned long long>(count));
+      if (!counts || column) return;
+      if (p.is_mean || !counts[held]) atomicAdd(counts + held, static_cast<unsigned long long>(count));
     };
-    for (int64_t term = first; term < first + run && term < p.terms; ++term) {
+    for (int64_t term = first; term < first + kRun && term < p.terms; ++term) {
       if (p.has_groups() && p.keys[group + 1] <= term) group = p.group_of(term);
       const int64_t target = !p.has_groups()                                     ? from_front(p.keys[term], p.length)
                              : p.keys[group] <= term && term < p.keys[group + 1] ? group
@@ -112,12 +123,12 @@ struct Reducer {
     launch(context, p.length * p.width, Begin<op, T>{p, counts.data()});
 
     constexpr int kColumns = 16 / sizeof(T);
-    const int64_t run = p.has_groups() ? 16 : 4, runs = divided_up(p.terms, run);
+    const int64_t runs = divided_up(p.terms, kRun);
     const bool is_aligned = (reinterpret_cast<uintptr_t>(p.rows) | reinterpret_cast<uintptr_t>(p.result)) % 16 == 0;
     if (is_aligned && (p.heads == p.width ? p.width : p.width / p.heads) % kColumns == 0) {
-      launch(context, runs * (p.width / kColumns), Accumulate<op, T, Row, kColumns>{p, counts.data(), run});
+      launch(context, runs * (p.width / kColumns), Accumulate<op, T, Row, kColumns>{p, counts.data()});
     } else {
-      launch(context, runs * p.width, Accumulate<op, T, Row, 1>{p, counts.data(), run});
+      launch(context, runs * p.width, Accumulate<op, T, Row, 1>{p, counts.data()});
     }
     if (p.needs_counts()) launch(context, p.length * p.width, Finish<T>{p, counts.data()});
   }

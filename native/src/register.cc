@@ -5,6 +5,7 @@
 
 #include "order.h"
 #include "reduce.h"
+#include "repeat.h"
 
 namespace onnx_ops {
 namespace {
@@ -66,12 +67,13 @@ struct Device {
   const char* provider;
   decltype(&reduce_on_cpu) reduce;
   decltype(&sort_on_cpu) sort, search;
+  decltype(&repeat_on_cpu) repeat;
 };
 
 const Device kDevices[] = {
-    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu},
+    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu},
 #ifdef ONNX_OPS_CUDA
-    {kCuda, reduce_on_cuda, sort_on_cuda, search_on_cuda},
+    {kCuda, reduce_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda},
 #endif
 };
 
@@ -105,9 +107,11 @@ void add_reductions(std::deque<Kernel>& kernels, const Device& device) {
   }
 }
 
-void add_orderings(std::deque<Kernel>& kernels, const Device& device) {
+void add_others(std::deque<Kernel>& kernels, const Device& device) {
   for (const auto& [name, type] :
        Named<Type>{{"float", kFloat}, {"double", kDouble}, {"int32", kInt32}, {"int64", kInt64}}) {
+    kernels.emplace_back("RepeatRows_" + name, device.provider, std::vector{kInt64, kInt64, type}, type, true,
+                         [=](Ort::KernelContext context) { device.repeat(Repeats(context), context); });
     for (bool flag : {false, true}) {
       kernels.emplace_back((flag ? "Sort_descending_" : "Sort_ascending_") + name, device.provider, std::vector{type},
                            kInt64, false,
@@ -123,7 +127,7 @@ void add_orderings(std::deque<Kernel>& kernels, const Device& device) {
 OrtCustomOpDomain* make_domain(const OrtApi* api) {
   Ort::InitApi(api);
   auto& kernels = *new std::deque<Kernel>;
-  for (const Device& device : kDevices) add_reductions(kernels, device), add_orderings(kernels, device);
+  for (const Device& device : kDevices) add_reductions(kernels, device), add_others(kernels, device);
   Ort::CustomOpDomain domain("onnx_ops");
   for (const Kernel& kernel : kernels) domain.Add(&kernel);
   return domain.release();

@@ -52,6 +52,15 @@ struct Input {
   std::vector<int64_t> shape;
 };
 
+inline int64_t row_width(const std::vector<int64_t>& shape) {
+  require(!shape.empty(), "the rows and the result must have an axis");
+  int64_t width = 1;
+  for (size_t axis = 1; axis < shape.size(); ++axis) {
+    require(shape[axis] >= 0 && !__builtin_mul_overflow(width, shape[axis], &width), "the shape is invalid");
+  }
+  return width;
+}
+
 // Runs `task(0)` to `task(count - 1)` on the session's threads. An exception must not cross into the runtime.
 template <class Task>
 void in_parallel(Ort::KernelContext context, int64_t count, Task task) {

@@ -84,7 +84,11 @@ def _bags(
     reduction, picks = Reduction(_MODES[mode], weight.dtype), emit.flatten(indices)
     edges = emit.concat([cast(offsets, INT64), *([] if include_last_offset else [vector([picks.numel])])], 0)
     guards.ensure_at_most(1, edges.numel, "include_last_offset needs at least one offset")
-    group_edges.ensure_within(edges, picks.numel, "the offsets must ascend, and stay within the indices")
+    cause = "the offsets must ascend, and stay within the indices"
+    if padding_idx is None and mode != 2:
+        groups.ensure_fit(edges, picks.numel, reduction, cause)
+    else:  # the edges also serve as indices
+        group_edges.ensure_within(edges, picks.numel, cause)
     first_offset = emit.sliced(edges, 0, 0, 1, 1)
     guards.ensure(first_offset.equals(if_less(0, offsets.numel, 0, picks.numel)), "the first offset must be 0")
     if factors:

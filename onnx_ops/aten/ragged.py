@@ -14,7 +14,6 @@ from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import (
     INT64,
-    Dim,
     Tensor,
     binary,
     cast,
@@ -28,7 +27,7 @@ from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.indexing.read import take
 from onnx_ops.lowering.indexing.write import fitted
 from onnx_ops.lowering.ragged import edges as group_edges
-from onnx_ops.lowering.ragged import groups, products
+from onnx_ops.lowering.ragged import groups, products, repeat
 from onnx_ops.registry import aten_op
 
 
@@ -78,7 +77,7 @@ def aten_segment_reduce(
         numbers = constant(range(lines)) if given.literal and isinstance(lines, int) else emit.iota(lines)
         shifted = emit.reshape(edges, (lines, edges.shape[-1])) + emit.placed(numbers * length, 0, 2)
         edges = emit.concat([emit.flatten(shifted), vector([lines * length])], 0)
-    group_edges.ensure_within(edges, lines * length, "a length is negative, or the groups do not fit in the data")
+    groups.ensure_fit(edges, lines * length, reduction, "a length is negative, or the groups do not fit in the data")
     rows = emit.reshape(data, (lines * length, *row_shape))
     totals = groups.totals(lambda places: emit.gather(rows, 0, places) if places else rows, edges, reduction)
     if axis:
@@ -115,7 +114,7 @@ def aten_repeat_interleave(
     if isinstance(repeats, Tensor) and repeats.numel != 1:
         require(repeats.rank == 1, "repeats must be 0-d or 1-d")
         guards.ensure_broadcasts(repeats.shape, (length,), "repeats must have one count, or one for each slice")
-        return take(x, axis, _sources(emit.expand(repeats, (length,)), output_size))
+        return _repeated(x, axis, emit.expand(repeats, (length,)), output_size)
     count = checks.integer(repeats)
     guards.ensure_at_most(0, count, "repeats must not be negative")
     total = length * count if output_size is None else checks.integer(output_size)
@@ -139,7 +138,7 @@ def aten_repeat_interleave_positions(repeats: Tensor, *, output_size: SymInt | N
         array([0, 0, 2])
     """
     require(repeats.rank == 1, "repeats must be 1-d")
-    return cast(_sources(repeats, output_size), repeats.dtype)
+    return cast(_repeated(None, 0, repeats, output_size), repeats.dtype)
 
 
 @aten_op("pad_sequence.default")
@@ -216,13 +215,6 @@ def aten_grouped_mm(
     return products.grouped(self, mat2, edges)
 
 
-def _sources(repeats: Tensor, output_size: SymInt | None) -> Tensor:
+def _repeated(x: Tensor | None, axis: int, repeats: Tensor, output_size: SymInt | None) -> Tensor:
     checks.integer_index(repeats)
-    guards.ensure(~counts.any_set(repeats < 0), "repeats must not be negative")
-    edges = group_edges.from_counts(repeats)
-    total: Dim = emit.size_of(emit.sliced(edges, 0, -1, emit.END, 1))
-    if output_size is None:
-        emit.require_data_sizes()
-    else:
-        guards.ensure_equal((total,), (total := checks.integer(output_size),), "output_size is not the sum of repeats")
-    return group_edges.passed(group_edges.bounds(edges)[1], total)
+    return repeat.repeated(x, axis, repeats, None if output_size is None else checks.integer(output_size))

@@ -8,23 +8,25 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import DOMAIN, INT32, INT64, OWN, Shape, Tensor, cast
+from onnx_ops.graph.expression import DOMAIN, INT32, INT64, OWN, Dim, Shape, Tensor, cast, vector
 
 TYPES = {"float": ir.DataType.FLOAT, "double": ir.DataType.DOUBLE, "int32": INT32, "int64": INT64}
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
+_FAMILIES = ("ReduceRows_", "ReduceGroups_", "Sort_", "Search_", "RepeatRows_")
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
 def is_kernel(node: ir.Node) -> bool:
     """Users' own functions, from `to_function`, share the domain."""
-    return node.domain == DOMAIN and node.op_type.startswith(("ReduceRows_", "ReduceGroups_", "Sort_", "Search_"))
+    return node.domain == DOMAIN and node.op_type.startswith(_FAMILIES)
 
 
 def can_reduce(dtype: ir.DataType, reduction: str) -> bool:
     return targets.current().has_kernels and dtype in _FLOATS and reduction != "prod"
 
 
-def can_order(dtype: ir.DataType) -> bool:
+def takes(dtype: ir.DataType) -> bool:
+    """Whether there are kernels that sort, search and repeat this type."""
     return targets.current().has_kernels and dtype in _NAMES
 
 
@@ -76,3 +78,8 @@ def search(ascending: Tensor, values: Tensor, right: bool) -> Tensor:
     inputs = emit.lines(ascending), emit.lines(emit.flatten(values) if ascending.rank == 1 else values)
     name = f"Search_{'right' if right else 'left'}_{_NAMES[values.dtype]}"
     return emit.reshape(Tensor(INT64, inputs[1].shape, OWN + name, inputs), values.shape)
+
+
+def repeat_rows(rows: Tensor, edges: Tensor, total: Dim) -> Tensor:
+    name = f"RepeatRows_{_NAMES[rows.dtype]}"
+    return Tensor(rows.dtype, (total, *rows.shape[1:]), OWN + name, (vector([total]), edges, rows))

@@ -18,7 +18,7 @@ from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.indexing.read import read
 from onnx_ops.lowering.kernels import TYPES, Reduce, is_kernel
 from onnx_ops.lowering.ordering import search, sort
-from onnx_ops.lowering.ragged import edges, groups
+from onnx_ops.lowering.ragged import edges, groups, repeat
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.lowering.reducing.reduce import accumulate
 from onnx_ops.passes import editing, fusion
@@ -47,7 +47,10 @@ def _function(name: str, opset: int) -> ir.Function:
     arguments = _arguments(graph)
     with guards.collected() as zeros:
         reduce = Reduce.parse(name)
-        result = _reduced(reduce, arguments) if reduce else _ordered(name, arguments)
+        if reduce:
+            result = _reduced(reduce, arguments)
+        else:
+            result = _repeated(name, arguments) if name.startswith("RepeatRows") else _ordered(name, arguments)
         waiting = guards.threaded([result], list(zeros.values()))
         graph.outputs.extend(record.record(name, [result], waiting, record.into_host(graph.inputs, None)))
     graph.outputs[0].type = graph.outputs[0].shape = None
@@ -75,6 +78,14 @@ def _ordered(name: str, arguments: Iterator[Tensor]) -> Tensor:
     if kind == "Sort":
         return sort.argsort(keys, way == "descending")
     return search.first_place(keys, _sized(next(arguments), keys.dtype, 2), way == "right")
+
+
+def _repeated(name: str, arguments: Iterator[Tensor]) -> Tensor:
+    total, given = _sized(next(arguments), INT64, 1), _sized(next(arguments), INT64, 1)
+    rows, (starts, ends) = _sized(next(arguments), TYPES[name.split("_")[1]], 1), edges.bounds(given)
+    guards.ensure(emit.sliced(given, 0, 0, 1, 1).equals(0), "the edges must start from 0")
+    guards.ensure_equal(ends.shape, rows.shape, "there must be one more edge than there are rows")
+    return emit.gather(rows, 0, repeat.repeated(None, 0, ends - starts, emit.size_of(total)))
 
 
 def _reduced(name: Reduce, arguments: Iterator[Tensor]) -> Tensor:

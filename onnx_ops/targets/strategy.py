@@ -77,6 +77,9 @@ class Strategy(str, enum.Enum):
     OWNERS_BY_TALLY = "owners by tally"
     OWNERS_BY_SEARCH = "owners by search"
 
+    REPEAT_BY_KERNEL = "repeat by kernel"
+    REPEAT_BY_OWNERS = "repeat by owners"
+
     GROUPS_BY_KERNEL = "groups by kernel"
     GROUPS_IN_BUCKETS = "groups in buckets"
     GROUPS_BY_OWNERS = "groups by owners"

@@ -26,9 +26,7 @@ def first_place(ascending: Tensor, values: Tensor, right: bool) -> Tensor:
     if length == 0 or values.numel == 0:
         return emit.full(values.shape, 0)
     return cheapest(
-        Way(
-            Strategy.SEARCH_BY_KERNEL, lambda: kernels.search(ascending, values, right), kernels.can_order(values.dtype)
-        ),
+        Way(Strategy.SEARCH_BY_KERNEL, lambda: kernels.search(ascending, values, right), kernels.takes(values.dtype)),
         Way(Strategy.SEARCH_BY_HALVING, lambda: _by_halving(ascending, values, operator.gt if right else reaches)),
     )
 

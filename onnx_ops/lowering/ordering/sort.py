@@ -50,7 +50,7 @@ def argsort(x: Tensor, descending: bool = False, may_be_dense: bool = True) -> T
         return control.branch(is_dense, order, _stable(keys, descending), (keys,))
 
     return cheapest(
-        Way(Strategy.SORT_BY_KERNEL, lambda: kernels.sort(keys, descending), kernels.can_order(keys.dtype)),
+        Way(Strategy.SORT_BY_KERNEL, lambda: kernels.sort(keys, descending), kernels.takes(keys.dtype)),
         Way(
             Strategy.SORT_IN_ROWS,
             in_rows_if_dense,

@@ -21,6 +21,12 @@ from onnx_ops.targets import Strategy, tuning
 Rows = Callable[[Tensor | None], Tensor]
 
 
+def ensure_fit(edges: Tensor, count: Dim, reduction: Reduction, cause: str) -> None:
+    """Check the edges for `totals`, unless its kernel will."""
+    if not kernels.can_reduce(reduction.dtype, reduction.name):
+        group_edges.ensure_within(edges, count, cause)
+
+
 def totals(rows: Rows, edges: Tensor, reduction: Reduction) -> Tensor:
     """Each group's reduction, in the arithmetic type. That of no rows is the identity. A mean is not yet divided."""
     whole, groups = emit.widened("arithmetic", rows(None)), edges.numel - 1
