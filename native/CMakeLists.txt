@@ -34,7 +34,7 @@ if(CMAKE_CUDA_COMPILER)
     set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90)  # later devices compile the PTX of 9.0 on loading
   endif()
   enable_language(CUDA)
-  target_sources(kernels PRIVATE src/reduce_cuda.cu src/order_cuda.cu src/repeat_cuda.cu)
+  target_sources(kernels PRIVATE src/reduce_cuda.cu src/order_cuda.cu src/repeat_cuda.cu src/join_cuda.cu)
   target_compile_definitions(kernels PRIVATE ONNX_OPS_CUDA)
   set_target_properties(kernels PROPERTIES CUDA_ARCHITECTURES "${CMAKE_CUDA_ARCHITECTURES}" CUDA_STANDARD 17
                                            CUDA_VISIBILITY_PRESET hidden CUDA_RUNTIME_LIBRARY Static)

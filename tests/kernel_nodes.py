@@ -30,7 +30,8 @@ ORDERINGS = [
     for dtype in TYPES
 ]
 REPEATS = [f"RepeatRows_{dtype}" for dtype in TYPES]
-NAMES = REDUCTIONS + ORDERINGS + REPEATS
+JOINS = [f"Join_{along}_{dtype}" for along in ("first", "last") for dtype in TYPES]
+NAMES = REDUCTIONS + ORDERINGS + REPEATS + JOINS
 
 
 def _type_of(name):
@@ -77,6 +78,8 @@ def arguments(name, random, length=5, terms=9, width=6, spread="even", special=T
 
     if name.startswith("Sort"):
         return [numbers(length, terms) * dtype(random.choice([1, 2**28]))]
+    if name in JOINS:
+        return [numbers(count, width) if "first" in name else numbers(width, count) for count in (length, terms)]
     if name.startswith("Search"):
         return [np.sort(random.integers(-3, 4, (length, terms))).astype(dtype), numbers(length, width)]
     targets = random.integers(-length, max(length, 1), terms)
@@ -105,6 +108,8 @@ def expected(name, arrays):
     if kind == "Sort":
         ranks = np.unique(arrays[0], return_inverse=True, equal_nan=True)[1].reshape(arrays[0].shape)
         return np.argsort(-ranks if way == "descending" else ranks, kind="stable")
+    if kind == "Join":
+        return np.concatenate(arrays, 0 if way == "first" else -1)
     if kind == "Search":
         return np.array([np.searchsorted(*line, way) for line in zip(*arrays, strict=True)], np.int64).reshape(
             arrays[1].shape
@@ -197,6 +202,8 @@ def bad_calls():
         ([3, 3], [0, 1, 3], "one number"),
     ):
         yield "RepeatRows_float", [np.array(total), np.array(edges), np.ones((2, 3), np.float32)], cause
+    yield "Join_first_float", [np.ones((2, 3), np.float32), np.ones((2, 4), np.float32)], "agree in their other axes"
+    yield "Join_last_float", [np.ones((2, 3), np.float32), np.ones(2, np.float32)], "same rank"
     yield "Sort_ascending_float", [scale.ravel()], "must be 2-d"
     yield "Search_left_float", [np.ones((2, 3), np.float32), np.ones((3, 3), np.float32)], "equally many lines"
 
@@ -222,6 +229,6 @@ def feed_for(model, name, random):
 
 if __name__ == "__main__":
     runtime.onnxruntime().set_default_logger_severity(4)
-    check_sizes(REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2])
+    check_sizes(REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5])
     check_refusals()
     print("the kernels passed")

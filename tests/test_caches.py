@@ -121,9 +121,9 @@ def test_a_check_survives_the_folding():
 def test_opset_24_has_tensor_scatter(spelling, provider, tmp_path):
     runs = steps(5000)
     model = export(spelling, runs, opset_version=24)
-    assert "TensorScatter" in op_types(model) and "TensorScatter" not in op_types(
-        export(spelling, runs, opset_version=23)
-    )
+    assert "TensorScatter" in op_types(model)
+    for other in (export(spelling, runs, opset_version=23), export(spelling, runs, "cuda", opset_version=24)):
+        assert "TensorScatter" not in op_types(other)
     assert_in_place(spelling, model, runs, tmp_path, provider)
 
 

@@ -144,6 +144,20 @@ def test_a_negative_count_is_an_error_with_or_without_the_library(program, kerne
         runtime.run(session, {"x": x.numpy(), "counts": np.array([3, -1, 2])})
 
 
+@pytest.mark.parametrize("target, joins", [("portable", {"Join_last_int64", "Join_first_float"}), ("cpu", set())])
+def test_self_loops_are_joined_by_a_kernel_where_a_gpu_may_run(target, joins, provider):
+    def program(x, s, t, w):
+        loops = torch.arange(x.shape[0], device=x.device)
+        s, t = torch.cat([torch.stack([s, t]), loops.expand(2, -1)], 1)
+        return summed(x[s] * torch.cat([w, x]), t, x)
+
+    runs = graphs((7, 90), (5, 0), (3, 3))
+    model = export(program, runs, target, "export", kernels=True)
+    assert {function.name for function in model.functions} == {SUM, *joins}
+    for kernels in {False, KERNELS}:
+        assert_matches(model, program, runs, provider, kernels=kernels)
+
+
 def test_a_factor_that_widens_the_rows_is_left_outside():
     def program(x, s, t, w):
         return summed(x[s][:, :1] * w, t, x), summed(x[:, None][s] * w[:, :3, None], t, x)

@@ -3,6 +3,7 @@
 #include <deque>
 #include <functional>
 
+#include "join.h"
 #include "order.h"
 #include "reduce.h"
 #include "repeat.h"
@@ -68,12 +69,13 @@ struct Device {
   decltype(&reduce_on_cpu) reduce;
   decltype(&sort_on_cpu) sort, search;
   decltype(&repeat_on_cpu) repeat;
+  decltype(&join_on_cpu) join;
 };
 
 const Device kDevices[] = {
-    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu},
+    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu, join_on_cpu},
 #ifdef ONNX_OPS_CUDA
-    {kCuda, reduce_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda},
+    {kCuda, reduce_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda, join_on_cuda},
 #endif
 };
 
@@ -113,6 +115,8 @@ void add_others(std::deque<Kernel>& kernels, const Device& device) {
     kernels.emplace_back("RepeatRows_" + name, device.provider, std::vector{kInt64, kInt64, type}, type, true,
                          [=](Ort::KernelContext context) { device.repeat(Repeats(context), context); });
     for (bool flag : {false, true}) {
+      kernels.emplace_back((flag ? "Join_last_" : "Join_first_") + name, device.provider, std::vector{type, type}, type,
+                           false, [=](Ort::KernelContext context) { device.join(Parts(context, flag), context); });
       kernels.emplace_back((flag ? "Sort_descending_" : "Sort_ascending_") + name, device.provider, std::vector{type},
                            kInt64, false,
                            [=](Ort::KernelContext context) { device.sort(Lines(context, false), flag, context); });

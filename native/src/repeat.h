@@ -16,7 +16,7 @@ struct Repeats {
     require(given_edges.shape.size() == 1 && given_edges.shape[0] - 1 == row_count,
             "there must be one more edge than there are rows");
     edges = static_cast<const int64_t*>(given_edges.data), rows = given_rows.data;
-    is_wide = given_rows.type == kDouble || given_rows.type == kInt64;
+    is_wide = has_wide_elements(given_rows.type);
     std::vector<int64_t> shape = given_rows.shape;
     shape[0] = length;
     result = context.GetOutput(0, shape).GetTensorMutableRawData();
@@ -26,7 +26,7 @@ struct Repeats {
   const void* rows;
   void* result;
   int64_t row_count, length, width;
-  bool is_wide;  // whether an element has 8 bytes, not 4
+  bool is_wide;
 };
 
 void repeat_on_cpu(const Repeats& repeats, Ort::KernelContext context);

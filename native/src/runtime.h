@@ -25,6 +25,9 @@ constexpr Type kAny = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED, kHalf = ONNX_TENS
                kFloat = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, kDouble = ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
                kInt32 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32, kInt64 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
 
+// Of the types that are only moved, these have 8 bytes and the others 4.
+inline bool has_wide_elements(Type type) { return type == kDouble || type == kInt64; }
+
 inline void require(bool condition, const char* cause) {
   if (!condition) throw std::invalid_argument(cause);
 }

@@ -8,11 +8,11 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import DOMAIN, INT32, INT64, OWN, Dim, Shape, Tensor, cast, vector
+from onnx_ops.graph.expression import DOMAIN, INT32, INT64, OWN, Dim, Shape, Tensor, cast, replaced, vector
 
 TYPES = {"float": ir.DataType.FLOAT, "double": ir.DataType.DOUBLE, "int32": INT32, "int64": INT64}
 _NAMES = {dtype: name for name, dtype in TYPES.items()}
-_FAMILIES = ("ReduceRows_", "ReduceGroups_", "Sort_", "Search_", "RepeatRows_")
+_FAMILIES = ("ReduceRows_", "ReduceGroups_", "Sort_", "Search_", "RepeatRows_", "Join_")
 _FLOATS = (ir.DataType.FLOAT16, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 
@@ -26,7 +26,7 @@ def can_reduce(dtype: ir.DataType, reduction: str) -> bool:
 
 
 def takes(dtype: ir.DataType) -> bool:
-    """Whether there are kernels that sort, search and repeat this type."""
+    """Whether there are kernels that sort, search, repeat and join this type."""
     return targets.current().has_kernels and dtype in _NAMES
 
 
@@ -83,3 +83,10 @@ def search(ascending: Tensor, values: Tensor, right: bool) -> Tensor:
 def repeat_rows(rows: Tensor, edges: Tensor, total: Dim) -> Tensor:
     name = f"RepeatRows_{_NAMES[rows.dtype]}"
     return Tensor(rows.dtype, (total, *rows.shape[1:]), OWN + name, (vector([total]), edges, rows))
+
+
+def join(front: Tensor, back: Tensor, axis: int) -> Tensor:
+    """Along the first axis or the last."""
+    name = f"Join_{'last' if axis else 'first'}_{_NAMES[front.dtype]}"
+    shape = replaced(front.shape, axis, front.shape[axis] + back.shape[axis])
+    return Tensor(front.dtype, shape, OWN + name, (front, back))

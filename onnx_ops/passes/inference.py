@@ -136,8 +136,10 @@ class Knowledge:
             name, shape = Reduce.parse(node.op_type), self.contents(given[0])
             if name and name.start not in ("onto", "over"):
                 yield ir.TensorType(name.dtype), None if shape is None else list(shape)
-            elif node.op_type.startswith("RepeatRows"):
+            elif node.op_type.startswith(("RepeatRows", "Join_first")):
                 yield given[-1].type, [None, *dims(given[-1])[1:]]
+            elif node.op_type.startswith("Join_last"):
+                yield given[-1].type, [*dims(given[-1])[:-1], None]
             else:
                 yield ir.TensorType(name.dtype if name else INT64), dims(given[0 if name else -1])
         elif is_standard(node) and not editing.subgraphs(node) and all(x.type for x in given):

@@ -21,7 +21,7 @@ from onnx_ops.lowering.ordering import search, sort
 from onnx_ops.lowering.ragged import edges, groups, repeat
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.lowering.reducing.reduce import accumulate
-from onnx_ops.passes import editing, fusion
+from onnx_ops.passes import editing, fusion, joins
 from onnx_ops.passes.inference import inferred
 
 VERSION = 1
@@ -32,9 +32,11 @@ def complete(model: ir.Model, target: targets.Target) -> None:
     if not any(map(is_kernel, editing.all_nodes(model))):
         return
     record.start_pass(model.graph)
+    with targets.selected(target), inferred(model):
+        fusion.fuse(model)
+        if target.minds_gpu:
+            joins.use_kernels(model)
     with targets.selected(dataclasses.replace(target, has_kernels=False)):
-        with inferred(model):
-            fusion.fuse(model)
         for node in filter(is_kernel, editing.all_nodes(model)):
             if node.op_identifier() not in model.functions:
                 model.functions[node.op_identifier()] = _function(node.op_type, editing.opset(model))
@@ -46,11 +48,7 @@ def _function(name: str, opset: int) -> ir.Function:
     graph = ir.Graph([], [], nodes=[], name="body", opset_imports={"": opset})
     arguments = _arguments(graph)
     with guards.collected() as zeros:
-        reduce = Reduce.parse(name)
-        if reduce:
-            result = _reduced(reduce, arguments)
-        else:
-            result = _repeated(name, arguments) if name.startswith("RepeatRows") else _ordered(name, arguments)
+        result = _BODIES[name.partition("_")[0]](name, arguments)
         waiting = guards.threaded([result], list(zeros.values()))
         graph.outputs.extend(record.record(name, [result], waiting, record.into_host(graph.inputs, None)))
     graph.outputs[0].type = graph.outputs[0].shape = None
@@ -88,7 +86,15 @@ def _repeated(name: str, arguments: Iterator[Tensor]) -> Tensor:
     return emit.gather(rows, 0, repeat.repeated(None, 0, ends - starts, emit.size_of(total)))
 
 
-def _reduced(name: Reduce, arguments: Iterator[Tensor]) -> Tensor:
+def _joined(name: str, arguments: Iterator[Tensor]) -> Tensor:
+    _, along, dtype = name.split("_")
+    parts = next(arguments), next(arguments)
+    return Tensor(TYPES[dtype], (), "Concat", parts, {"axis": 0 if along == "first" else -1})
+
+
+def _reduced(text: str, arguments: Iterator[Tensor]) -> Tensor:
+    name = Reduce.parse(text)
+    assert name
     start, keys = next(arguments), _sized(cast(next(arguments), INT64), INT64, 1)
     table = _matrix(cast(next(arguments), name.dtype), name.dtype)
     sources = _sized(cast(next(arguments), INT64), INT64, 1) if name.is_gathered else None
@@ -111,3 +117,13 @@ def _reduced(name: Reduce, arguments: Iterator[Tensor]) -> Tensor:
         edges.ensure_within(keys, rows.shape[0], "the edges must ascend, and stay within the terms")
         result = groups.totals(lambda places: emit.gather(rows, 0, places) if places else rows, keys, reduction)
     return Tensor(name.dtype, (product(result.shape),), "Reshape", (result, shape), {"allowzero": 1})
+
+
+_BODIES = {
+    "ReduceRows": _reduced,
+    "ReduceGroups": _reduced,
+    "Sort": _ordered,
+    "Search": _ordered,
+    "RepeatRows": _repeated,
+    "Join": _joined,
+}

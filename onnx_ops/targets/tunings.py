@@ -60,3 +60,6 @@ class Tuning:
     tuple_cost: int = 64
     # The most writes of a chain that are made as one.
     most_edits: int = 256
+
+    # A longer Concat is worth a kernel on a GPU. Shapes, which the host should keep, are far shorter.
+    short_join: int = 1024

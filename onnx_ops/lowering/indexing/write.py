@@ -54,7 +54,8 @@ def write(plan: Plan, values: Tensor, repeats_agree: bool = False) -> Tensor:
     is_run = len(plan.indices) == 1 and plan.adjacent and (index.run_start is not None or index.positions.numel == 1)
     has_runs = target.has_tensor_scatter and target.opset >= 24 and plan.first > 0
     result = cheapest(
-        Way(Strategy.WRITE_A_RUN, lambda: _as_a_run(plan, values), is_run and has_runs),
+        # On CUDA, TensorScatter takes longer than the other two.
+        Way(Strategy.WRITE_A_RUN, lambda: _as_a_run(plan, values), is_run and has_runs, target.minds_cpu),
         Way(Strategy.WRITE_ROWS, lambda: _by_rows(edit), fast=_rows_pay(plan, conflict_free)),
         Way(Strategy.WRITE_ELEMENTS, lambda: _by_elements(plan, values)),
     )
@@ -140,7 +141,7 @@ def write_together(edits: Sequence[Edit]) -> Tensor:
 def agreeing(edit: Edit) -> Tensor:
     """A write's values in full, such that the order of writing them cannot matter."""
     values = emit.expand(edit.values, edit.plan.shape)
-    return values if edit.repeats_agree else _last_values(edit.plan, values)
+    return values if edit.repeats_agree or product(edit.plan.batch) == 1 else _last_values(edit.plan, values)
 
 
 def _last_values(plan: Plan, values: Tensor) -> Tensor:
