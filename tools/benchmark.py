@@ -25,7 +25,7 @@ from tools.measure import Figures, Rival, exported, measure
 from tools.models import EXPERTS, MODELS
 from tools.ordinary import ORDINARY
 from tools.pipelines import FUSED, HARD_ORDERS, OTHER_GRAPHS, PIPELINES, neighbour_sum, prebuilt_product
-from tools.report import report
+from tools.report import profiles, report
 from tools.workloads import WORKLOADS, Case, Workload, aggregations
 
 
@@ -117,7 +117,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--compile", action="store_true", help="also time torch.compile")
     parser.add_argument("-k", nargs="+", default=[""], help="only workloads whose name contains one of these")
     parser.add_argument("--no-torchlib", action="store_true", help="leave out PyTorch's own translations")
-    parser.add_argument("--threads", type=int, default=2)
+    parser.add_argument("--threads", type=int, nargs="+", default=[2], help="several give a row for each")
     parser.add_argument("--profile", action="store_true", help="print the time of each operator")
     parser.add_argument("--json", type=Path, help="also save the figures, for tools.tables and tools.chart")
     args = parser.parse_args(argv)
@@ -127,7 +127,6 @@ def main(argv: Sequence[str] | None = None) -> int:
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)
     runtime.onnxruntime().set_default_logger_severity(4)
-    torch.set_num_threads(args.threads)
     torch.set_grad_enabled(False)
     remember_torchlib()
     for axes in (None, [[0], [0]]):  # the first export of each kind pays for imports
@@ -142,15 +141,13 @@ def main(argv: Sequence[str] | None = None) -> int:
             export(ours[0])  # fills PyTorch's caches, or the first contender would pay
             columns = ["torchlib", *ours] if variant.with_torchlib and not args.no_torchlib else ours
             models = {column: export(column) for column in columns}
-            rivals = _rivals(case, args.compile)
-            table[name] = {"torchlib": Figures("not run")}
-            table[name] |= measure(case, models, args.provider, args.profile, rivals, variant.in_place)
-            for column, figures in table[name].items():
-                if figures.profile:
-                    print(
-                        f"{name}, {column}:",
-                        ", ".join(f"{op} {ms:.3f}" for op, ms in list(figures.profile.items())[:12]),
-                    )
+            for threads in args.threads:
+                torch.set_num_threads(threads)
+                label = f"{name}{results.THREADS}{threads}" if len(args.threads) > 1 else name
+                row = measure(case, models, args.provider, args.profile, _rivals(case, args.compile), variant.in_place)
+                table[label] = {"torchlib": Figures("not run")} | row
+                if args.profile:
+                    print(profiles(label, row))
         if table:
             print(f"\n## {title}\n\n{report(table, ours)}\n", flush=True)
         if args.json and table:

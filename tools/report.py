@@ -29,19 +29,20 @@ def _columns(table: Table, names: Sequence[str]) -> list[str]:
     return [name for name in names if any(name in row and row[name].status != "not run" for row in table.values())]
 
 
-def times(table: Table, ours: Sequence[str], over: str = "torchlib") -> str:
-    def cell(row: Mapping[str, Figures], name: str) -> str:
-        if name not in row:
-            return ""
-        figures, ratio = row[name], speedup(row, name, over) if name not in (over, "copy") else None
-        if figures.ms is None:
-            return figures.status
-        ms = f"{figures.ms:.3g}" if figures.ms < 1000 else f"{figures.ms:.0f}"
-        text = f" ({ratio:.{2 if ratio >= 0.1 else 3}f}x)" if ratio else ""
-        return ms + (text if figures.status == "ok" else " **wrong**")
+def timing(row: Mapping[str, Figures], name: str, over: str) -> str:
+    if name not in row:
+        return ""
+    figures, ratio = row[name], speedup(row, name, over) if name not in (over, "copy") else None
+    if figures.ms is None:
+        return figures.status
+    ms = f"{figures.ms:.3g}" if figures.ms < 1000 else f"{figures.ms:.0f}"
+    text = f" ({ratio:.{2 if ratio >= 0.1 else 3}f}x)" if ratio else ""
+    return ms + (text if figures.status == "ok" else " **wrong**")
 
+
+def times(table: Table, ours: Sequence[str], over: str = "torchlib") -> str:
     columns = _columns(table, ["torchlib", *ours, "eager", "compile", "CSR", "copy"])
-    rows = [[name, *(cell(row, column) for column in columns)] for name, row in table.items()]
+    rows = [[name, *(timing(row, column, over) for column in columns)] for name, row in table.items()]
     rows.append(
         ["geometric mean", *("" if name in (over, "copy") else mean_speedup(table, name, over) for name in columns)]
     )
@@ -56,6 +57,13 @@ def costs(table: Table, ours: Sequence[str]) -> str:
     columns = _columns(table, ["torchlib", *ours, "eager", "compile"])
     rows = [[name, *(cell(row[column]) for column in columns)] for name, row in table.items()]
     return markdown(["peak MB / nodes / file kB", *columns], rows)
+
+
+def profiles(name: str, row: Mapping[str, Figures]) -> str:
+    slowest = {column: list(figures.profile.items())[:12] for column, figures in row.items() if figures.profile}
+    return "\n".join(
+        f"{name}, {column}: " + ", ".join(f"{op} {ms:.3f}" for op, ms in ops) for column, ops in slowest.items()
+    )
 
 
 def export_times(table: Table, ours: Sequence[str]) -> str:

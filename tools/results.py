@@ -14,6 +14,7 @@ from typing import Any
 import torch
 
 PLACE = ", measured on"  # after a variant's name, the key of its environment
+THREADS = ", threads: "  # between a workload's name and their number, in a run with several
 
 
 def environment(device: str, packages: Sequence[str] = ()) -> dict[str, str]:

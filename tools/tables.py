@@ -15,7 +15,7 @@ from opinfo.samples import OPS, REAL_DTYPES
 from tools import report
 from tools.measure import Figures
 from tools.report import markdown
-from tools.results import PLACE
+from tools.results import PLACE, THREADS
 from tools.sweep import LIBRARIES, OK
 from tools.zoo.workarounds import WORKAROUNDS
 
@@ -61,6 +61,7 @@ def means(*variants: str) -> str:
         "CPU, kernels": ("cpu", "kernels"),
         'CUDA, `"portable"`': ("cuda", "portable"),
         'CUDA, `"cuda"`': ("cuda", "cuda"),
+        "CUDA, kernels": ("cuda", "kernels"),
     }
 
     def cell(device: str, contender: str, names: list[str], over: str) -> str:
@@ -100,6 +101,16 @@ def growth(device: str, small: str, large: str) -> str:
     columns = [*_contenders(after), "eager"]
     rows = [[name, *(cell(name, column) for column in columns)] for name in before]
     return markdown(["Time; peak memory", *columns], rows)
+
+
+def threads(variant: str) -> str:
+    cells: dict[str, dict[str, str]] = collections.defaultdict(dict)
+    for label, row in _figures("threads", variant).items():
+        name, count = label.split(THREADS)
+        cells[name][count] = report.timing(row, "kernels", "eager")
+    rows = [[name, *row.values()] for name, row in cells.items()]
+    place = "; ".join(_load("threads")[variant + PLACE].values())
+    return markdown(["ms (speed over eager), by threads", *cells[rows[0][0]]], rows) + f"\n\nMeasured on {place}."
 
 
 def _outcomes(run: str, ops: Iterable[str] = OPS, dtypes: Iterable[str] | None = None) -> collections.Counter[str]:
@@ -180,6 +191,7 @@ _MAKERS: list[Callable[..., str]] = [
     costs,
     share,
     growth,
+    threads,
     scores,
     engines,
     runs,
