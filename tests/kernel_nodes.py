@@ -146,7 +146,7 @@ def check_sizes(names, provider="cpu"):
         (50, 70_000, 3),
         (90_000, 900, 2),
     ]
-    sizes += [(9, 9000, 48), (700, 30_000, 64)]
+    sizes += [(9, 9000, 180), (700, 30_000, 64)]
     for number, name in enumerate(names):
         for length, terms, width in (
             sizes if name not in REDUCTIONS else (sizes[number % 5], sizes[5 + number // 3 % 5])

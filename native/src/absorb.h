@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <type_traits>
 
 #include "reduce.h"
 
@@ -40,18 +41,64 @@ struct Term {
 
 enum class Scaling { kNone, kByHead, kByElement };
 
-// Rows come in random order, which no processor foresees. So each is asked for, and absorbed some terms later.
+// Into the second-level cache, which can wait for several times as many lines as the first.
+ON_BOTH void fetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
+constexpr int kLineBytes = 64;
+
+// Cuts a row into tiles within its heads. A loop of fixed length becomes a few vector instructions, with no set-up.
+template <Scaling scaling>
+class Tiles {
+ public:
+  ON_BOTH explicit Tiles(const Problem& p)
+      : heads_(scaling == Scaling::kByHead ? p.heads : 1), run_(p.width / heads_) {}
+
+  // Calls `visit(the tile's length, as a type; its first column; its head)`.
+  template <class Visit>
+  ON_BOTH void each(Visit visit) const {
+    for (int64_t head = 0; head < (scaling == Scaling::kByHead ? heads_ : 1); ++head) {
+      int64_t column = head * run_;
+      const int64_t end = column + run_;
+      for (; column + 64 <= end; column += 64) visit(Length<64>(), column, head);
+      if (column == end) continue;
+      if (run_ & 32) visit(Length<32>(), column, head), column += 32;
+      if (run_ & 16) visit(Length<16>(), column, head), column += 16;
+      if (column == end) continue;
+      if (run_ & 8) visit(Length<8>(), column, head), column += 8;
+      if (run_ & 4) visit(Length<4>(), column, head), column += 4;
+      if (run_ & 2) visit(Length<2>(), column, head), column += 2;
+      if (run_ & 1) visit(Length<1>(), column, head);
+    }
+  }
+
+ private:
+  template <int length>
+  using Length = std::integral_constant<int, length>;
+
+  const int64_t heads_, run_;
+};
+
+template <Operator op, Scaling scaling, int length, class T, class Row>
+ON_BOTH void absorb_tile(T* tile, const Row* row, const T* scale, int64_t column, int64_t head) {
+  const T factor = scaling == Scaling::kByHead ? scale[head] : 1;
+#pragma omp simd
+  for (int64_t at = 0; at < length; ++at) {
+    T value = row[column + at];
+    if (scaling != Scaling::kNone) value *= scaling == Scaling::kByHead ? factor : scale[column + at];
+    tile[at] = combined<op>(tile[at], value);
+  }
+}
+
+// Rows come in random order, which no processor foresees. So each is asked for, and absorbed this many terms later.
+constexpr uint64_t kAhead = 32;
+
+// Absorbs terms whose totals come in any order.
 template <Operator op, class T, class Row, Scaling scaling>
 class Absorber {
  public:
-  static constexpr uint64_t kAhead = 32;
   using Waiting = Term<T, Row>[kAhead];
 
   ON_BOTH Absorber(const Problem& p, Waiting& waiting)
-      : heads_(scaling == Scaling::kByHead ? p.heads : 1),
-        run_(p.width / heads_),
-        fetched_(std::min<int64_t>(p.width, 1024 / sizeof(Row))),
-        waiting_(waiting) {}
+      : tiles_(p), fetched_(std::min<int64_t>(p.width, 1024 / sizeof(Row))), waiting_(waiting) {}
 
   ON_BOTH void take(const Term<T, Row> term) {
     fetch(term.row, fetched_);
@@ -67,47 +114,41 @@ class Absorber {
   }
 
  private:
-  // Into the second-level cache, which can wait for several times as many lines as the first.
   template <class Element>
   static ON_BOTH void fetch(const Element* first, int64_t count) {
-    constexpr uintptr_t kLine = 64;
     const uintptr_t last = reinterpret_cast<uintptr_t>(first + count - 1);
-    for (uintptr_t line = reinterpret_cast<uintptr_t>(first) & -kLine; line <= last; line += kLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(line), 0, 2);
+    for (uintptr_t line = reinterpret_cast<uintptr_t>(first) & -kLineBytes; line <= last; line += kLineBytes) {
+      fetch_line(reinterpret_cast<const void*>(line));
     }
   }
 
   ON_BOTH void absorb(const Term<T, Row> term) const {
-    for (int64_t head = 0; head < (scaling == Scaling::kByHead ? heads_ : 1); ++head) {
-      const T factor = scaling == Scaling::kByHead ? term.scale[head] : 1;
-      int64_t column = head * run_;
-      const int64_t end = column + run_;
-      for (; column + 64 <= end; column += 64) some<64>(term, column, factor);
-      if (column == end) continue;
-      if (run_ & 32) some<32>(term, column, factor), column += 32;
-      if (run_ & 16) some<16>(term, column, factor), column += 16;
-      if (column == end) continue;
-      if (run_ & 8) some<8>(term, column, factor), column += 8;
-      if (run_ & 4) some<4>(term, column, factor), column += 4;
-      if (run_ & 2) some<2>(term, column, factor), column += 2;
-      if (run_ & 1) some<1>(term, column, factor);
-    }
+    tiles_.each([&](auto length, int64_t column, int64_t head) INLINED {
+      absorb_tile<op, scaling, length>(term.total + column, term.row, term.scale, column, head);
+    });
   }
 
-  // A loop of fixed length becomes a few vector instructions, with no set-up.
-  template <int count>
-  static ON_BOTH void some(const Term<T, Row> term, int64_t column, T factor) {
-#pragma omp simd
-    for (int64_t at = 0; at < count; ++at) {
-      T value = term.row[column + at];
-      if (scaling != Scaling::kNone) value *= scaling == Scaling::kByHead ? factor : term.scale[column + at];
-      term.total[column + at] = combined<op>(term.total[column + at], value);
-    }
-  }
-
-  const int64_t heads_, run_, fetched_;
+  const Tiles<scaling> tiles_;
+  const int64_t fetched_;
   Term<T, Row>* const waiting_;
   uint64_t taken_ = 0;
 };
+
+// Absorbs terms that share a total, by way of registers. `rows` goes on for `kAhead` past the `count`.
+template <Operator op, class T, class Row, Scaling scaling>
+ON_BOTH void absorb_run(const Tiles<scaling> tiles, T* total, const Row* const* rows, int64_t count, const T* scale,
+                        int64_t scale_step) {
+  tiles.each([&](auto length, int64_t column, int64_t head) INLINED {
+    T tile[length];  // Copying it, or filling it with +0, would be compiled to a pass through memory.
+#pragma omp simd
+    for (int at = 0; at < length; ++at) tile[at] = op == Operator::kSum ? T(-0.0) : identity<op, T>();
+    for (int64_t term = 0; term < count; ++term) {
+      for (int at = 0; at < length; at += kLineBytes / sizeof(Row)) fetch_line(rows[term + kAhead] + column + at);
+      absorb_tile<op, scaling, length>(tile, rows[term], scale + term * scale_step, column, head);
+    }
+#pragma omp simd
+    for (int at = 0; at < length; ++at) total[column + at] = combined<op>(total[column + at], tile[at]);
+  });
+}
 
 }  // namespace onnx_ops

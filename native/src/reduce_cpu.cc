@@ -15,6 +15,7 @@ constexpr int64_t kBlockBytes = 1 << 17;
 constexpr int64_t kFewestBlocks = 32, kMostBlocks = 1024;
 constexpr int64_t kSmallestTask = 1 << 15;  // elements
 constexpr int64_t kMostShares = 32;
+constexpr int64_t kStretch = 256;  // the terms of groups whose rows are looked up at a time
 // Rows this short cost less than dealing them out, unless they scatter over a result far beyond the cache.
 constexpr int64_t kShortRow = 4, kShortRowsBlockBytes = 1 << 22;
 
@@ -250,6 +251,7 @@ class Reducer {
 
   template <Scaling scaling>
   void long_rows(const Task& task, T* totals, int64_t* counts) const {
+    if (p_.has_groups()) return long_rows_in_groups<scaling>(task, totals, counts);
     with_widest_vectors([=]() INLINED {
       using Inner = Absorber<op, T, Row, scaling>;
       const Row* const rows = static_cast<const Row*>(p_.rows);
@@ -261,6 +263,30 @@ class Reducer {
         absorber.take({totals + row * width, rows + source * width, scale});
       });
       absorber.drain();
+    });
+  }
+
+  template <Scaling scaling>
+  void long_rows_in_groups(const Task& task, T* totals, int64_t* counts) const {
+    with_widest_vectors([=]() INLINED {
+      const Problem p = p_;
+      const Tiles<scaling> tiles(p);
+      const int64_t base = first_row(task.block);
+      const Row* rows[kStretch + kAhead];
+      for (int64_t first = task.first, group = p.group_of(first); first < task.last; first += kStretch) {
+        const int64_t last = std::min(first + kStretch, task.last);
+        for (uint64_t at = 0; at < last - first + kAhead; ++at) {
+          const int64_t source = p.source(std::min<int64_t>(first + at, task.last - 1));
+          rows[at] = static_cast<const Row*>(p.rows) + checked("source", source, p.row_count) * p.width;
+        }
+        for (int64_t term = first, end; term < last; term = end) {
+          while (p.keys[group + 1] <= term) ++group;
+          end = std::min(p.keys[group + 1], last);
+          if (counts) counts[group - base] += end - term;
+          absorb_run<op>(tiles, totals + (group - base) * p.width, rows + (term - first), end - term,
+                         static_cast<const T*>(p.scale) + term * p.scale_step, p.scale_step);
+        }
+      }
     });
   }
 
