@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from onnx_ops.exporter.arrays import to_array
+from onnx_ops.targets import TARGETS
 from tests.helpers import ALL, ORT_TARGETS, assign, export, nodes, op_types
 from tests.nan_safety import probed
 from tools.workloads import WORKLOADS
@@ -84,3 +85,9 @@ def test_a_gather_of_rows_in_batches_is_one_lookup():
 def test_only_the_cpu_target_sorts(name):
     assert "TopK" in op_types(workload(name, "cpu"))
     assert "TopK" not in op_types(workload(name, "portable"))
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_type_is_widened_to_one_that_also_lacks_a_kernel(target):
+    for operator, wider in TARGETS[target].widening.items():
+        assert not wider.keys() & wider.values(), operator

@@ -24,7 +24,7 @@ _KERNEL_GAPS: Widening = {
     "Expand": {T.BFLOAT16: T.FLOAT},
     "ConstantOfShape": {T.BFLOAT16: T.FLOAT},
     "MatMul": {T.BFLOAT16: T.FLOAT},
-    "GatherND": {**_SMALL_INTEGERS, T.INT32: T.INT64},
+    "GatherND": dict.fromkeys((*_SMALL_INTEGERS, T.INT32), T.INT64),
     "arithmetic": {T.BOOL: T.INT32, **_SMALL_INTEGERS, **_HALVES},
 }
 
