@@ -65,7 +65,7 @@ def elements(dice):
 
 
 def whole_rows(dice):
-    """Indices that form a grid, or were expanded along the last axis."""
+    """Indices that form a grid, or were expanded along the last axis, and evenly spaced rows."""
     x = dice.tensor(dice.shape(3, 3))
     rows, columns = dice.index([dice.size(), 1], x.shape[0], True), dice.index([dice.size()], x.shape[1], True)
     shape = [x.shape[0], dice.size(), dice.pick([x.shape[2], dice.int(0, x.shape[2])])]
@@ -75,6 +75,7 @@ def whole_rows(dice):
         (torch.gather, (x, 1, spread), {}),
         (torch.scatter_add, (x, 1, spread, dice.tensor(shape)), {}),
         (torch.slice_scatter, (x, dice.tensor(x[:, 1:2].shape), 1, 1, 2), {}),
+        (torch.slice_scatter, (x.repeat(1, 2, 1), dice.tensor(x.shape), 1, dice.int(0, 1), None, 2), {}),
     ]
     return dice.pick(calls)
 

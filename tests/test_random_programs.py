@@ -1,5 +1,6 @@
 """Random programs against eager PyTorch, with a random set of strategies forced wherever they are valid."""
 
+import dataclasses
 import functools
 import os
 
@@ -80,11 +81,7 @@ def check_family(family, dice, run):
 def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtests):
     taken = set()
 
-    @seeded(EXAMPLES)
-    @given(seed=st.integers(0, 2**32))
-    def check(family, seed):
-        dice = Dice(seed)
-
+    def check(family, dice):
         def run(model, feed):
             onnx.checker.check_model(model, full_check=True)
             if dice.int(0, 3) == 3 and not model.functions:  # which it would inline
@@ -101,9 +98,24 @@ def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtes
 
         taken.update(check_family(family, dice, run))
 
+    @seeded(EXAMPLES)
+    @given(seed=st.integers(0, 2**32))
+    def check_some(family, seed):
+        check(family, Dice(seed))
+
+    # Some strategies suit one program in a thousand, and the seeds change with Hypothesis's version.
+    @seeded(5000)
+    @given(seed=st.integers(0, 2**32))
+    def check_until_all_are_taken(seed):
+        if missing := set(Strategy) - taken:
+            dice = Dice(seed)
+            dice.target = dataclasses.replace(dice.target, forced=missing)
+            check(dice.pick(families.FAMILIES), dice)
+
     for family in families.FAMILIES:
         with subtests.test(family.__name__):
-            check(family)
+            check_some(family)
+    check_until_all_are_taken()
     assert taken == set(Strategy)
 
 
