@@ -70,6 +70,22 @@ def test_one_value_for_each_selected_element(engine):
     check_engine(engine, program, [(torch.randn(3, 2), torch.eye(3, 2) > 0, T([True, False, True]), T([7.0, 8.0]))])
 
 
+@pytest.mark.parametrize("engine", ENGINES)
+def test_values_outlive_a_test_for_nan(engine):
+    """Their arithmetic is fused with that test, which in OpenVINO with AVX2 would overwrite them."""
+
+    def program(x, index):
+        return (
+            x.index_reduce(0, index, x * 2, "prod", include_self=False),
+            x.index_reduce(0, index, x * 3, "amax"),
+            (x * 4).sort(0)[1],
+            (x * 5).cummax(0)[1],
+            (x * 6).median(0)[0],
+        )
+
+    check_engine(engine, program, [(torch.randn(7, 3), T([3, 3, 0, 1, 3, 1, 6]))])
+
+
 @TVM
 @pytest.mark.xfail(raises=ValueError, reason="TVM's importer refuses arithmetic on the output of Shape")
 def test_tvm_multiplies_a_size():

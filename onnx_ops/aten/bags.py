@@ -7,7 +7,7 @@ import math
 from onnx_ops.aten import checks
 from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards
-from onnx_ops.graph.expression import BOOL, INT64, Tensor, binary, cast, constant, if_less, vector
+from onnx_ops.graph.expression import INT64, Tensor, binary, cast, constant, if_less, vector
 from onnx_ops.lowering.indexing import counts, slices
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.indexing.read import read
@@ -107,7 +107,7 @@ def _bags(
         if factors:
             return found * emit.placed(emit.lookup(factors, places) if places else factors, 0, found.rank)
         # PyTorch's maximum skips NaN, unless it comes first in its bag.
-        return emit.where(emit.unary("IsNaN", found, BOOL), -math.inf, found) if mode == 2 else found
+        return emit.where(emit.is_nan(found), -math.inf, found) if mode == 2 else found
 
     starts, ends = group_edges.bounds(edges)
     totals, sizes = groups.totals(rows, edges, reduction), emit.placed(ends - starts, 0, 2)

@@ -9,7 +9,7 @@ import numpy as np
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
 from onnx_ops.graph import emit, guards
-from onnx_ops.graph.expression import BOOL, INT64, Shape, Tensor, as_tensor, cast, if_less, replaced
+from onnx_ops.graph.expression import INT64, Shape, Tensor, as_tensor, cast, if_less, replaced
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.ordering.scan import running_extreme_places
 from onnx_ops.lowering.ordering.sort import argsort
@@ -141,7 +141,7 @@ def _median_place(self: Tensor, axis: int) -> Tensor:
     length, shape = x.shape[axis], replaced(x.shape, axis, 1)
     rank = as_tensor((length - 1) // 2)
     if x.dtype.is_floating_point():  # the first NaN follows all the numbers
-        nans = cast(counts.count_set(emit.unary("IsNaN", emit.widened("arithmetic", x), BOOL), axis), INT64)
+        nans = cast(counts.count_set(emit.is_nan(emit.widened("arithmetic", x)), axis), INT64)
         rank = emit.reshape(emit.where(nans > 0, as_tensor(length) - nans, rank), shape)
     return emit.gather_elements(order, axis, emit.expand(rank, shape))
 

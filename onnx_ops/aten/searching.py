@@ -89,7 +89,7 @@ def aten_isin(elements: Scalar, test_elements: Scalar, *, assume_unique: bool = 
     def by_searching() -> Tensor:
         ascending = emit.lookup(known, argsort(known))
         is_float = known.dtype.is_floating_point()  # NaN comes last, but would mislead a probe
-        keys = emit.where(emit.unary("IsNaN", ascending, BOOL), math.inf, ascending) if is_float else ascending
+        keys = emit.where(emit.is_nan(ascending), math.inf, ascending) if is_float else ascending
         place = search.first_place(keys, values, right=False)
         extended = emit.concat([ascending, constant([0], known.dtype)], 0)
         return emit.lookup(extended, place).equals(values) & (place < count)

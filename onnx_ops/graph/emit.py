@@ -229,6 +229,11 @@ def where(condition: Tensor, then: Operand, otherwise: Operand) -> Tensor:
     return cast(Tensor(a.dtype, broadcast(condition.shape, a.shape, b.shape), "Where", (condition, a, b)), dtype)
 
 
+def is_nan(x: Tensor) -> Tensor:
+    """For a tensor that other nodes read too."""
+    return unary("IsNaN", x if targets.current().has_safe_is_nan else unary("Neg", x), BOOL)
+
+
 def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
     return Tensor(x.dtype, replaced(x.shape, axis, *index.shape), "Gather", (x, index), {"axis": axis})
 

@@ -61,6 +61,7 @@ class Target:
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
 
     has_tensor_scatter: bool = True  # from opset 24
+    has_safe_is_nan: bool = True  # without AVX-512, OpenVINO's may overwrite an operand that later nodes read
     # Facts of the model in hand, which `export` and `optimize` fill in.
     opset: int = 18
     has_kernels: bool = False
@@ -76,7 +77,7 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("portable", has_short_index=False),
+        Target("portable", has_short_index=False, has_safe_is_nan=False),
         Target("cpu", minds_gpu=False, tuning=Tuning(splice_share=64)),
         Target("cuda", minds_cpu=False, is_captured=True, tuning=Tuning(count_width=64)),
         Target(

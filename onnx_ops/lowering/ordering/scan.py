@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_ops.graph import control, emit
-from onnx_ops.graph.expression import BOOL, INT32, INT64, Tensor, at_most, binary, cast
+from onnx_ops.graph.expression import INT32, INT64, Tensor, at_most, binary, cast
 from onnx_ops.lowering.indexing.read import take
 
 
@@ -24,6 +24,6 @@ def running_extreme_places(x: Tensor, axis: int, smallest: bool) -> Tensor:
     if not x.dtype.is_floating_point():
         return cast(scanned(records, False), INT64)
     # A NaN's place outranks all others, so what the first scan made of it does not matter.
-    records = records + cast(emit.unary("IsNaN", keys, BOOL), dtype) * (places + length)
+    records = records + cast(emit.is_nan(keys), dtype) * (places + length)
     found = scanned(records, False)
     return cast(found - cast(~(found < length), dtype) * length, INT64)

@@ -12,7 +12,6 @@ from onnx_ops import targets
 from onnx_ops.errors import require_support
 from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import (
-    BOOL,
     INT32,
     INT64,
     Dim,
@@ -126,7 +125,7 @@ def _moderate(x: Tensor) -> tuple[Tensor, Tensor]:
     inside = float(np.nextafter(np.finfo(x.dtype.numpy()).max, 0, dtype=x.dtype.numpy()))
     level = count(x > inside, x.equals(math.inf)) - count(x < -inside, x.equals(-math.inf))
     keys = binary("Max", emit.where(x < inside, x, inside), -inside)
-    return keys, level + count(emit.unary("IsNaN", x, BOOL)) * 3
+    return keys, level + count(emit.is_nan(x)) * 3
 
 
 def _merged_rows(keys: Tensor, bound: Dim, stable: bool) -> Tensor:

@@ -120,7 +120,7 @@ def _scattered(data: Tensor, axis: int, index: Tensor, values: Tensor, reduction
 
 
 def _extreme(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
-    identity, nan = reduction.identity, emit.unary("IsNaN", values, BOOL)
+    identity, nan = reduction.identity, emit.is_nan(values)
     empty = emit.full(base.shape, identity, base.dtype)
     ordinary, marks = _into_banks([empty, empty], axis, index, [nan], emit.where(nan, -identity, values), reduction)
     # A mark is the opposite infinity, so adding the identity makes NaN of it and of nothing else.
@@ -146,7 +146,7 @@ def _extreme(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: 
 
 def _product(base: Tensor, axis: int, index: Tensor, values: Tensor, reduction: Reduction) -> Tensor:
     def kinds(x: Tensor) -> list[Tensor]:
-        return [x.equals(0), emit.unary("Abs", x).equals(math.inf), emit.unary("IsNaN", x, BOOL)]
+        return [x.equals(0), emit.unary("Abs", x).equals(math.inf), emit.is_nan(x)]
 
     zero, infinite, nan = kinds(base)
     special, ones = zero | infinite | nan, emit.full(base.shape, 1, base.dtype)
