@@ -251,7 +251,7 @@ class Reducer {
 
   template <Scaling scaling>
   void long_rows(const Task& task, T* totals, int64_t* counts) const {
-    if (p_.has_groups()) return long_rows_in_groups<scaling>(task, totals, counts);
+    if (p_.has_groups()) return long_rows_in_groups<scaling>(task, totals);  // which need no counts
     with_widest_vectors([=]() INLINED {
       using Inner = Absorber<op, T, Row, scaling>;
       const Row* const rows = static_cast<const Row*>(p_.rows);
@@ -267,7 +267,7 @@ class Reducer {
   }
 
   template <Scaling scaling>
-  void long_rows_in_groups(const Task& task, T* totals, int64_t* counts) const {
+  void long_rows_in_groups(const Task& task, T* totals) const {
     with_widest_vectors([=]() INLINED {
       const Problem p = p_;
       const Tiles<scaling> tiles(p);
@@ -282,7 +282,6 @@ class Reducer {
         for (int64_t term = first, end; term < last; term = end) {
           while (p.keys[group + 1] <= term) ++group;
           end = std::min(p.keys[group + 1], last);
-          if (counts) counts[group - base] += end - term;
           absorb_run<op>(tiles, totals + (group - base) * p.width, rows + (term - first), end - term,
                          static_cast<const T*>(p.scale) + term * p.scale_step, p.scale_step);
         }
