@@ -146,10 +146,10 @@ def check_sizes(names, provider="cpu"):
         (50, 70_000, 3),
         (90_000, 900, 2),
     ]
-    sizes += [(9, 9000, 180), (700, 30_000, 64)]
+    sizes += [(9, 9000, 48), (700, 30_000, 64), (9, 3000, 180)]
     for number, name in enumerate(names):
         for length, terms, width in (
-            sizes if name not in REDUCTIONS else (sizes[number % 5], sizes[5 + number // 3 % 5])
+            sizes if name not in REDUCTIONS else (sizes[number % 5], sizes[5 + number // 3 % 6])
         ):
             length = min(length, 100_000 // max(terms, 1)) if name.startswith("S") else length
             arrays = arguments(
