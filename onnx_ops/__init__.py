@@ -47,6 +47,7 @@ from onnx_ops.aten.ragged import (
     aten_segment_reduce,
 )
 from onnx_ops.aten.searching import aten_bucketize, aten_isin, aten_nonzero_static, aten_searchsorted
+from onnx_ops.aten.standalone import to_function, to_model
 from onnx_ops.aten.views import (
     aten_as_strided,
     aten_as_strided_scatter,
@@ -58,17 +59,19 @@ from onnx_ops.aten.views import (
     aten_slice,
     aten_slice_scatter,
 )
-from onnx_ops.checking import check
 from onnx_ops.errors import TranslationError
-from onnx_ops.optimization import optimize
-from onnx_ops.runtime import kernels_path
-from onnx_ops.standalone import to_function, to_model
-from onnx_ops.verification import verify
+from onnx_ops.kernels.library import kernels_path
+from onnx_ops.models.checking import check
+from onnx_ops.models.optimization import optimize
+from onnx_ops.models.session import session
+from onnx_ops.models.verification import verify
 
 if TYPE_CHECKING:
     from onnx_ops.exporter.export import dynamo_export as dynamo_export
     from onnx_ops.exporter.export import export as export
     from onnx_ops.exporter.table import translation_table as translation_table
+
+__version__ = "0.2.0"
 
 aten_narrow_copy = aten_narrow
 aten_unsafe_index = aten_index
@@ -136,6 +139,7 @@ __all__ = [
     "check",
     "kernels_path",
     "optimize",
+    "session",
     "to_function",
     "to_model",
     "verify",

@@ -20,8 +20,10 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 import onnx_ops
-from onnx_ops import errors, files, optimization, runtime, targets
-from onnx_ops.registry import FUNCTIONS
+from onnx_ops import errors, runtime, targets
+from onnx_ops.aten.registry import FUNCTIONS
+from onnx_ops.kernels import library
+from onnx_ops.models import files, optimization
 
 
 class _Failure(Exception):
@@ -35,6 +37,7 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser() -> argparse.ArgumentParser:
     parser = _Parser(prog="onnx-ops", description="Correct, fast indexing for ONNX models.")
+    parser.add_argument("--version", action="version", version=onnx_ops.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     export = commands.add_parser(
         "export",
@@ -62,6 +65,7 @@ def _parser() -> argparse.ArgumentParser:
         "--provider", choices=runtime.PROVIDERS, help="where it will run (cuda for that target, else cpu)"
     )
     check.add_argument("--json", action="store_true", help="print the findings as a JSON list")
+    commands.add_parser("demo", help="time a graph network on the native kernels, beside PyTorch and its own export")
     commands.add_parser("ops", help="list the supported overloads")
     return parser
 
@@ -72,6 +76,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("\n".join(f"aten.{name}" for name in sorted(FUNCTIONS)))
         return 0
     try:
+        if args.command == "demo":
+            return _demo()
         if args.command == "check":
             return _check(args.model, args.target, args.provider, args.json)
         output, target = _file_path(args.output), targets.resolve(args.target, args.kernels)
@@ -84,6 +90,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         print("onnx-ops:", *str(error).split(), file=sys.stderr)
         return 1
     return 0
+
+
+def _demo() -> int:
+    with _quiet():
+        from onnx_ops.exporter import demo
+
+        return 0 if demo.run() else 1
 
 
 def _file_path(text: str) -> Path:
@@ -193,7 +206,7 @@ def _verify(program: Any, staged: Path, has_kernels: bool) -> Any:
         raise _Failure("the program holds no example inputs: leave out --verify, or call onnx_ops.verify")
     args, kwargs = program.example_inputs
     try:
-        return onnx_ops.verify(program, staged, [(*args, kwargs)], kernels=has_kernels and runtime.has_kernels())
+        return onnx_ops.verify(program, staged, [(*args, kwargs)], kernels=has_kernels and library.is_installed())
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise _Failure(f"cannot verify: {_root_cause(error)}; leave out --verify to write the model anyway") from None
 

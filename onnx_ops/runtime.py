@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-import importlib.util
+import sys
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 from numpy.typing import NDArray
 
+from onnx_ops.kernels import library
+
 PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # TF32 matrix products, the default, are off by 1e-3, which would pass for a fault of the model.
 _OPTIONS = {PROVIDERS["cuda"]: {"use_tf32": 0}}
-_KERNELS = "onnx_ops_kernels"
+_OLDEST_FOR_CUDA = (1, 30)
 
 
 def onnxruntime() -> Any:
@@ -27,49 +28,44 @@ def onnxruntime() -> Any:
     return onnxruntime
 
 
-def has_kernels() -> bool:
-    return importlib.util.find_spec(_KERNELS) is not None
+def require_known(provider: str) -> None:
+    if provider not in PROVIDERS:
+        raise ValueError(f"unknown provider {provider!r}: choose from {', '.join(PROVIDERS)}")
 
 
-def kernels_path() -> str:
-    """The path of the native kernels, for ONNX Runtime's `SessionOptions.register_custom_ops_library`.
-
-    Raises:
-        ModuleNotFoundError: They are not installed. The message says how to build them.
-
-    Example:
-        >>> import onnxruntime
-        >>> options = onnxruntime.SessionOptions()
-        >>> options.register_custom_ops_library(onnx_ops.kernels_path())  # doctest: +SKIP
-    """
-    package = importlib.util.find_spec(_KERNELS)
-    if package is None or package.origin is None:
-        raise ModuleNotFoundError(
-            "the native kernels are not installed: in a clone of onnx_ops, run `pip install ./native` with "
-            "CMAKE_PREFIX_PATH set to where ONNX Runtime's headers are, as docs/kernels.md shows",
-            name=_KERNELS,
-        )
-    return str(Path(package.origin).with_name("kernels.so"))
+def version() -> tuple[int, ...]:
+    return tuple(map(int, onnxruntime().__version__.split(".")[:2]))
 
 
 def session(
-    model: bytes | str, provider: str = "cpu", threads: int = 0, options: Any = None, kernels: bool = False
+    model: bytes | str, provider: str = "cpu", threads: int | None = None, options: Any = None, kernels: bool = False
 ) -> Any:
     """A session on that provider, for a serialized model or a path. ONNX Runtime alone would fall back quietly."""
     ort = onnxruntime()
     name = PROVIDERS.get(provider, provider)
     if name not in ort.get_available_providers():
         raise RuntimeError(f"provider {provider!r} is not available: this runtime has {ort.get_available_providers()}")
+    if name == PROVIDERS["cuda"]:
+        _prepare_cuda()
     options = options or ort.SessionOptions()
-    options.intra_op_num_threads = threads
+    if threads is not None:
+        options.intra_op_num_threads = threads
     if kernels:
-        if name == PROVIDERS["cpu"]:
-            options.add_session_config_entry("onnx_ops.cpu_session", "1")
-        options.register_custom_ops_library(kernels_path())
+        library.register(options, is_for_cpu=name == PROVIDERS["cpu"])
     loaded = ort.InferenceSession(model, options, providers=[(name, _OPTIONS.get(name, {}))], enable_fallback=False)
     if name not in loaded.get_providers():
         raise RuntimeError(f"provider {provider!r} failed to start")
     return loaded
+
+
+def _prepare_cuda() -> None:
+    if version() < _OLDEST_FOR_CUDA:
+        raise RuntimeError(
+            f"the CUDA provider of ONNX Runtime {onnxruntime().__version__} is older than onnx_ops supports: "
+            'run `pip install "onnxruntime-gpu>=1.30"`, which needs Python 3.11'
+        )
+    if "torch" not in sys.modules:  # which would have loaded them
+        onnxruntime().preload_dlls()
 
 
 def to_ort(array: NDArray[Any]) -> Any:

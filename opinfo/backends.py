@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 
 from onnx_ops import runtime
 from onnx_ops.graph.expression import DOMAIN
+from onnx_ops.kernels import library
 
 Feed = Mapping[str, NDArray[Any]]
 Event = dict[str, Any]
@@ -32,7 +33,7 @@ def cpu(model: onnx.ModelProto, feed: Feed) -> Answer:
 
 
 def uses_kernels(model: onnx.ModelProto) -> bool:
-    return runtime.has_kernels() and any(function.domain == DOMAIN for function in model.functions)
+    return library.is_installed() and any(function.domain == DOMAIN for function in model.functions)
 
 
 def profiled(model: onnx.ModelProto, feed: Feed, provider: str, threads: int) -> tuple[list[NDArray[Any]], list[Event]]:
@@ -71,7 +72,7 @@ def cuda_graph(model: onnx.ModelProto, feed: Feed) -> Answer:
     providers = [(runtime.PROVIDERS["cuda"], {"enable_cuda_graph": 1, "use_tf32": 0})]
     options = ort.SessionOptions()
     if uses_kernels(model):
-        options.register_custom_ops_library(runtime.kernels_path())
+        options.register_custom_ops_library(library.kernels_path())
     session = ort.InferenceSession(model.SerializeToString(), options, providers=providers, enable_fallback=False)
     if runtime.PROVIDERS["cuda"] not in session.get_providers():
         raise RuntimeError("provider 'cuda' failed to start")

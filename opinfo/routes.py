@@ -11,11 +11,11 @@ import torch
 from onnxscript import ir
 
 import onnx_ops
-from onnx_ops import calls
+from onnx_ops.aten import calls
+from onnx_ops.aten.registry import FUNCTIONS
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from onnx_ops.exporter.internals import TorchDispatchMode, pytree, result_count
 from onnx_ops.passes import kernels
-from onnx_ops.registry import FUNCTIONS
 from onnx_ops.targets import Target, resolve
 from opinfo.backends import Feed
 from opinfo.samples import Sample

@@ -16,14 +16,15 @@ from torch.utils import _pytree as pytree
 import onnx_ops
 from onnx_ops import runtime, targets
 from onnx_ops.exporter.arrays import as_real, to_array, to_tensor
+from onnx_ops.kernels import library
 from opinfo.routes import Direct
 from tools.measure import Program
 
 T = torch.tensor
 ALL = slice(None)
 INF, NAN = float("inf"), float("nan")
-KERNELS = runtime.has_kernels()
-NEWEST_OPSET = 24 if tuple(map(int, runtime.onnxruntime().__version__.split(".")[:2])) >= (1, 24) else 23
+KERNELS = library.is_installed()
+NEWEST_OPSET = 24 if runtime.version() >= (1, 24) else 23
 ORT_TARGETS = ("portable", "cpu", "cuda")
 
 
@@ -33,7 +34,7 @@ def needs(module, extra):
 
 TENSORRT = needs("tensorrt_rtx_bindings", "tensorrt")
 NATIVE = pytest.mark.skipif(not KERNELS, reason="needs the native kernels")
-TVM, OPENVINO, MODELS = needs("tvm", "tvm"), needs("openvino", "openvino"), needs("torch_geometric", "models")
+TVM, OPENVINO, MODELS = needs("tvm", "tvm"), needs("openvino", "openvino"), needs("transformers", "models")
 
 
 def forcing(*strategies, target="portable"):

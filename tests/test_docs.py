@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import onnx_ops
+from onnx_ops.cli import main
 from tests.helpers import MODELS, NATIVE, python_without
 from tools import tables
 
@@ -49,10 +50,11 @@ def test_export_examples(page, tmp_path, monkeypatch):
     assert list(tmp_path.glob("*.onnx"))
 
 
-def test_the_example_script(capsys):
-    runpy.run_path(str(ROOT / "examples" / "compare.py"), run_name="__main__")
-    errors = re.findall(r"onnx_ops.* error (\S+)", capsys.readouterr().out)
-    assert len(errors) == 4 and all(float(error) < 1e-4 for error in errors)
+@NATIVE
+def test_the_demo(capsys):
+    assert main(["demo"]) == 0
+    rows = re.findall(r"  (\S.*?) +[\d.]+ ms +(\w+)", capsys.readouterr().out)
+    assert rows == [("eager PyTorch", "right"), ("torch.onnx.export", "right"), ("onnx_ops, kernels", "right")]
 
 
 PUBLIC = [*onnx_ops.__all__, "translation_table", "export", "dynamo_export"]

@@ -14,9 +14,9 @@ import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.exporter.arrays import to_array
 from opinfo import backends
-from tests import kernel_nodes
 from tests.helpers import KERNELS, MODELS, NATIVE, assert_matches, export, op_types, optimized, python_without
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
+from tests.native import nodes as kernel_nodes
 from tools.pipelines import FUSED
 
 BOTH_WAYS = [False, pytest.param(True, marks=NATIVE)]

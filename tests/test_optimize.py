@@ -13,8 +13,9 @@ from onnx.reference import ReferenceEvaluator
 from onnxscript import ir
 
 import onnx_ops
-from onnx_ops import optimization, runtime
+from onnx_ops import runtime
 from onnx_ops.cli import main
+from onnx_ops.models import optimization
 from onnx_ops.passes import opsets
 from onnx_ops.targets import TARGETS
 from opinfo.backends import BACKENDS

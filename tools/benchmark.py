@@ -1,4 +1,4 @@
-"""Time onnx_ops, torchlib and eager PyTorch in one process, and print Markdown tables."""
+"""Time onnx_ops, torchlib, eager PyTorch and torch.compile in one process, and print Markdown tables."""
 
 from __future__ import annotations
 
@@ -21,7 +21,8 @@ from onnx_ops.exporter.internals import remember_torchlib
 from onnx_ops.targets import TARGETS
 from tools import results
 from tools.caches import CACHES
-from tools.measure import Figures, Rival, exported, measure
+from tools.layers import DENSE_LAYERS, EDGE_LAYERS, MOLECULES
+from tools.measure import WITHOUT_LIBRARY, Figures, Rival, exported, keep_freed_pages, measure
 from tools.models import EXPERTS, MODELS
 from tools.ordinary import ORDINARY
 from tools.pipelines import FUSED, HARD_ORDERS, OTHER_GRAPHS, PIPELINES, neighbour_sum, prebuilt_product
@@ -47,7 +48,7 @@ class Variant:
         """The "lengths" are each input's first axis and those that grow with the scale. Feature sizes stay static."""
         if self.dynamic == "no":
             return None
-        small, large = (self.workloads[name](scale)[1] for scale in (0.02, 0.04))
+        small, large = (self.workloads[name](scale)[1] for scale in (0.02, 0.2))
         return [
             [axis for axis in range(a.ndim) if self.dynamic == "all" or axis == 0 or a.shape[axis] != b.shape[axis]]
             for a, b in zip(small, large, strict=True)
@@ -71,11 +72,19 @@ VARIANTS = {
     "fused": Variant(FUSED),
     "fused_large": Variant(FUSED, scale=10, with_torchlib=False),
     "other_graphs": Variant(OTHER_GRAPHS, with_torchlib=False),
+    "edge_layers": Variant(EDGE_LAYERS),
+    "dense_layers": Variant(DENSE_LAYERS),
+    "molecules": Variant(MOLECULES, dynamic="lengths"),
     "in_place": Variant(CACHES, in_place=True),
     "in_place_short": Variant(CACHES, scale=0.1, with_torchlib=False, in_place=True),
 }
 # Contenders that take the provider's own target.
-_SPECIAL: dict[str, dict[str, Any]] = {"kernels": {"has_kernels": True}, "opset_24": {"opset": 24}, "optimized": {}}
+_SPECIAL: dict[str, dict[str, Any]] = {
+    "kernels": {"has_kernels": True},
+    WITHOUT_LIBRARY: {"has_kernels": True},
+    "opset_24": {"opset": 24},
+    "optimized": {},
+}
 
 
 def _timed_export(
@@ -114,7 +123,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     targets = f'default: portable and the provider; also {", ".join(_SPECIAL)}; "cpu+splice" forces a strategy'
     parser.add_argument("--target", nargs="+", help=targets)
-    parser.add_argument("--compile", action="store_true", help="also time torch.compile")
+    parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="time torch.compile")
     parser.add_argument("-k", nargs="+", default=[""], help="only workloads whose name contains one of these")
     parser.add_argument("--no-torchlib", action="store_true", help="leave out PyTorch's own translations")
     parser.add_argument("--threads", type=int, nargs="+", default=[2], help="several give a row for each")
@@ -128,6 +137,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.disable(logging.CRITICAL)
     runtime.onnxruntime().set_default_logger_severity(4)
     torch.set_grad_enabled(False)
+    keep_freed_pages()
     remember_torchlib()
     for axes in (None, [[0], [0]]):  # the first export of each kind pays for imports
         exported(VARIANTS["tiny"].case("read_rows"), "portable", axes)

@@ -31,6 +31,8 @@ _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _SECONDS_A_CASE = 3
 _SECONDS_A_TURN = {"cpu": 0.03, "cuda": 0.008}
 
+WITHOUT_LIBRARY = "bodies"  # the contender whose file has the kernels' nodes, in a session that lacks them
+
 # Another way to run a program in PyTorch: given it and its inputs, what to time.
 Rival = Callable[[torch.nn.Module, tuple[torch.Tensor, ...]], Callable[[], Any]]
 
@@ -84,13 +86,18 @@ class _Loaded:
     """A session whose inputs and outputs stay on the device. `in_place` gives the first of each one buffer."""
 
     def __init__(
-        self, model: onnx.ModelProto, inputs: tuple[torch.Tensor, ...], device: str, in_place: bool, profile: str = ""
+        self,
+        model: onnx.ModelProto,
+        inputs: tuple[torch.Tensor, ...],
+        device: str,
+        in_place: bool,
+        kernels: bool,
+        profile: str = "",
     ) -> None:
         options = runtime.onnxruntime().SessionOptions()
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle pools slow the next contender
         options.enable_profiling, options.profile_file_prefix = bool(profile), profile
-        threads, kernels = torch.get_num_threads(), any(function.domain == DOMAIN for function in model.functions)
-        self.session = runtime.session(model.SerializeToString(), device, threads, options, kernels)
+        self.session = runtime.session(model.SerializeToString(), device, torch.get_num_threads(), options, kernels)
         self.inputs = inputs = (inputs[0].clone() if in_place else inputs[0], *inputs[1:])
         self.binding = self.session.io_binding()
         for entry in self.session.get_inputs():
@@ -120,6 +127,13 @@ def _close(got: torch.Tensor, want: torch.Tensor) -> bool:
     # Relative to the largest value, as sums of many terms are taken in different orders.
     tolerance = (1e-2 if got.dtype == torch.float16 else 1e-4) * max(float(want.abs().max()) if want.numel() else 0, 1)
     return got.shape == want.shape and torch.allclose(got.double(), want.double(), rtol=0, atol=tolerance)
+
+
+def keep_freed_pages() -> None:
+    """As tcmalloc does. glibc would hand PyTorch's large temporaries back, and fault them in again on every run."""
+    trim_threshold, most_mappings = -1, -4  # glibc's numbers for these settings
+    ctypes.CDLL(None).mallopt(most_mappings, 0)
+    ctypes.CDLL(None).mallopt(trim_threshold, -1)
 
 
 def _peak_mb(run: Callable[[], Any], device: str) -> float:
@@ -177,8 +191,13 @@ def measure(
     }
     figures = {"eager": Figures(peak_mb=_peak_mb(runs["eager"], device)), "copy": Figures()}
     for name, rival in rivals.items():
-        run = rival(body, inputs)
-        is_right = all(map(_close, pytree.tree_leaves(run()), expected))
+        try:
+            run = rival(body, inputs)
+            is_right = all(map(_close, pytree.tree_leaves(run()), expected))
+        except Exception as error:  # torch.compile cannot take every program
+            print(f"  {name} fails: {str(error)[:200]}")
+            figures[name] = Figures("fails")
+            continue
         runs[name] = functools.partial(lambda run: (run(), wait()), run)
         figures[name] = Figures("ok" if is_right else "wrong", peak_mb=_peak_mb(runs[name], device))
     for name, (model, seconds) in models.items():
@@ -186,7 +205,8 @@ def measure(
         if model is None:
             continue
         row.nodes, row.file_kb = len(model.graph.node), model.ByteSize() / 1e3
-        load = functools.partial(_Loaded, model, given, device, in_place)
+        kernels = name != WITHOUT_LIBRARY and any(function.domain == DOMAIN for function in model.functions)
+        load = functools.partial(_Loaded, model, given, device, in_place, kernels)
         try:
             loaded = load()
             row.peak_mb = _peak_mb(loaded, device)

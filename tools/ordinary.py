@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import Tensor, rand, randint, randn, zeros
+from torch import Tensor, rand, randint, randn, randperm, zeros
 
 from tools.workloads import ALL, Case, assigned, named, scaled
 
@@ -33,6 +33,32 @@ def sum_rows_of_three(scale: float) -> Case:
 def count_degrees(scale: float) -> Case:
     nodes, edges = scaled(scale, 50_000, 1_000_000)
     return (lambda x, i: x.scatter_add(0, i, x.new_ones(i.shape))), (zeros(nodes), randint(nodes, (edges,)))
+
+
+def sum_wide_rows(scale: float) -> Case:
+    """Experts' outputs added back to their tokens."""
+    tokens, rows = scaled(scale, 2000, 4000)
+    return _summed, (zeros(tokens, 1000), randint(tokens, (rows,)), randn(rows, 1000))
+
+
+def sum_by_a_power_law(scale: float) -> Case:
+    """Messages in a social graph."""
+    nodes, edges = scaled(scale, 5000, 50_000)
+    return _summed, (zeros(nodes, 64), (rand(edges) ** 4 * nodes).long(), randn(edges, 64))
+
+
+def read_small_table(scale: float) -> Case:
+    """The bias of each head for each pair of positions."""
+    (tokens,) = scaled(scale**0.5, 196)
+    return (lambda table, i: table[:, i]), (randn(12, 729), randint(729, (tokens, tokens)))
+
+
+def write_pixels(scale: float) -> Case:
+    """Points drawn into an image."""
+    height, points = scaled(scale, 256, 20_000)
+    places = randperm(height * 256)[:points]
+    inputs = randn(3, height, 256), places // 256, places % 256, randn(3, len(places))
+    return (lambda image, i, j, v: assigned(image, (ALL, i, j), v)), inputs
 
 
 def write_strided(scale: float) -> Case:
@@ -75,4 +101,5 @@ def write_chain(scale: float) -> Case:
 
 
 ORDINARY = named(sum_into_few_targets, sum_by_sorted_index, sum_rows_of_three, count_degrees)
+ORDINARY |= named(sum_wide_rows, sum_by_a_power_law, read_small_table, write_pixels)
 ORDINARY |= named(write_strided, write_window, write_box_columns, write_chain)

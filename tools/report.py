@@ -10,9 +10,20 @@ from tools.measure import Figures
 Table = Mapping[str, Mapping[str, Figures]]
 
 
+ANCHOR = "PyTorch"  # the faster of eager PyTorch and torch.compile
+
+
+def _figures(row: Mapping[str, Figures], name: str) -> Figures:
+    if name != ANCHOR:
+        return row.get(name, Figures())
+    if "compile" not in row:
+        return Figures("not run")
+    return min((row[way] for way in ("eager", "compile") if row[way].status == "ok"), key=lambda found: found.ms or 0)
+
+
 def speedup(row: Mapping[str, Figures], name: str, over: str = "torchlib") -> float | None:
     """How many times faster one contender is than another, if both are right."""
-    ours, theirs = (row.get(column, Figures()) for column in (name, over))
+    ours, theirs = _figures(row, name), _figures(row, over)
     return theirs.ms / ours.ms if ours.ms and theirs.ms and ours.status == theirs.status == "ok" else None
 
 
@@ -74,11 +85,12 @@ def export_times(table: Table, ours: Sequence[str]) -> str:
 
 
 def report(table: Table, ours: Sequence[str]) -> str:
-    over_eager = ", ".join(f"{name} {mean_speedup(table, name, 'eager')}" for name in ours)
-    over = "torchlib" if _columns(table, ["torchlib"]) else "eager"
+    anchor = ANCHOR if _columns(table, ["compile"]) else "eager"
+    means = ", ".join(f"{name} {mean_speedup(table, name)}" for name in ours if _columns(table, ["torchlib"]))
     parts = (
-        times(table, ours, over),
-        f"Speed over eager PyTorch: {over_eager}",
+        times(table, ours, anchor),
+        f"{ANCHOR} is the faster of eager and compile. " * (anchor == ANCHOR)
+        + f"Speed over torchlib: {means or 'not run'}",
         costs(table, ours),
         export_times(table, ours),
     )

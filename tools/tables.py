@@ -39,7 +39,7 @@ def _figures(device: str, *variants: str) -> report.Table:
 
 
 def _contenders(table: report.Table) -> list[str]:
-    ours = ["portable", *_DEVICES, "kernels", "opset_24", "optimized"]
+    ours = ["portable", *_DEVICES, "kernels", "bodies", "opset_24", "optimized"]
     return [name for name in ours if any(name in row for row in table.values())]
 
 

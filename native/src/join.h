@@ -8,18 +8,18 @@
 namespace onnx_ops {
 
 struct Parts {
-  Parts(Ort::KernelContext context, bool along_last) {
+  Parts(Context& context, bool along_last) {
     const Input given_front(context, 0), given_back(context, 1);
     std::vector<int64_t> shape = given_front.shape;
-    require(!shape.empty() && shape.size() == given_back.shape.size(), "the inputs must have the same rank, from 1");
+    REQUIRE(!shape.empty() && shape.size() == given_back.shape.size(), "the inputs must have the same rank, from 1");
     const size_t axis = along_last ? shape.size() - 1 : 0;
     shape[axis] = given_back.shape[axis];
-    require(shape == given_back.shape, "the inputs must agree in their other axes");
-    require(!__builtin_add_overflow(shape[axis], given_front.shape[axis], &shape[axis]), "the shape is invalid");
-    Ort::UnownedValue output = context.GetOutput(0, shape);
-    front = given_front.data, back = given_back.data, result = output.GetTensorMutableRawData();
+    REQUIRE(shape == given_back.shape, "the inputs must agree in their other axes");
+    REQUIRE(!__builtin_add_overflow(shape[axis], given_front.shape[axis], &shape[axis]), "the shape is invalid");
+    front = given_front.data, back = given_back.data, result = Output(context, shape).data;
     is_wide = has_wide_elements(given_front.type);
-    if (const int64_t elements = output.GetTensorTypeAndShapeInfo().GetElementCount()) {
+    if (context.has_failed()) return;
+    if (const int64_t elements = shape[0] * row_width(shape)) {
       width = along_last ? shape[axis] : elements, lines = elements / width;
       front_width = width / shape[axis] * given_front.shape[axis];
     }
@@ -31,7 +31,7 @@ struct Parts {
   bool is_wide;
 };
 
-inline void join_on_cpu(const Parts& p, Ort::KernelContext) {
+inline void join_on_cpu(const Parts& p, Context&) {
   const int64_t size = p.is_wide ? 8 : 4, front = p.front_width * size, back = p.width * size - front;
   for (int64_t line = 0; line < p.lines; ++line) {
     char* const result = static_cast<char*>(p.result) + line * (front + back);
@@ -40,6 +40,6 @@ inline void join_on_cpu(const Parts& p, Ort::KernelContext) {
   }
 }
 
-void join_on_cuda(const Parts& parts, Ort::KernelContext context);
+void join_on_cuda(const Parts& parts, Context& context);
 
 }  // namespace onnx_ops

@@ -19,7 +19,7 @@ struct Pick {
 
 }  // namespace
 
-void join_on_cuda(const Parts& p, Ort::KernelContext context) {
+void join_on_cuda(const Parts& p, Context& context) {
   const int64_t elements = p.lines * p.width;
   p.is_wide ? launch(context, elements, Pick<uint64_t>{p}) : launch(context, elements, Pick<uint32_t>{p});
 }

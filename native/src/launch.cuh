@@ -9,12 +9,12 @@
 
 namespace onnx_ops {
 
-inline void check(cudaError_t status) {
-  if (status != cudaSuccess) throw std::runtime_error(cudaGetErrorString(status));
-}
+inline void check(Context& context, cudaError_t status) { REQUIRE(status == cudaSuccess, cudaGetErrorString(status)); }
 
-inline cudaStream_t stream_of(Ort::KernelContext context) {
-  return static_cast<cudaStream_t>(context.GetGPUComputeStream());
+inline cudaStream_t stream_of(Context& context) {
+  void* stream = nullptr;
+  context.succeeds(ort::KernelContext_GetGPUComputeStream(context.handle, &stream));
+  return static_cast<cudaStream_t>(stream);
 }
 
 template <class Work>
@@ -25,12 +25,12 @@ __global__ void for_each_number(int64_t count, Work work) {
 
 // Nothing here waits for the device, so a CUDA graph can capture it.
 template <class Work>
-void launch(Ort::KernelContext context, int64_t count, Work work) {
+void launch(Context& context, int64_t count, Work work) {
   constexpr int kThreads = 256;
-  if (!count) return;
+  if (!count || context.has_failed()) return;
   for_each_number<<<std::min<int64_t>(divided_up(count, kThreads), 1 << 24), kThreads, 0, stream_of(context)>>>(count,
                                                                                                                 work);
-  check(cudaGetLastError());
+  check(context, cudaGetLastError());
 }
 
 }  // namespace onnx_ops

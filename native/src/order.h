@@ -9,16 +9,17 @@ namespace onnx_ops {
 
 // One run of a node: for each line of `keys`, a line of `count` positions.
 struct Lines {
-  Lines(Ort::KernelContext context, bool has_values) {
+  Lines(Context& context, bool has_values, bool is_second_way) : descending(is_second_way), right(is_second_way) {
     const Input given(context, 0), wanted(context, has_values);
-    require(given.shape.size() == 2 && wanted.shape.size() == 2, "the inputs must be 2-d");
-    require(given.shape[0] == wanted.shape[0], "the inputs must have equally many lines");
+    REQUIRE(given.shape.size() == 2 && wanted.shape.size() == 2, "the inputs must be 2-d");
+    REQUIRE(given.shape[0] == wanted.shape[0], "the inputs must have equally many lines");
     keys = given.data, values = wanted.data, type = given.type;
     lines = given.shape[0], length = given.shape[1], count = wanted.shape[1];
-    Ort::UnownedValue output = context.GetOutput(0, wanted.shape);
-    result = output.GetTensorMutableData<int64_t>(), device = output.GetTensorMemoryInfo();
+    const Output output(context, wanted.shape);
+    result = static_cast<int64_t*>(output.data), device = output.device;
   }
 
+  bool descending, right;  // of a sort, and of a search
   const void *keys, *values;
   Type type;
   int64_t lines, length, count;
@@ -54,8 +55,8 @@ ON_BOTH bool goes_before(T entry, T value, bool right) {
 }
 
 // Searches for `batch` values at once, so that their loads overlap. `high` is the last of `scaled >> step` candidates.
-template <int batch, class T>
-ON_BOTH void search(const T* keys, int64_t length, const T* values, bool right, int64_t* places) {
+template <int batch, bool right, class T>
+ON_BOTH void search(const T* keys, int64_t length, const T* values, int64_t* places) {
   int64_t high[batch], scaled[batch];
   for (int at = 0; at < batch; ++at) high[at] = length, scaled[at] = length + 1;
   for (int step = 0; length >> step; ++step) {
@@ -68,9 +69,14 @@ ON_BOTH void search(const T* keys, int64_t length, const T* values, bool right, 
   for (int at = 0; at < batch; ++at) places[at] = high[at];
 }
 
-void sort_on_cpu(const Lines& lines, bool descending, Ort::KernelContext context);
-void sort_on_cuda(const Lines& lines, bool descending, Ort::KernelContext context);
-void search_on_cpu(const Lines& lines, bool right, Ort::KernelContext context);
-void search_on_cuda(const Lines& lines, bool right, Ort::KernelContext context);
+template <int batch, class T>
+ON_BOTH void search(const T* keys, int64_t length, const T* values, bool right, int64_t* places) {
+  right ? search<batch, true>(keys, length, values, places) : search<batch, false>(keys, length, values, places);
+}
+
+void sort_on_cpu(const Lines& lines, Context& context);
+void sort_on_cuda(const Lines& lines, Context& context);
+void search_on_cpu(const Lines& lines, Context& context);
+void search_on_cuda(const Lines& lines, Context& context);
 
 }  // namespace onnx_ops

@@ -35,22 +35,22 @@ struct WithinLine {
 template <class T>
 struct Find {
   Lines p;
-  bool right;
 
   __device__ void operator()(int64_t at) const {
     const T* keys = static_cast<const T*>(p.keys) + at / p.count * p.length;
-    search<1>(keys, p.length, static_cast<const T*>(p.values) + at, right, p.result + at);
+    search<1>(keys, p.length, static_cast<const T*>(p.values) + at, p.right, p.result + at);
   }
 };
 
 // `keys` has room for twice the elements.
 template <class Key>
-void sort_stably(const Lines& p, Ort::KernelContext context, Key* keys, int bits, const uint64_t* from, uint64_t* to) {
+void sort_stably(const Lines& p, Context& context, Key* keys, int bits, const uint64_t* from, uint64_t* to) {
   const int64_t total = p.lines * p.length;
   size_t bytes = 0;
   auto sort = [&](char* room) {
-    check(
-        cub::DeviceRadixSort::SortPairs(room, bytes, keys, keys + total, from, to, total, 0, bits, stream_of(context)));
+    if (context.has_failed()) return;
+    const auto stream = stream_of(context);
+    check(context, cub::DeviceRadixSort::SortPairs(room, bytes, keys, keys + total, from, to, total, 0, bits, stream));
   };
   sort(nullptr);
   sort(Scratch<char>(context, p.device, bytes).data());
@@ -59,7 +59,7 @@ void sort_stably(const Lines& p, Ort::KernelContext context, Key* keys, int bits
 }  // namespace
 
 // All the keys are sorted together, and then by their line. That suits few long lines as well as many short ones.
-void sort_on_cuda(const Lines& p, bool descending, Ort::KernelContext context) {
+void sort_on_cuda(const Lines& p, Context& context) {
   p.typed([&](auto zero) {
     using T = decltype(zero);
     const int64_t total = p.lines * p.length;
@@ -67,7 +67,7 @@ void sort_on_cuda(const Lines& p, bool descending, Ort::KernelContext context) {
     auto* const ranks = reinterpret_cast<Unsigned<T>*>(keys.data());
     uint64_t *from = spare.data(), *to = reinterpret_cast<uint64_t*>(p.result);
     if (p.lines > 1) std::swap(from, to);
-    launch(context, total, Rank<T>{static_cast<const T*>(p.keys), descending, ranks, from});
+    launch(context, total, Rank<T>{static_cast<const T*>(p.keys), p.descending, ranks, from});
     sort_stably(p, context, ranks, 8 * sizeof(T), from, to);
     if (p.lines == 1) return;
     launch(context, total, LineOf{to, p.length, keys.data()});
@@ -76,8 +76,8 @@ void sort_on_cuda(const Lines& p, bool descending, Ort::KernelContext context) {
   });
 }
 
-void search_on_cuda(const Lines& p, bool right, Ort::KernelContext context) {
-  p.typed([&](auto zero) { launch(context, p.lines * p.count, Find<decltype(zero)>{p, right}); });
+void search_on_cuda(const Lines& p, Context& context) {
+  p.typed([&](auto zero) { launch(context, p.lines * p.count, Find<decltype(zero)>{p}); });
 }
 
 }  // namespace onnx_ops

@@ -52,25 +52,27 @@ struct Half {
 
 // One run of a node. Its shapes have been checked, but not its indices.
 struct Problem : Traits {
-  Problem(Ort::KernelContext context, const Traits& traits);
+  Problem(Context& context, const Traits& traits);
 
   const OrtMemoryInfo* device;
   void* result;
   const void* initial = nullptr;
   int64_t length, width;  // of the result
-  Indices keys;           // the targets, or the groups' edges
-  int64_t terms;
+  Indices keys;           // the destinations, or the groups' bounds
+  int64_t terms = 0;
   const void* rows;
   Type rows_type;
   int64_t row_count;
   Indices sources = {};
   const void* scale = nullptr;
   int64_t heads = 1;
+  int64_t source_count = 0;
   int64_t source_step, scale_step = 0;  // 0 where one entry serves every term
 
+  bool is_empty() const { return !length || !width; }
   ON_BOTH int64_t source(int64_t term) const { return is_gathered ? sources[term * source_step] : term * source_step; }
 
-  // The group that holds a term. Even disordered edges give one in [0, length).
+  // The group that holds a term. Even disordered bounds give one in [0, length).
   ON_BOTH int64_t group_of(int64_t term) const {
     int64_t low = 0, high = length - 1;
     while (low < high) {
@@ -90,6 +92,11 @@ struct Problem : Traits {
     if (!count && start != Start::kOnto) return initial ? static_cast<const T*>(initial)[element] : 0;
     return is_mean ? total / static_cast<T>(count + (start == Start::kOnto)) : total;
   }
+
+ private:
+  void read_rows(Context& context);
+  void read_scale(Context& context);
+  void read_keys(Context& context);
 };
 
 template <Operator op, class T>
@@ -101,22 +108,22 @@ ON_BOTH T identity() {
 template <Operator op, class T>
 ON_BOTH T combined(T total, T term) {
   if (op == Operator::kSum) return total + term;
-  return (op == Operator::kMax ? term > total : term < total) | (term != term) ? term : total;
+  const T extreme = (op == Operator::kMax ? term > total : term < total) ? term : total;
+  return term != term ? T(NAN) : extreme;  // choosing `term` here would be compiled to a masked store, which is slow
 }
 
 // Calls `Kernel<op, the result's type, the rows' type>::run(problem, context)`.
 template <template <Operator, class, class> class Kernel, Operator op = Operator::kSum>
-void run_as(const Problem& problem, Ort::KernelContext context) {
+void run_as(const Problem& problem, Context& context) {
   if constexpr (op != Operator::kMin) {
     if (problem.op != op) return run_as<Kernel, static_cast<Operator>(static_cast<int>(op) + 1)>(problem, context);
   }
-  if (!problem.length || !problem.width) return;
   if (problem.rows_type == kDouble) return Kernel<op, double, double>::run(problem, context);
   if (problem.rows_type == kFloat) return Kernel<op, float, float>::run(problem, context);
   Kernel<op, float, Half>::run(problem, context);
 }
 
-void reduce_on_cpu(const Problem& problem, Ort::KernelContext context);
-void reduce_on_cuda(const Problem& problem, Ort::KernelContext context);
+void reduce_on_cpu(const Problem& problem, Context& context);
+void reduce_on_cuda(const Problem& problem, Context& context);
 
 }  // namespace onnx_ops

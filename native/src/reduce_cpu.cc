@@ -3,10 +3,13 @@
 // The result is cut into blocks of rows that fit in a core's cache, and the terms are dealt out to their blocks, in
 // order. A task then reduces one block. A block that draws a large share of the terms, as a hub does, is shared by
 // several tasks, whose totals are merged in order. No cut depends on the number of threads, so no bit does.
+#include <algorithm>
+#include <cstdio>
 #include <optional>
 #include <utility>
 
 #include "absorb.h"
+#include "vectors.h"
 
 namespace onnx_ops {
 namespace {
@@ -15,27 +18,55 @@ constexpr int64_t kBlockBytes = 1 << 17;
 constexpr int64_t kFewestBlocks = 32, kMostBlocks = 1024;
 constexpr int64_t kSmallestTask = 1 << 15;  // elements
 constexpr int64_t kMostShares = 32;
-constexpr int64_t kStretch = 256;  // the terms of groups whose rows are looked up at a time
+constexpr int64_t kStretch = 256;  // the terms whose rows are looked up at a time
 // Rows this short cost less than dealing them out, unless they scatter over a result far beyond the cache.
 constexpr int64_t kShortRow = 4, kShortRowsBlockBytes = 1 << 22;
 
-__attribute__((noinline, cold)) int64_t wrapped(const char* kind, int64_t position, int64_t length) {
+__attribute__((noinline, cold)) int64_t wrapped(Context& context, const char* kind, int64_t position, int64_t length) {
   if (from_front(position, length) >= 0) return position + length;
-  throw std::out_of_range(kind + (" " + std::to_string(position)) + " is out of data bounds: there are " +
-                          std::to_string(length) + " rows");
+  if (context.has_failed()) return 0;
+  char message[120];
+  snprintf(message, sizeof message, "%s %lld is out of data bounds: there are %lld rows", kind,
+           static_cast<long long>(position), static_cast<long long>(length));
+  context.fail(message);
+  return 0;
 }
 
-ON_BOTH int64_t checked(const char* kind, int64_t position, int64_t length) {
-  return static_cast<uint64_t>(position) < static_cast<uint64_t>(length) ? position : wrapped(kind, position, length);
+// A position counted from the front. One that is out of range fails the run, which goes on with position 0.
+ON_BOTH int64_t checked(Context& context, const char* kind, int64_t position, int64_t length) {
+  const bool is_plain = static_cast<uint64_t>(position) < static_cast<uint64_t>(length);
+  return is_plain ? position : wrapped(context, kind, position, length);
+}
+
+void check_bounds(const Problem& p, Context& context) {
+  bool is_ordered = p.keys[0] >= 0 && p.keys[p.length] <= p.terms;
+  for (int64_t group = 0; group < p.length; ++group) is_ordered &= p.keys[group] <= p.keys[group + 1];
+  REQUIRE(is_ordered, "a bound is out of data bounds: they must ascend, and stay within the terms");
+}
+
+// The reduction checks each index as it uses it. These are the ones that it will not come to.
+void check_unused_indices(const Problem& p, Context& context) {
+  auto check_sources = [&](int64_t first, int64_t last) {
+    for (; first < std::min(last, p.source_count); ++first) checked(context, "source", p.sources[first], p.row_count);
+  };
+  if (p.is_empty() || p.source_count == 1) {
+    check_sources(0, p.source_count);
+  } else if (p.has_groups()) {
+    check_sources(0, p.keys[0]);
+    check_sources(p.keys[p.length], p.source_count);
+  }
+  if (!p.is_empty() || p.has_groups()) return;
+  for (int64_t term = 0; term < p.terms; ++term) checked(context, "destination", p.keys[term], p.length);
 }
 
 template <Operator op, class T, class Row>
 class Reducer {
  public:
-  static void run(const Problem& problem, Ort::KernelContext context) {
+  static void run(const Problem& problem, Context& context) {
     Reducer reducer(problem, context);
+    REQUIRE(problem.row_count <= INT64_MAX >> reducer.shift_, "there are too many rows");
     reducer.find_terms();
-    reducer.reduce();
+    if (!context.has_failed()) reducer.reduce();
   }
 
  private:
@@ -54,7 +85,7 @@ class Reducer {
     bool is_alone;
   };
 
-  Reducer(const Problem& problem, Ort::KernelContext context) : p_(problem), context_(context) {
+  Reducer(const Problem& problem, Context& context) : p_(problem), context_(context) {
     const int64_t row_bytes = p_.width * sizeof(T);
     const bool is_dense = p_.width <= kShortRow && p_.length <= 4 * p_.terms;
     const bool is_whole = p_.length * row_bytes <= (is_dense ? kShortRowsBlockBytes : kBlockBytes);
@@ -62,7 +93,6 @@ class Reducer {
     rows = is_whole && !p_.has_groups() ? 2 * p_.length : std::max(rows, p_.length / kMostBlocks);
     if (p_.has_groups() && (p_.terms + p_.length) * p_.width < kSmallestTask) rows = 2 * p_.length;
     while (int64_t(2) << shift_ <= rows) ++shift_;
-    require(p_.row_count <= INT64_MAX >> shift_, "there are too many rows");
     blocks_ = divided_up(p_.length, int64_t(1) << shift_);
   }
 
@@ -71,9 +101,6 @@ class Reducer {
   void find_terms() {
     bounds_.resize(blocks_ + 1);
     if (p_.has_groups()) {
-      bool is_ordered = p_.keys[0] >= 0 && p_.keys[p_.length] <= p_.terms;
-      for (int64_t group = 0; group < p_.length; ++group) is_ordered &= p_.keys[group] <= p_.keys[group + 1];
-      require(is_ordered, "an edge is out of data bounds: they must ascend, and stay within the terms");
       for (int64_t block = 0; block <= blocks_; ++block) bounds_[block] = p_.keys[first_row(block)];
     } else if (blocks_ == 1) {
       bounds_[1] = p_.terms;
@@ -93,7 +120,7 @@ class Reducer {
       int64_t counts[2 * kMostBlocks + 2] = {}, before = 0;
       bool is_ordered = true;
       for (int64_t term = first; term < last; ++term) {
-        const int64_t block = checked("target", p.keys[term], p.length) >> shift;
+        const int64_t block = checked(context_, "destination", p.keys[term], p.length) >> shift;
         ++counts[block], is_ordered &= block >= before, before = block;
       }
       std::copy_n(counts, blocks_, &places[chunk * blocks_]);
@@ -105,7 +132,7 @@ class Reducer {
     bool is_ordered = true;
     for (int64_t chunk = 0; chunk < chunks; ++chunk)
       is_ordered &= spans[chunk].first >= (chunk ? spans[chunk - 1].second : 0);
-    if (is_ordered) return;
+    if (is_ordered || context_.has_failed()) return;
 
     Dealt* const dealt = dealt_.emplace(context_, p_.device, p_.terms).data();
     in_parallel(context_, chunks, [&](int64_t chunk) {
@@ -114,10 +141,11 @@ class Reducer {
       Dealt* next[2 * kMostBlocks + 2];
       for (int64_t block = 0; block < blocks_; ++block) next[block] = dealt + places[chunk * blocks_ + block];
       for (int64_t term = chunk * step; term < last; ++term) {
-        const int64_t target = from_front(p.keys[term], p.length);
-        Dealt* entry = next[target >> shift]++;
+        const int64_t destination = from_front(p.keys[term], p.length);
+        Dealt* entry = next[destination >> shift]++;
         __builtin_prefetch(entry + 4, 1);
-        entry->source_and_row = checked("source", p.source(term), p.row_count) << shift | (target & mask);
+        entry->source_and_row =
+            checked(context_, "source", p.source(term), p.row_count) << shift | (destination & mask);
         if (p.is_scaled && p.heads == 1) {
           entry->factor = static_cast<const T*>(p.scale)[term * p.scale_step];
         } else {
@@ -143,9 +171,10 @@ class Reducer {
       return;
     }
     if (!p.has_groups() && !p.is_gathered && p.keys.is_wide) {  // a bare scatter, in a loop with nothing to decide
-      const int64_t* const targets = static_cast<const int64_t*>(p.keys.data);
+      const int64_t* const destinations = static_cast<const int64_t*>(p.keys.data);
       for (int64_t term = task.first; term < task.last; ++term) {
-        visit(checked("target", targets[term], p.length) - base, term * p.source_step, scale + term * p.scale_step);
+        visit(checked(context_, "destination", destinations[term], p.length) - base, term * p.source_step,
+              scale + term * p.scale_step);
       }
       return;
     }
@@ -154,9 +183,9 @@ class Reducer {
       if (p.has_groups()) {
         while (p.keys[row + 1] <= term) ++row;
       } else {
-        row = checked("target", p.keys[term], p.length);
+        row = checked(context_, "destination", p.keys[term], p.length);
       }
-      visit(row - base, checked("source", p.source(term), p.row_count), scale + term * p.scale_step);
+      visit(row - base, checked(context_, "source", p.source(term), p.row_count), scale + term * p.scale_step);
     }
   }
 
@@ -227,9 +256,7 @@ class Reducer {
       case 4:
         return short_rows<4>(task, totals, counts);
       default:
-        if (!p_.is_scaled) return long_rows<Scaling::kNone>(task, totals, counts);
-        if (p_.heads == width) return long_rows<Scaling::kByElement>(task, totals, counts);
-        return long_rows<Scaling::kByHead>(task, totals, counts);
+        return p_.has_groups() ? long_rows_in_groups(task, totals) : long_rows(task, totals, counts);
     }
   }
 
@@ -249,44 +276,46 @@ class Reducer {
     });
   }
 
-  template <Scaling scaling>
+  // The terms are handed over a stretch at a time. The last `kAhead` of each wait for the next.
   void long_rows(const Task& task, T* totals, int64_t* counts) const {
-    if (p_.has_groups()) return long_rows_in_groups<scaling>(task, totals);  // which need no counts
-    with_widest_vectors([=]() INLINED {
-      using Inner = Absorber<op, T, Row, scaling>;
-      const Row* const rows = static_cast<const Row*>(p_.rows);
-      const int64_t width = p_.width;
-      typename Inner::Waiting waiting;
-      Inner absorber(p_, waiting);
-      each_term(task, [&](int64_t row, int64_t source, const T* scale) INLINED {
-        if (counts) ++counts[row];
-        absorber.take({totals + row * width, rows + source * width, scale});
-      });
-      absorber.drain();
+    const auto absorb = Absorber<T, Row>::of(p_).terms;
+    const Row* const rows = static_cast<const Row*>(p_.rows);
+    const int64_t width = p_.width;
+    Term<T, Row> terms[kStretch + 2 * kAhead];
+    int64_t held = 0;
+    each_term(task, [&](int64_t row, int64_t source, const T* scale) INLINED {
+      if (counts) ++counts[row];
+      terms[held++] = {totals + row * width, rows + source * width, scale};
+      if (held < kStretch + kAhead) return;
+      absorb(p_, terms, kStretch);
+      std::copy_n(terms + kStretch, kAhead, terms);
+      held = kAhead;
     });
+    if (!held) return;
+    std::fill_n(terms + held, kAhead, terms[held - 1]);
+    absorb(p_, terms, held);
   }
 
-  template <Scaling scaling>
+  // Groups need no counts.
   void long_rows_in_groups(const Task& task, T* totals) const {
-    with_widest_vectors([=]() INLINED {
-      const Problem p = p_;
-      const Tiles<scaling> tiles(p);
-      const int64_t base = first_row(task.block);
-      const Row* rows[kStretch + kAhead];
-      for (int64_t first = task.first, group = p.group_of(first); first < task.last; first += kStretch) {
-        const int64_t last = std::min(first + kStretch, task.last);
-        for (uint64_t at = 0; at < last - first + kAhead; ++at) {
-          const int64_t source = p.source(std::min<int64_t>(first + at, task.last - 1));
-          rows[at] = static_cast<const Row*>(p.rows) + checked("source", source, p.row_count) * p.width;
-        }
-        for (int64_t term = first, end; term < last; term = end) {
-          while (p.keys[group + 1] <= term) ++group;
-          end = std::min(p.keys[group + 1], last);
-          absorb_run<op>(tiles, totals + (group - base) * p.width, rows + (term - first), end - term,
-                         static_cast<const T*>(p.scale) + term * p.scale_step, p.scale_step);
-        }
+    const Problem p = p_;
+    const auto absorb = Absorber<T, Row>::of(p).runs;
+    const int64_t base = first_row(task.block);
+    const Row* rows[kStretch + kAhead];
+    Run<T> runs[kStretch];
+    for (int64_t first = task.first, group = p.group_of(first); first < task.last; first += kStretch) {
+      const int64_t last = std::min(first + kStretch, task.last);
+      for (int64_t at = 0; at < last - first + kAhead; ++at) {
+        const int64_t source = p.source(std::min(first + at, task.last - 1));
+        rows[at] = static_cast<const Row*>(p.rows) + checked(context_, "source", source, p.row_count) * p.width;
       }
-    });
+      int64_t count = 0;
+      for (int64_t term = first; term < last; term += runs[count++].count) {
+        while (p.keys[group + 1] <= term) ++group;
+        runs[count] = {totals + (group - base) * p.width, std::min(p.keys[group + 1], last) - term};
+      }
+      absorb(p_, runs, count, rows, static_cast<const T*>(p.scale) + first * p.scale_step);
+    }
   }
 
   void finish(int64_t block, T* totals, const int64_t* counts) const {
@@ -299,7 +328,7 @@ class Reducer {
   }
 
   const Problem& p_;
-  Ort::KernelContext context_;
+  Context& context_;
   int64_t shift_ = 0, blocks_;   // a block has `1 << shift_` rows
   std::vector<int64_t> bounds_;  // where each block's terms start
   std::optional<Scratch<Dealt>> dealt_;
@@ -307,6 +336,10 @@ class Reducer {
 
 }  // namespace
 
-void reduce_on_cpu(const Problem& problem, Ort::KernelContext context) { run_as<Reducer>(problem, context); }
+void reduce_on_cpu(const Problem& problem, Context& context) {
+  if (problem.has_groups()) check_bounds(problem, context);
+  if (!context.has_failed()) check_unused_indices(problem, context);
+  if (!context.has_failed() && !problem.is_empty()) run_as<Reducer>(problem, context);
+}
 
 }  // namespace onnx_ops

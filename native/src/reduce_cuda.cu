@@ -1,5 +1,5 @@
 // ReduceRows and ReduceGroups on CUDA. A thread takes a few columns of a few neighbouring terms, reduces those that
-// share a target, and hands each total over by an atomic instruction. A term with a bad index is left out.
+// share a destination, and hands each total over by an atomic instruction. A term with a bad index is left out.
 #include "launch.cuh"
 #include "reduce.h"
 
@@ -86,12 +86,12 @@ struct Accumulate {
     };
     for (int64_t term = first; term < first + kRun && term < p.terms; ++term) {
       if (p.has_groups() && p.keys[group + 1] <= term) group = p.group_of(term);
-      const int64_t target = !p.has_groups()                                     ? from_front(p.keys[term], p.length)
-                             : p.keys[group] <= term && term < p.keys[group + 1] ? group
-                                                                                 : -1;
+      const int64_t destination = !p.has_groups() ? from_front(p.keys[term], p.length)
+                                  : p.keys[group] <= term && term < p.keys[group + 1] ? group
+                                                                                      : -1;
       const int64_t source = from_front(p.source(term), p.row_count);
-      if (target < 0 || source < 0) continue;
-      if (target != held) release(), held = target, count = 0;
+      if (destination < 0 || source < 0) continue;
+      if (destination != held) release(), held = destination, count = 0;
       const auto row =
           *reinterpret_cast<const Pack<Row, columns>*>(static_cast<const Row*>(p.rows) + source * p.width + column);
       for (int at = 0; at < columns; ++at) {
@@ -118,7 +118,7 @@ struct Finish {
 
 template <Operator op, class T, class Row>
 struct Reducer {
-  static void run(const Problem& p, Ort::KernelContext context) {
+  static void run(const Problem& p, Context& context) {
     Scratch<unsigned long long> counts(context, p.device, p.needs_counts() ? p.length : 0);
     launch(context, p.length * p.width, Begin<op, T>{p, counts.data()});
 
@@ -136,6 +136,8 @@ struct Reducer {
 
 }  // namespace
 
-void reduce_on_cuda(const Problem& problem, Ort::KernelContext context) { run_as<Reducer>(problem, context); }
+void reduce_on_cuda(const Problem& problem, Context& context) {
+  if (!problem.is_empty()) run_as<Reducer>(problem, context);
+}
 
 }  // namespace onnx_ops

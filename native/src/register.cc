@@ -1,161 +1,135 @@
-// The library's one entry point, which offers ONNX Runtime a kernel for each name in docs/kernels.md.
-#include <algorithm>
-#include <deque>
-#include <functional>
+// The library's entry points. The main one offers ONNX Runtime a kernel for each name in docs/kernels.md.
+#include <cstdio>
 
-#include "join.h"
-#include "order.h"
-#include "reduce.h"
-#include "repeat.h"
+#include "kernels.h"
+#include "vectors.h"
+
+#ifdef _WIN32
+#define WIN32_LEAN_AND_MEAN
+#include <windows.h>
+#define EXPORTED extern "C" __declspec(dllexport)
+#else
+#include <dlfcn.h>
+#define EXPORTED extern "C" __attribute__((visibility("default")))
+#endif
+
+#define RETURN_IF_FAILED(call) \
+  if (OrtStatus* status = (call)) return status
 
 namespace onnx_ops {
 namespace {
 
-// The oldest that has all we call, so that one build serves runtimes older than its headers.
-constexpr uint32_t kApiVersion = 18;
-constexpr const char* kCuda = "CUDAExecutionProvider";
+constexpr int kOldestForCuda = 30;  // the runtime's minor version
+int runtime_minor = 0;
 
-using Compute = std::function<void(Ort::KernelContext)>;
-
-struct Kernel : OrtCustomOp {
-  Kernel(std::string name, const char* provider, std::vector<Type> inputs, Type output, bool takes_shape,
-         Compute compute)
-      : OrtCustomOp{},
-        name(std::move(name)),
-        provider(provider),
-        inputs(std::move(inputs)),
-        output(output),
-        takes_shape(takes_shape),
-        compute(std::move(compute)) {
-    version = kApiVersion;
-    GetName = [](auto* op) { return of(op).name.c_str(); };
-    GetExecutionProviderType = [](auto* op) { return of(op).provider; };
-    GetInputTypeCount = [](auto* op) { return of(op).inputs.size(); };
-    GetInputType = [](auto* op, size_t position) { return of(op).inputs[position]; };
-    GetInputMemoryType = [](auto* op, size_t position) {
-      return of(op).takes_shape && !position ? OrtMemTypeCPUInput : OrtMemTypeDefault;
+// A kernel, as the runtime asks about it.
+struct Offer : ort::CustomOp {
+  explicit Offer(const Kernel& kernel) : ort::CustomOp{}, kernel(kernel) {
+    version = ort::kApiVersion;
+    GetName = [](Self op) -> const char* { return of(op).name; };
+    GetExecutionProviderType = [](Self op) { return of(op).device->provider; };
+    GetInputTypeCount = [](Self op) { return of(op).inputs.size(); };
+    GetInputType = [](Self op, size_t position) { return of(op).inputs[position]; };
+    GetInputMemoryType = [](Self op, size_t position) {
+      return of(op).takes_shape && !position ? ort::kHostMemory : ort::kDefaultMemory;
     };
-    GetOutputTypeCount = [](auto*) { return size_t(1); };
-    GetOutputType = [](auto* op, size_t) { return of(op).output; };
-    GetInputCharacteristic = GetOutputCharacteristic = [](auto*, size_t) { return INPUT_OUTPUT_REQUIRED; };
-    GetStartVersion = GetEndVersion = [](auto*) { return 1; };
-    CreateKernelV2 = [](auto* op, auto*, auto*, void** kernel) -> OrtStatusPtr {
-      *kernel = const_cast<Kernel*>(&of(op));  // a kernel keeps no state
-      return nullptr;
-    };
+    GetOutputTypeCount = [](Self) { return size_t(1); };
+    GetOutputType = [](Self op, size_t) { return of(op).output; };
+    GetInputCharacteristic = GetOutputCharacteristic = [](Self, size_t) { return ort::kRequired; };
+    GetStartVersion = GetEndVersion = [](Self) { return 1; };
+    CreateKernelV2 = create;
+    KernelComputeV2 = compute;
     KernelDestroy = [](void*) {};
-    KernelComputeV2 = [](void* kernel, OrtKernelContext* context) -> OrtStatusPtr {
-      try {
-        static_cast<const Kernel*>(kernel)->compute(Ort::KernelContext(context));
-        return nullptr;
-      } catch (const std::exception& error) {
-        return Ort::GetApi().CreateStatus(ORT_INVALID_ARGUMENT, error.what());
-      }
-    };
   }
 
-  static const Kernel& of(const OrtCustomOp* op) { return *static_cast<const Kernel*>(op); }
+  static const Kernel& of(Self op) { return static_cast<const Offer*>(op)->kernel; }
 
-  std::string name;
-  const char* provider;
-  std::vector<Type> inputs;
-  Type output;
-  bool takes_shape;
-  Compute compute;
+  static OrtStatus* create(Self op, const ort::Api*, const OrtKernelInfo*, void** state) {
+    if (!strcmp(of(op).device->provider, kCuda) && runtime_minor < kOldestForCuda) {
+      return ort::CreateStatus(ort::kFail, "the CUDA kernels of onnx_ops need onnxruntime-gpu 1.30 or later");
+    }
+    *state = const_cast<Kernel*>(&of(op));  // a kernel keeps nothing between runs
+    return nullptr;
+  }
+
+  static OrtStatus* compute(void* state, OrtKernelContext* handle) {
+    const Kernel& kernel = *static_cast<const Kernel*>(state);
+    Context context(handle);
+    kernel.compute(kernel, context);
+    return context.failure();
+  }
+
+  Kernel kernel;
 };
 
-struct Device {
-  const char* provider;
-  decltype(&reduce_on_cpu) reduce;
-  decltype(&sort_on_cpu) sort, search;
-  decltype(&repeat_on_cpu) repeat;
-  decltype(&join_on_cpu) join;
-};
-
-const Device kDevices[] = {
-    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu, join_on_cpu},
-#ifdef ONNX_OPS_CUDA
-    {kCuda, reduce_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda, join_on_cuda},
+// The runtime unloads a library with the options that registered it, and we would make the domain anew each time.
+void stay_loaded() {
+#ifdef _WIN32
+  HMODULE self;
+  GetModuleHandleExA(GET_MODULE_HANDLE_EX_FLAG_PIN | GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, kCuda, &self);
+#else
+  Dl_info self;
+  if (dladdr(kCuda, &self)) dlopen(self.dli_fname, RTLD_NOW | RTLD_NODELETE);
 #endif
-};
-
-template <class T>
-using Named = std::vector<std::pair<std::string, T>>;
-
-void add_reduction(std::deque<Kernel>& kernels, const Device& device, const std::string& stem, Traits traits) {
-  const bool takes_shape = traits.start == Start::kZeros || traits.has_groups();
-  for (int variant = 0; variant < 8; ++variant) {
-    traits.is_gathered = variant & 1, traits.is_scaled = variant & 2, traits.type = variant & 4 ? kDouble : kFloat;
-    std::string name = stem + (traits.type == kDouble ? "_double" : "_float");
-    std::vector<Type> inputs = {takes_shape ? kInt64 : traits.type, kAny, kAny};
-    if (traits.is_gathered) name += "_gathered", inputs.push_back(kAny);
-    if (traits.is_scaled) name += "_scaled", inputs.push_back(traits.type);
-    kernels.emplace_back(name, device.provider, inputs, traits.type, takes_shape,
-                         [=](Ort::KernelContext context) { device.reduce(Problem(context, traits), context); });
-  }
 }
 
-void add_reductions(std::deque<Kernel>& kernels, const Device& device) {
-  const Named<Operator> reductions = {
-      {"sum", Operator::kSum}, {"mean", Operator::kSum}, {"amax", Operator::kMax}, {"amin", Operator::kMin}};
-  const Named<Start> starts = {{"zeros", Start::kZeros}, {"onto", Start::kOnto}, {"over", Start::kOver}};
-  for (const auto& [name, op] : reductions) {
-    Traits traits = {op, Start::kIdentity, kAny, name == "mean", false, false};
-    if (!traits.is_mean) add_reduction(kernels, device, "ReduceGroups_" + name, traits);
-    for (const auto& [start_name, start] : starts) {
-      traits.start = start;
-      add_reduction(kernels, device, "ReduceRows_" + name + "_" + start_name, traits);
-    }
-  }
-}
-
-void add_others(std::deque<Kernel>& kernels, const Device& device) {
-  for (const auto& [name, type] :
-       Named<Type>{{"float", kFloat}, {"double", kDouble}, {"int32", kInt32}, {"int64", kInt64}}) {
-    kernels.emplace_back("RepeatRows_" + name, device.provider, std::vector{kInt64, kInt64, type}, type, true,
-                         [=](Ort::KernelContext context) { device.repeat(Repeats(context), context); });
-    for (bool flag : {false, true}) {
-      kernels.emplace_back((flag ? "Join_last_" : "Join_first_") + name, device.provider, std::vector{type, type}, type,
-                           false, [=](Ort::KernelContext context) { device.join(Parts(context, flag), context); });
-      kernels.emplace_back((flag ? "Sort_descending_" : "Sort_ascending_") + name, device.provider, std::vector{type},
-                           kInt64, false,
-                           [=](Ort::KernelContext context) { device.sort(Lines(context, false), flag, context); });
-      kernels.emplace_back((flag ? "Search_right_" : "Search_left_") + name, device.provider, std::vector{type, type},
-                           kInt64, false,
-                           [=](Ort::KernelContext context) { device.search(Lines(context, true), flag, context); });
-    }
-  }
-}
-
-// Sessions point into this for as long as the process lives, so it is never freed.
-OrtCustomOpDomain* make_domain(const OrtApi* api) {
-  Ort::InitApi(api);
-  auto& kernels = *new std::deque<Kernel>;
-  for (const Device& device : kDevices) add_reductions(kernels, device), add_others(kernels, device);
-  Ort::CustomOpDomain domain("onnx_ops");
-  for (const Kernel& kernel : kernels) domain.Add(&kernel);
-  return domain.release();
+// Sessions point into the domain for as long as the process lives, so it is never freed.
+OrtStatus* get_domain(OrtCustomOpDomain** domain) {
+  static std::atomic<OrtCustomOpDomain*> made = nullptr;
+  if ((*domain = made)) return nullptr;
+  stay_loaded();
+  RETURN_IF_FAILED(ort::CreateCustomOpDomain("onnx_ops", domain));
+  for (const Kernel& kernel : all_kernels()) RETURN_IF_FAILED(ort::CustomOpDomain_Add(*domain, new Offer(kernel)));
+  made = *domain;
+  return nullptr;
 }
 
 // The runtime prefers a CPU kernel to a function's body on the GPU, and does not tell us the session's providers.
-bool may_pull_from_gpu(Ort::UnownedSessionOptions options) {
-  if (std::size(kDevices) > 1 || options.HasConfigEntry("onnx_ops.cpu_session")) return false;
-  const auto providers = Ort::GetAvailableProviders();
-  return std::find(providers.begin(), providers.end(), kCuda) != providers.end();
+OrtStatus* may_pull_from_gpu(const OrtSessionOptions* options, bool* answer) {
+  int is_for_cpu, count;
+  char** providers;
+  *answer = false;
+  RETURN_IF_FAILED(ort::HasSessionConfigEntry(options, "onnx_ops.cpu_session", &is_for_cpu));
+  if (kHasCuda || is_for_cpu) return nullptr;
+  RETURN_IF_FAILED(ort::GetAvailableProviders(&providers, &count));
+  for (int at = 0; at < count; ++at) *answer |= !strcmp(providers[at], kCuda);
+  return ort::ReleaseAvailableProviders(providers, count);
+}
+
+OrtStatus* register_once(OrtSessionOptions* options) {
+  constexpr const char* kMark = "onnx_ops.registered";  // a session refuses a domain that was added twice
+  int is_registered;
+  bool would_harm;
+  OrtCustomOpDomain* domain;
+  RETURN_IF_FAILED(ort::HasSessionConfigEntry(options, kMark, &is_registered));
+  RETURN_IF_FAILED(may_pull_from_gpu(options, &would_harm));
+  if (is_registered || would_harm) return nullptr;
+  RETURN_IF_FAILED(get_domain(&domain));
+  RETURN_IF_FAILED(ort::AddCustomOpDomain(options, domain));
+  return ort::AddSessionConfigEntry(options, kMark, "1");
 }
 
 }  // namespace
-}  // namespace onnx_ops
 
-extern "C" __attribute__((visibility("default"))) OrtStatus* RegisterCustomOps(OrtSessionOptions* options,
-                                                                               const OrtApiBase* base) {
-  const OrtApi* api = base->GetApi(onnx_ops::kApiVersion);
-  if (!api) return base->GetApi(1)->CreateStatus(ORT_FAIL, "the kernels of onnx_ops need ONNX Runtime 1.18 or later");
-  try {
-    static OrtCustomOpDomain* const domain = onnx_ops::make_domain(api);
-    return onnx_ops::may_pull_from_gpu(Ort::UnownedSessionOptions(options)) ? nullptr
-                                                                            : api->AddCustomOpDomain(options, domain);
-  } catch (const std::exception& error) {
-    return api->CreateStatus(ORT_FAIL, error.what());
+EXPORTED OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const ort::ApiBase* base) {
+  const char* const version = base->GetVersionString();
+  sscanf(version, "%*d.%d", &runtime_minor);
+  if (const ort::Api* recent = base->GetApi(ort::kApiVersion)) {
+    ort::api = recent;
+    return register_once(options);
   }
+  char message[200];
+  snprintf(message, sizeof message, "the kernels of onnx_ops need ONNX Runtime 1.23 or later, not %s", version);
+  ort::api = base->GetApi(1);
+  return ort::CreateStatus(ort::kFail, message);
 }
+
+// The vector instructions that the CPU's kernels use in this process.
+EXPORTED const char* OnnxOpsVectors() { return kVectorNames[static_cast<int>(widest_vectors())]; }
+
+#ifdef ONNX_OPS_CUDA
+// That this exists is how Python tells a build with CUDA.
+EXPORTED void OnnxOpsHasCuda() {}
+#endif
+
+}  // namespace onnx_ops

@@ -11,9 +11,9 @@ constexpr int64_t kTask = 1 << 15;  // elements
 template <class Bits>
 void fill(const Repeats p, int64_t first, int64_t last) {
   Bits* const result = static_cast<Bits*>(p.result);
-  for (int64_t row = std::upper_bound(p.edges, p.edges + p.row_count, first) - p.edges - 1; first < last; ++row) {
+  for (int64_t row = std::upper_bound(p.bounds, p.bounds + p.row_count, first) - p.bounds - 1; first < last; ++row) {
     const Bits* const source = static_cast<const Bits*>(p.rows) + row * p.width;
-    for (const int64_t end = std::min(p.edges[row + 1], last); first < end; ++first) {
+    for (const int64_t end = std::min(p.bounds[row + 1], last); first < end; ++first) {
       if (p.width == 1) {
         result[first] = *source;
       } else {
@@ -25,9 +25,9 @@ void fill(const Repeats p, int64_t first, int64_t last) {
 
 }  // namespace
 
-void repeat_on_cpu(const Repeats& p, Ort::KernelContext context) {
-  require(std::is_sorted(p.edges, p.edges + p.row_count + 1), "a count is negative: the edges must ascend");
-  require(p.edges[0] == 0 && p.edges[p.row_count] == p.length, "the edges must run from 0 to the result's length");
+void repeat_on_cpu(const Repeats& p, Context& context) {
+  REQUIRE(std::is_sorted(p.bounds, p.bounds + p.row_count + 1), "a count is negative: the bounds must ascend");
+  REQUIRE(p.bounds[0] == 0 && p.bounds[p.row_count] == p.length, "the bounds must run from 0 to the result's length");
   if (!p.width) return;
   const int64_t step = divided_up(kTask, p.width);
   in_parallel(context, divided_up(p.length, step), [&](int64_t task) {

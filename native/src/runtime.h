@@ -1,16 +1,15 @@
 // What the kernels need of ONNX Runtime: tensors, threads, memory and errors.
+//
+// Nothing throws, and only the C++ library's headers are used: building that library would take longer than all the
+// rest.
 #pragma once
 
-#define ORT_API_MANUAL_INIT
-#include <onnxruntime_cxx_api.h>
-
+#include <atomic>
 #include <cstdint>
 #include <cstring>
-#include <exception>
-#include <mutex>
-#include <stdexcept>
-#include <string>
 #include <vector>
+
+#include "ort_api.h"
 
 #ifdef __CUDACC__
 #define ON_BOTH __host__ __device__ __forceinline__
@@ -18,19 +17,22 @@
 #define ON_BOTH inline __attribute__((always_inline))
 #endif
 
+// Unless the condition holds, fails the run of `context` and leaves the function.
+#define REQUIRE(condition, cause) \
+  do {                            \
+    if (!(condition)) {           \
+      context.fail(cause);        \
+      return;                     \
+    }                             \
+  } while (false)
+
 namespace onnx_ops {
 
-using Type = ONNXTensorElementDataType;
-constexpr Type kAny = ONNX_TENSOR_ELEMENT_DATA_TYPE_UNDEFINED, kHalf = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT16,
-               kFloat = ONNX_TENSOR_ELEMENT_DATA_TYPE_FLOAT, kDouble = ONNX_TENSOR_ELEMENT_DATA_TYPE_DOUBLE,
-               kInt32 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT32, kInt64 = ONNX_TENSOR_ELEMENT_DATA_TYPE_INT64;
+using Type = int;  // as ONNX numbers them
+constexpr Type kAny = 0, kFloat = 1, kInt32 = 6, kInt64 = 7, kHalf = 10, kDouble = 11;
 
 // Of the types that are only moved, these have 8 bytes and the others 4.
 inline bool has_wide_elements(Type type) { return type == kDouble || type == kInt64; }
-
-inline void require(bool condition, const char* cause) {
-  if (!condition) throw std::invalid_argument(cause);
-}
 
 ON_BOTH int64_t divided_up(int64_t count, int64_t step) { return (count + step - 1) / step; }
 
@@ -42,74 +44,76 @@ ON_BOTH To bits_as(From x) {
   return result;
 }
 
-struct Input {
-  Input(Ort::KernelContext context, size_t position) {
-    Ort::ConstValue value = context.GetInput(position);
-    require(static_cast<const OrtValue*>(value) && value.IsTensor(), "every input must be a tensor");
-    auto info = value.GetTensorTypeAndShapeInfo();
-    data = value.GetTensorRawData(), type = info.GetElementType(), shape = info.GetShape();
+// One run of a node, and the first error that any of its threads met.
+class Context {
+ public:
+  explicit Context(OrtKernelContext* handle) : handle(handle) {}
+
+  // Takes over what a call to the runtime returned.
+  bool succeeds(OrtStatus* status) {
+    OrtStatus* none = nullptr;
+    if (status && !failure_.compare_exchange_strong(none, status)) ort::ReleaseStatus(status);
+    return !status;
   }
 
-  const void* data;
-  Type type;
+  void fail(const char* cause) { succeeds(ort::CreateStatus(ort::kInvalidArgument, cause)); }
+  bool has_failed() const { return failure_ != nullptr; }
+  OrtStatus* failure() const { return failure_; }
+
+  OrtKernelContext* const handle;
+
+ private:
+  std::atomic<OrtStatus*> failure_ = nullptr;
+};
+
+// One that cannot be read fails the run, and has no axes.
+struct Input {
+  Input(Context& context, size_t position);
+
+  const void* data = nullptr;
+  Type type = kAny;
   std::vector<int64_t> shape;
 };
 
-inline int64_t row_width(const std::vector<int64_t>& shape) {
-  require(!shape.empty(), "the rows and the result must have an axis");
-  int64_t width = 1;
-  for (size_t axis = 1; axis < shape.size(); ++axis) {
-    require(shape[axis] >= 0 && !__builtin_mul_overflow(width, shape[axis], &width), "the shape is invalid");
-  }
-  return width;
-}
+// A node's one output, which this allocates.
+struct Output {
+  Output(Context& context, const std::vector<int64_t>& shape);
 
-// Runs `task(0)` to `task(count - 1)` on the session's threads. An exception must not cross into the runtime.
+  void* data = nullptr;
+  const OrtMemoryInfo* device = nullptr;
+};
+
+// The elements in a row of this shape. It is negative if the shape has no axis, or is invalid.
+int64_t row_width(const std::vector<int64_t>& shape);
+
+// Runs `task(0)` to `task(count - 1)` on the session's threads, unless the run has failed.
 template <class Task>
-void in_parallel(Ort::KernelContext context, int64_t count, Task task) {
-  if (count <= 1) return count ? task(0) : void();
-  std::exception_ptr failure;
-  std::mutex lock;
-  auto guarded = [&](size_t number) {
-    try {
-      task(static_cast<int64_t>(number));
-    } catch (...) {
-      std::lock_guard<std::mutex> held(lock);
-      failure = std::current_exception();
-    }
-  };
-  context.ParallelFor([](void* run, size_t number) { (*static_cast<decltype(guarded)*>(run))(number); }, count, 0,
-                      &guarded);
-  if (failure) std::rethrow_exception(failure);
+void in_parallel(Context& context, int64_t count, Task task) {
+  if (!count || context.has_failed()) return;
+  if (count == 1) return task(0);
+  auto call = [](void* run, size_t number) { (*static_cast<Task*>(run))(static_cast<int64_t>(number)); };
+  context.succeeds(ort::KernelContext_ParallelFor(context.handle, call, count, 0, &task));
 }
 
-// Uninitialised memory from the session's arena on one device.
-template <class T>
-class Scratch {
+// Uninitialised memory from the session's arena on one device. If there is not enough, the run fails.
+class Memory {
  public:
-  Scratch(Ort::KernelContext context, const OrtMemoryInfo* device, int64_t count) {
-    if (!count) return;
-    Ort::ThrowOnError(Ort::GetApi().KernelContext_GetAllocator(context.GetOrtKernelContext(), device, &allocator_));
-    if (Ort::ConstMemoryInfo(device).GetDeviceType() == OrtMemoryInfoDeviceType_CPU) {
-      data_ = allocator_->Alloc(allocator_, count * sizeof(T));
-    } else {  // tied to the stream, so that no other run is given it while our launches are pending
-      Ort::ThrowOnError(Ort::GetApi().KernelContext_GetScratchBuffer(context.GetOrtKernelContext(), device,
-                                                                     count * sizeof(T), &data_));
-    }
-    if (!data_) throw std::bad_alloc();
-  }
-  Scratch(const Scratch&) = delete;
-  ~Scratch() {
-    if (!allocator_) return;
-    allocator_->Free(allocator_, data_);
-    Ort::GetApi().ReleaseAllocator(allocator_);
-  }
+  Memory(Context& context, const OrtMemoryInfo* device, size_t bytes);
+  Memory(const Memory&) = delete;
+  ~Memory();
 
-  T* data() const { return static_cast<T*>(data_); }
+ protected:
+  void* data_ = nullptr;
 
  private:
   OrtAllocator* allocator_ = nullptr;
-  void* data_ = nullptr;
+};
+
+template <class T>
+struct Scratch : Memory {
+  Scratch(Context& context, const OrtMemoryInfo* device, int64_t count) : Memory(context, device, count * sizeof(T)) {}
+
+  T* data() const { return static_cast<T*>(data_); }
 };
 
 }  // namespace onnx_ops

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
+from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Tensor
@@ -11,7 +12,6 @@ from onnx_ops.lowering.indexing import masks
 from onnx_ops.lowering.indexing.indices import Key, key_plan
 from onnx_ops.lowering.keys import put, select
 from onnx_ops.lowering.reducing.combine import Reduction
-from onnx_ops.registry import aten_op
 
 
 @aten_op(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
+from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import Tensor, cast
@@ -12,7 +13,6 @@ from onnx_ops.lowering.indexing.plan import Plan
 from onnx_ops.lowering.indexing.read import read
 from onnx_ops.lowering.indexing.write import write
 from onnx_ops.lowering.reducing.reduce import accumulate
-from onnx_ops.registry import aten_op
 
 
 @aten_op("index_select.default")

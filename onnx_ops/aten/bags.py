@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 
 from onnx_ops.aten import checks
+from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import INT64, Tensor, binary, cast, constant, if_less, vector
@@ -12,10 +13,9 @@ from onnx_ops.lowering.indexing import counts, slices
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.indexing.read import read
 from onnx_ops.lowering.indexing.write import write
-from onnx_ops.lowering.ragged import edges as group_edges
+from onnx_ops.lowering.ragged import bounds as group_bounds
 from onnx_ops.lowering.ragged import groups
 from onnx_ops.lowering.reducing.combine import Reduction
-from onnx_ops.registry import aten_op
 
 _MODES = ("sum", "mean", "amax")
 
@@ -82,14 +82,14 @@ def _bags(
     for index in (indices, offsets):
         checks.integer_index(index)
     reduction, picks = Reduction(_MODES[mode], weight.dtype), emit.flatten(indices)
-    edges = emit.concat([cast(offsets, INT64), *([] if include_last_offset else [vector([picks.numel])])], 0)
-    guards.ensure_at_most(1, edges.numel, "include_last_offset needs at least one offset")
+    bounds = emit.concat([cast(offsets, INT64), *([] if include_last_offset else [vector([picks.numel])])], 0)
+    guards.ensure_at_most(1, bounds.numel, "include_last_offset needs at least one offset")
     cause = "the offsets must ascend, and stay within the indices"
     if padding_idx is None and mode != 2:
-        groups.ensure_fit(edges, picks.numel, reduction, cause)
-    else:  # the edges also serve as indices
-        group_edges.ensure_within(edges, picks.numel, cause)
-    first_offset = emit.sliced(edges, 0, 0, 1, 1)
+        groups.ensure_fit(bounds, picks.numel, reduction, cause)
+    else:  # the bounds also serve as indices
+        group_bounds.ensure_within(bounds, picks.numel, cause)
+    first_offset = emit.sliced(bounds, 0, 0, 1, 1)
     guards.ensure(first_offset.equals(if_less(0, offsets.numel, 0, picks.numel)), "the first offset must be 0")
     if factors:
         require(mode == 0, "per_sample_weights needs mode 0, the sum")
@@ -99,7 +99,7 @@ def _bags(
         guards.ensure_at_most(max(padding_idx + 1, -padding_idx), weight.shape[0], "padding_idx is outside the table")
         # The other entries move up. What is left at the end lies in no bag.
         is_kept = ~picks.equals(slices.from_front(padding_idx, weight.shape[0]))
-        kept, edges = counts.compacted(is_kept, picks.numel), emit.lookup(group_edges.from_counts(is_kept), edges)
+        kept, bounds = counts.compacted(is_kept, picks.numel), emit.lookup(group_bounds.from_counts(is_kept), bounds)
         picks, factors = emit.lookup(picks, kept), factors and emit.lookup(factors, kept)
 
     def rows(places: Tensor | None) -> Tensor:
@@ -109,8 +109,8 @@ def _bags(
         # PyTorch's maximum skips NaN, unless it comes first in its bag.
         return emit.where(emit.is_nan(found), -math.inf, found) if mode == 2 else found
 
-    starts, ends = group_edges.bounds(edges)
-    totals, sizes = groups.totals(rows, edges, reduction), emit.placed(ends - starts, 0, 2)
+    starts, ends = group_bounds.starts_and_ends(bounds)
+    totals, sizes = groups.totals(rows, bounds, reduction), emit.placed(ends - starts, 0, 2)
     if mode == 2 and picks.numel != 0:
         spare = emit.concat([picks, constant([0], picks.dtype)], 0)
         first = emit.widened("arithmetic", emit.gather(weight, 0, emit.lookup(spare, starts)))

@@ -10,6 +10,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
+from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import (
@@ -29,7 +30,6 @@ from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.ordering import runs, search
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.lowering.reducing.reduce import accumulate
-from onnx_ops.registry import aten_op
 
 Triple = tuple[Tensor, Tensor, Tensor]
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
+from onnx_ops.aten.registry import aten_op
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Tensor, broadcast
 from onnx_ops.lowering.indexing import masks
 from onnx_ops.lowering.indexing.counts import any_set
 from onnx_ops.lowering.keys import select
-from onnx_ops.registry import aten_op
 
 
 @aten_op("masked_fill.Scalar", "masked_fill.Tensor", broadcasts=True)

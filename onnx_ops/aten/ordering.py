@@ -8,12 +8,12 @@ import numpy as np
 
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
+from onnx_ops.aten.registry import aten_op
 from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import INT64, Shape, Tensor, as_tensor, cast, if_less, replaced
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.ordering.scan import running_extreme_places
 from onnx_ops.lowering.ordering.sort import argsort
-from onnx_ops.registry import aten_op
 
 Pair = tuple[Tensor, Tensor]
 

@@ -10,6 +10,7 @@ from onnxscript import ir
 
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar, SymInt
+from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import (
@@ -26,9 +27,8 @@ from onnx_ops.graph.expression import (
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.indexing.read import take
 from onnx_ops.lowering.indexing.write import fitted
-from onnx_ops.lowering.ragged import edges as group_edges
+from onnx_ops.lowering.ragged import bounds as group_bounds
 from onnx_ops.lowering.ragged import groups, products, repeat
-from onnx_ops.registry import aten_op
 
 
 @aten_op("segment_reduce.default")
@@ -66,20 +66,20 @@ def aten_segment_reduce(
     reduction, axis = checks.reduction(reduce, data), checks.axis_of(axis, data)
     require(axis == given.rank - 1 < data.rank, "axis must be the last dim of the lengths or offsets")
     given = checks.shaped(given, (*data.shape[:axis], given.shape[-1]))
-    edges = cast(given, INT64) if offsets else group_edges.from_counts(given)
+    bounds = cast(given, INT64) if offsets else group_bounds.from_counts(given)
     length, lines, row_shape = data.shape[axis], product(data.shape[:axis]), data.shape[axis + 1 :]
-    starts, ends = group_edges.bounds(edges)
+    starts, ends = group_bounds.starts_and_ends(bounds)
     if not offsets and not unsafe:
-        last = emit.sliced(edges, axis, -1, emit.END, 1)
+        last = emit.sliced(bounds, axis, -1, emit.END, 1)
         guards.ensure(~counts.any_set(~last.equals(length)), "the lengths must add up to the size of the axis")
     if axis:  # the lines are joined into one, with a group for what lies between two
-        # Constant edges must fold whole: TVM takes a Concat of constants for a shape, and cannot compare that.
+        # Constant bounds must fold whole: TVM takes a Concat of constants for a shape, and cannot compare that.
         numbers = constant(range(lines)) if given.literal and isinstance(lines, int) else emit.iota(lines)
-        shifted = emit.reshape(edges, (lines, edges.shape[-1])) + emit.placed(numbers * length, 0, 2)
-        edges = emit.concat([emit.flatten(shifted), vector([lines * length])], 0)
-    groups.ensure_fit(edges, lines * length, reduction, "a length is negative, or the groups do not fit in the data")
+        shifted = emit.reshape(bounds, (lines, bounds.shape[-1])) + emit.placed(numbers * length, 0, 2)
+        bounds = emit.concat([emit.flatten(shifted), vector([lines * length])], 0)
+    groups.ensure_fit(bounds, lines * length, reduction, "a length is negative, or the groups do not fit in the data")
     rows = emit.reshape(data, (lines * length, *row_shape))
-    totals = groups.totals(lambda places: emit.gather(rows, 0, places) if places else rows, edges, reduction)
+    totals = groups.totals(lambda places: emit.gather(rows, 0, places) if places else rows, bounds, reduction)
     if axis:
         totals = emit.reshape(totals, (*starts.shape[:-1], starts.shape[-1] + 1, *row_shape))
         totals = emit.sliced(totals, axis, 0, -1, starts.shape[-1])
@@ -209,10 +209,10 @@ def aten_grouped_mm(
     checks.integer_index(offs)
     for stack in (x for x in (self, mat2) if x.rank == 3):
         offs = checks.shaped(offs, stack.shape[:1])
-    edges = emit.concat([constant([0]), cast(offs, INT64)], 0)
+    bounds = emit.concat([constant([0]), cast(offs, INT64)], 0)
     length = mat2.shape[1] if self.rank == 3 else self.shape[3 - mat2.rank]
-    group_edges.ensure_within(edges, length, "offs must ascend, and stay within the operand that it cuts")
-    return products.grouped(self, mat2, edges)
+    group_bounds.ensure_within(bounds, length, "offs must ascend, and stay within the operand that it cuts")
+    return products.grouped(self, mat2, bounds)
 
 
 def _repeated(x: Tensor | None, axis: int, repeats: Tensor, output_size: SymInt | None) -> Tensor:

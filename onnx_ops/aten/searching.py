@@ -8,6 +8,7 @@ import operator
 
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar, SymInt
+from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import BOOL, INT32, Tensor, at_most, binary, cast, constant, larger, product, vector
@@ -15,7 +16,6 @@ from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.ordering import search
 from onnx_ops.lowering.ordering.sort import argsort
-from onnx_ops.registry import aten_op
 from onnx_ops.targets import Strategy, tuning
 
 

@@ -9,6 +9,7 @@ from collections.abc import Hashable, Sequence
 
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
+from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards, history
 from onnx_ops.graph.expression import (
@@ -31,7 +32,6 @@ from onnx_ops.lowering.indexing.indices import plan_of
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.read import read
 from onnx_ops.lowering.indexing.write import fitted, write
-from onnx_ops.registry import aten_op
 
 
 @aten_op("select.int")

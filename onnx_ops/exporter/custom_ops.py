@@ -9,10 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops import calls, targets
+from onnx_ops import targets
+from onnx_ops.aten import calls
+from onnx_ops.aten.registry import OPS
 from onnx_ops.exporter import internals, origin, table
 from onnx_ops.graph import expression, guards
-from onnx_ops.registry import OPS
 
 LARGEST_INDEX = 2**31 - 1
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import io
 import os
@@ -10,6 +11,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+from onnxscript import ir
 from torch.export import Dim, ExportedProgram
 
 from onnx_ops import targets
@@ -19,6 +21,7 @@ from onnx_ops.exporter.capture import capture
 from onnx_ops.exporter.internals import pytree
 from onnx_ops.exporter.table import translation_table
 from onnx_ops.graph.record import OPSET
+from onnx_ops.lowering.choice import watched
 from onnx_ops.passes.finishing import finish
 
 Model = torch.nn.Module | ExportedProgram | Callable[..., Any]
@@ -61,7 +64,14 @@ def export(
     args, kwargs = args if isinstance(args, tuple) else (args,), options.pop("kwargs", None)
     if not kwargs and args and isinstance(args[-1], dict):
         args, kwargs = args[:-1], args[-1]
-    program = _export(model, args, kwargs or {}, targets.resolve(target, kernels), options)
+    resolved = targets.resolve(target, kernels)
+    with watched() as choices:
+        program = _export(model, args, kwargs or {}, resolved, options)
+    is_verbose = options.get("verbose") is not False  # as the exporter reads it
+    if is_verbose and resolved.is_onnx_runtime and any(choice.lacks_kernel for choice in choices):
+        print(
+            "[onnx_ops] The native kernels would speed this model up: pass kernels=True, and load it with onnx_ops.session."
+        )
     if isinstance(f, io.BytesIO):  # as torch.onnx.export allows
         f.write(program.model_proto.SerializeToString())
     elif f is not None:
@@ -104,11 +114,15 @@ def _export(
     ours = translation_table(target)
     table = ours | custom_ops.entries(target) | dict(options.pop("custom_translation_table", None) or {})
 
+    def finished(onnx_model: ir.Model) -> None:
+        if onnx_model.opset_imports[""] >= OPSET:
+            finish(onnx_model, target)
+
     def translated(program: ExportedProgram) -> torch.onnx.ONNXProgram:
-        result = torch.onnx.export(program, (), dynamo=True, custom_translation_table=table, **options)
+        with internals.before_verification(finished) if options.get("verify") else contextlib.nullcontext():
+            result = torch.onnx.export(program, (), dynamo=True, custom_translation_table=table, **options)
         assert result is not None
-        if result.model.opset_imports[""] >= OPSET:
-            finish(result.model, target)
+        finished(result.model)  # a second time changes nothing, but raises what the exporter would only log
         return result
 
     def mended() -> torch.onnx.ONNXProgram:

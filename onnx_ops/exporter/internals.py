@@ -21,6 +21,7 @@ from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import (
     _capture_strategies,
+    _core,
     _dispatching,
     _dynamic_shapes,
     _errors,
@@ -147,6 +148,20 @@ def plain_recurrent_layers() -> Iterator[None]:
     with mock.patch.object(
         _capture_strategies, "_patch_dynamic_shape_rnn_decompositions", contextlib.nullcontext, create=True
     ):
+        yield
+
+
+@contextlib.contextmanager
+def before_verification(finish: Callable[[Any], None]) -> Iterator[None]:
+    """Have the exporter call `finish` on its ONNX model before it checks and runs that, as `verify=True` asks."""
+    apis = _core.onnxscript_apis
+    check = apis.check_model
+
+    def check_model(model: Any) -> None:
+        finish(model)
+        check(model)
+
+    with mock.patch.object(apis, "check_model", check_model):
         yield
 
 

@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from onnxscript import ir
 
-from onnx_ops import calls, targets
-from onnx_ops.aten import views
+from onnx_ops import targets
+from onnx_ops.aten import calls, views
+from onnx_ops.aten.registry import OPS
 from onnx_ops.errors import TranslationError, require, require_support
 from onnx_ops.exporter import internals, origin, strided
 from onnx_ops.exporter.messages import source_line
-from onnx_ops.registry import OPS
 
 _NARROWED = calls.Op("aten::narrow", views.narrowed)
 

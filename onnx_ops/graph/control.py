@@ -22,6 +22,7 @@ from onnx_ops.graph.expression import (
     at_most,
     cast,
     constant,
+    is_size,
     larger,
     measure,
     replaced,
@@ -34,8 +35,9 @@ Advance = Callable[..., Tensors]
 
 def branches(condition: Tensor, then: Tensors, otherwise: Tensors, operands: Tensors) -> Tensors:
     """Compute only one side. Their `operands` are computed once, before: on a GPU, twice may differ."""
+    condition = condition if condition.rank == 1 and is_size(condition) else emit.reshape(condition, ())
     sides = {"then_branch": Branch(operands, then), "else_branch": Branch(operands, otherwise)}
-    results = emit.outputs(Tensor(BOOL, (), "If", (emit.reshape(condition, ()),), sides), then)
+    results = emit.outputs(Tensor(BOOL, (), "If", (condition,), sides), then)
 
     def shape(result: Tensor, other: Tensor) -> Shape:
         pairs = enumerate(zip(result.shape, other.shape, strict=True))

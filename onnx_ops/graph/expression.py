@@ -19,7 +19,7 @@ OWN = f"{DOMAIN}::"  # starts the name of an operator that is not standard
 _serial = itertools.count()
 _SIZE_ARITHMETIC = frozenset(
     {"Constant", "ConstantOfShape", "Add", "Sub", "Mul", "Div", "Where", "Concat", "Gather"}
-    | {"Less", "LessOrEqual", "Equal", "Or"}
+    | {"Less", "LessOrEqual", "Equal", "Or", "And"}
 )
 
 
@@ -59,6 +59,11 @@ class Tensor:
     def compact(self) -> Tensor:
         """The smallest known tensor that broadcasts to this one."""
         return self.unexpanded or self
+
+    @property
+    def operands(self) -> tuple[Tensor | None, ...]:
+        """Its inputs, and what the branches of an If share."""
+        return (*self.inputs, *self.attributes["then_branch"].operands) if self.op == "If" else self.inputs
 
     @property
     def literal(self) -> bool:
@@ -216,7 +221,7 @@ def ancestors(results: Iterable[Tensor], enter: Callable[[Tensor], bool] = lambd
         elif tensor not in seen:
             seen.add(tensor)
             pending.append((tensor, True))
-            pending += [(x, False) for x in reversed(tensor.inputs) if x] if enter(tensor) else []
+            pending += [(x, False) for x in reversed(tensor.operands) if x] if enter(tensor) else []
 
 
 def is_size(tensor: Tensor) -> bool:

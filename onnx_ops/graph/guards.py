@@ -105,6 +105,12 @@ def threaded(
     return {carrier: _waiting(carrier, zero) for carrier in carriers}
 
 
+def reshaped_after(x: Tensor, zeros: Sequence[Tensor]) -> Tensor:
+    """`x`, once the checks have passed. Unlike `threaded`, this keeps them within the branch that computes `x`."""
+    sizes = functools.reduce(operator.add, zeros, vector(x.shape))
+    return Tensor(x.dtype, x.shape, "Reshape", (x, sizes), {"allowzero": 1})
+
+
 def _carrier(result: Tensor, earlier: set[Tensor], on_sizes: bool) -> Tensor:
     """The smallest index or mask that can wait for the checks, or failing that the result itself."""
     if result.op == "Slice" and on_sizes and result.inputs[1] and earlier.isdisjoint((result, result.inputs[1])):

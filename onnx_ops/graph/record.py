@@ -208,8 +208,6 @@ class _Recorder:
         return graph, _into_graph(graph, f"{name}_")
 
     def _branch(self, branch: Branch) -> ir.Graph:
-        for operand in branch.operands:
-            self.value(operand)
         graph, sink = self._subgraph("branch")
         inner = _Recorder(self.op, sink, self.numbers, enclosing=self)
         graph.outputs.extend(inner.outputs(branch.results))

@@ -26,27 +26,30 @@ class Way(Generic[Result]):
 class Choice:
     taken: Strategy
     valid: tuple[Strategy, ...]
+    lacks_kernel: bool = False  # a kernel would have been taken, if the target had them
 
 
-_choices: contextvars.ContextVar[list[Choice] | None] = contextvars.ContextVar("onnx_ops choices", default=None)
+_logs: contextvars.ContextVar[tuple[list[Choice], ...]] = contextvars.ContextVar("onnx_ops choices", default=())
 
 
 def cheapest(*ways: Way[Result]) -> Result:
     """Lower in the first way that is valid and fast, or failing that in the last valid one."""
-    valid = [way for way in ways if way.valid]
-    forced = [way for way in valid if way.strategy in targets.current().forced]
+    target = targets.current()
+    valid = [way for way in ways if way.valid and (target.has_kernels or not way.strategy.needs_kernels)]
+    forced = [way for way in valid if way.strategy in target.forced]
     taken = (forced or [way for way in valid if way.fast] or valid[-1:])[0]
-    if (log := _choices.get()) is not None:
-        log.append(Choice(taken.strategy, tuple(way.strategy for way in valid)))
+    lacks_kernel = not target.has_kernels and any(x.strategy.needs_kernels and x.valid and x.fast for x in ways)
+    for log in _logs.get():
+        log.append(Choice(taken.strategy, tuple(way.strategy for way in valid), lacks_kernel))
     return taken.lower()
 
 
 @contextlib.contextmanager
 def watched() -> Iterator[list[Choice]]:
-    """The choices that are made within, so that a test or a benchmark can see what it ran."""
+    """The choices that are made within, so that an export, a test or a benchmark can see what it ran."""
     log: list[Choice] = []
-    token = _choices.set(log)
+    token = _logs.set((*_logs.get(), log))
     try:
         yield log
     finally:
-        _choices.reset(token)
+        _logs.reset(token)

@@ -23,7 +23,7 @@ from onnx_ops.graph.expression import (
     static_part,
     vector,
 )
-from onnx_ops.lowering.kernels import is_kernel
+from onnx_ops.kernels.families import kernel_of
 
 RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
@@ -112,7 +112,7 @@ def prune(values: Iterable[ir.Value]) -> None:
         if node is None:
             if not value.uses() and not value.is_graph_output() and value.name in graph.initializers:
                 del graph.initializers[str(value.name)]
-        elif node.graph is not None and (is_standard(node) or is_kernel(node)):
+        elif node.graph is not None and (is_standard(node) or kernel_of(node)):
             _measure_inputs_instead(node)
             if not any(x.uses() or x.is_graph_output() for x in node.outputs):
                 for inner in (node, *within(node)):

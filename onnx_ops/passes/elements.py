@@ -11,7 +11,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.graph import emit, history
 from onnx_ops.graph.expression import Tensor, cast, constant, replaced
-from onnx_ops.lowering import kernels
+from onnx_ops.kernels import families
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.passes import patterns
 from onnx_ops.passes.editing import attribute, inputs, is_typed, made_by, stored
@@ -50,7 +50,7 @@ def scatter_elements(node: ir.Node, knowledge: Knowledge) -> Lift | None:
         gains = history.load(data) is not None
     else:
         fails = not emit.has_kernel("arithmetic", Tensor(dtype, ())) and not dtype.is_integer()
-        gains = fails or not include_self or kernels.can_reduce(dtype, REDUCTIONS[name])
+        gains = fails or not include_self or (target.has_kernels and families.can_reduce(dtype, REDUCTIONS[name]))
     if not (gains or _is_expanded(index, whole, axis) or not target.has_reducing_scatter):
         return None
     source = patterns.spread(updates)

@@ -17,7 +17,7 @@ from onnx_ops.graph.expression import (
     replaced,
     vector,
 )
-from onnx_ops.lowering.kernels import Reduce, is_kernel
+from onnx_ops.kernels.families import Reduce, kernel_of
 from onnx_ops.passes import editing
 from onnx_ops.passes.editing import RESHAPING, attribute, inputs, is_typed, leaf, made_by, stored
 
@@ -36,16 +36,29 @@ class _Terms:
 def fuse(model: ir.Model) -> None:
     unused = []
     for node in editing.all_nodes(model):
-        name = Reduce.parse(node.op_type) if is_kernel(node) else None
+        name = (k if isinstance(k := kernel_of(node), Reduce) else None) if kernel_of(node) else None
         if not name or name.is_gathered or name.is_scaled or not is_typed(*node.inputs, *node.outputs):
             continue
         first, keys, rows = inputs(node)
         start, terms = leaf(first), _terms(rows, 0, name, _DEEPEST)
         if (name.start == "over" or (name.start, name.reduction) == ("onto", "sum")) and _is_zero(first):
-            name, start = dataclasses.replace(name, start="zeros"), vector(start.shape)
+            name, start = (
+                dataclasses.replace(name, start="zeros"),
+                (leaf(inputs(z)[-1]) if (z := made_by(first, "Expand", "ConstantOfShape")) else vector(start.shape)),
+            )
         is_spared = terms.rows.dtype != rows.dtype or (made_by(rows, "Expand") and terms.rows.op != "Expand")
         if terms.sources or terms.scale or start.value is not first or (is_spared and terms.rows.value is not rows):
-            fused = name.node(leaf(node.outputs[0]).shape, start, leaf(keys), terms.rows, terms.sources, terms.scale)
+            fused = dataclasses.replace(
+                n := dataclasses.replace(name, is_gathered=bool(terms.sources), is_scaled=bool(terms.scale)).node(
+                    leaf(node.outputs[0]).shape,
+                    data=start,
+                    keys=leaf(keys),
+                    rows=terms.rows,
+                    sources=terms.sources,
+                    scale=terms.scale,
+                ),
+                inputs=(start, *n.inputs[1:]),
+            )
             editing.replace(node.outputs[0], editing.emitted(fused, node))
             unused.append(node.outputs[0])
     editing.prune(unused)

@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from onnxscript import ir
 
 from onnx_ops.graph.expression import BOOL, INT32, INT64
-from onnx_ops.lowering.kernels import Reduce, is_kernel
+from onnx_ops.kernels.families import Reduce, kernel_of
 from onnx_ops.passes import editing
 from onnx_ops.passes.editing import DECLARED, RESHAPING, attribute, inputs, is_op, is_standard, is_typed, stored
 
@@ -43,7 +43,7 @@ def inferred(model: ir.Model) -> Iterator[Knowledge]:
     for graph in (model.graph, *model.graph.subgraphs()):
         for value in (*graph.inputs, *(x for node in graph for x in node.outputs)):
             declared, node = value.meta.pop(DECLARED, None), value.producer()
-            if declared and not (declared[1] is None and node and is_kernel(node)):
+            if declared and not (declared[1] is None and node and kernel_of(node)):
                 value.type, value.shape = declared
             elif value.shape is not None:  # a new value, or one whose shape the runtime cannot work out
                 value.shape = ir.Shape([dim if isinstance(dim, int) else None for dim in value.shape])
@@ -132,8 +132,8 @@ class Knowledge:
                     one.type,
                     [a if a == b else None for a, b in zip(dims(one), dims(other), strict=True)] if agree else None,
                 )
-        elif is_kernel(node) and is_typed(given[0], given[-1]):
-            name, shape = Reduce.parse(node.op_type), self.contents(given[0])
+        elif kernel_of(node) and is_typed(given[0], given[-1]):
+            name, shape = (k if isinstance(k := kernel_of(node), Reduce) else None), self.contents(given[0])
             if name and name.start not in ("onto", "over"):
                 yield ir.TensorType(name.dtype), None if shape is None else list(shape)
             elif node.op_type.startswith(("RepeatRows", "Join_first")):

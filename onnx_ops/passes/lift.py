@@ -7,9 +7,9 @@ from collections.abc import Callable, Sequence
 
 from onnxscript import ir
 
+from onnx_ops.aten.registry import OPS
 from onnx_ops.graph.expression import Tensor
 from onnx_ops.passes.patterns import Bounds, Tensors
-from onnx_ops.registry import OPS
 
 REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 

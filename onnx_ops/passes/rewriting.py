@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 
 from onnxscript import ir
 
-from onnx_ops import calls, targets
+from onnx_ops import targets
+from onnx_ops.aten import calls
 from onnx_ops.errors import TranslationError
 from onnx_ops.graph import arguments, emit, guards, history, record
 from onnx_ops.graph.expression import DOMAIN, Tensor

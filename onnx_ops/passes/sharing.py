@@ -13,7 +13,7 @@ from onnx_ops import targets
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import INT64, Tensor, at_most, cast, constant
 from onnx_ops.graph.history import unwrapped
-from onnx_ops.lowering.kernels import is_kernel
+from onnx_ops.kernels.families import kernel_of
 from onnx_ops.passes import editing
 from onnx_ops.passes.editing import RESHAPING, inputs, is_op, is_standard, is_typed, leaf, made_by
 from onnx_ops.passes.inference import inferred
@@ -117,7 +117,7 @@ def _aliases(source: ir.Value) -> Collection[ir.Value]:
 
 def _may_pass_on(node: ir.Node, value: ir.Value, result: ir.Value) -> bool:
     if not is_standard(node):  # a function is inlined, and a kernel may declare an alias
-        return not is_kernel(node) and _may_be_as_large(value, result)
+        return not kernel_of(node) and _may_be_as_large(value, result)
     if is_op(node, *_IDLE):
         return node.inputs[0] is value
     has_constants = all(x is value or editing.stored(x) is not None for x in inputs(node))

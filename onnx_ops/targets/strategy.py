@@ -23,10 +23,12 @@ class Strategy(str, enum.Enum):
     READ_BY_TUPLES = "read by tuples"
     READ_BY_OFFSETS = "read by offsets"
 
+    TAKE_TRANSPOSED = "take transposed"
     TAKE_ELEMENTS = "take elements"
     TAKE_ROWS = "take rows"
 
     WRITE_A_RUN = "write a run"
+    WRITE_BY_ORIGINS = "write by origins"
     WRITE_ROWS = "write rows"
     WRITE_ELEMENTS = "write elements"
 
@@ -51,6 +53,9 @@ class Strategy(str, enum.Enum):
     REDUCE_IN_AN_EXCERPT = "reduce in an excerpt"
     REDUCE_BY_SCATTER = "reduce by scatter"
     REDUCE_BY_SCAN = "reduce by scan"
+
+    SMALL_AFTER_A_LOOK = "small after a look"
+    ANY_SIZE_ALIKE = "any size alike"
 
     SUM_IN_LANES = "sum in lanes"
     SUM_IN_ONE_LANE = "sum in one lane"
@@ -86,6 +91,10 @@ class Strategy(str, enum.Enum):
 
     PRODUCTS_WRITTEN_OUT = "products written out"
     PRODUCTS_IN_A_LOOP = "products in a loop"
+
+    @property
+    def needs_kernels(self) -> bool:
+        return self.value.endswith("by kernel")
 
     @classmethod
     def _missing_(cls, value: object) -> NoReturn:

@@ -66,6 +66,8 @@ class Target:
     opset: int = 18
     has_kernels: bool = False
 
+    is_onnx_runtime: bool = True  # or else an engine of its own, which has neither providers nor our kernels
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "forced", frozenset(map(Strategy, self.forced)))
 
@@ -92,6 +94,7 @@ TARGETS = {
             missing_types=frozenset({T.DOUBLE, T.INT8, T.UINT8, T.INT16, T.UINT16, T.UINT32, T.UINT64}),
             size_limit=(8, 2**31 - 1),
             longest_sort=3840,
+            is_onnx_runtime=False,
             has_nonzero=False,
             has_reducing_scatter=False,
             has_negative_indices=False,
@@ -109,7 +112,7 @@ def resolve(target: str | Target, kernels: bool = False) -> Target:
     if not isinstance(target, Target) and target not in TARGETS:
         raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
     found = target if isinstance(target, Target) else TARGETS[target]
-    if kernels and not found.has_reducing_scatter:
+    if kernels and not found.is_onnx_runtime:
         raise ValueError(f"the kernels are for ONNX Runtime, not for target {found.name!r}: leave one of the two out")
     return dataclasses.replace(found, has_kernels=True) if kernels else found
 

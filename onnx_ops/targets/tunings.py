@@ -63,3 +63,6 @@ class Tuning:
 
     # A longer Concat is worth a kernel on a GPU. Shapes, which the host should keep, are far shorter.
     short_join: int = 1024
+
+    # Reading a whole line anew beats scattering into it where at least one position in this many is written.
+    origins_share: int = 5

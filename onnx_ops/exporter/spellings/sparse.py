@@ -106,11 +106,11 @@ def _csr(
     device: Any = None,
     **_: Any,
 ) -> Entries:
-    edges, columns = (torch.as_tensor(x, device=device).long() for x in (crow_indices, col_indices))
+    bounds, columns = (torch.as_tensor(x, device=device).long() for x in (crow_indices, col_indices))
     values = torch.as_tensor(values, dtype=dtype, device=device)
-    require(edges.ndim == values.ndim == 1, "torch.sparse_csr_tensor: only a matrix can be exported")
-    rows = torch.repeat_interleave(edges[1:] - edges[:-1], output_size=columns.shape[0])
-    shape = (edges.shape[0] - 1, columns.max().item() + 1) if size is None else tuple(size)
+    require(bounds.ndim == values.ndim == 1, "torch.sparse_csr_tensor: only a matrix can be exported")
+    rows = torch.repeat_interleave(bounds[1:] - bounds[:-1], output_size=columns.shape[0])
+    shape = (bounds.shape[0] - 1, columns.max().item() + 1) if size is None else tuple(size)
     return Entries(rows, columns, values, shape, torch.sparse_csr)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Tensor, at_most, is_static, product, replaced
+from onnx_ops.graph.expression import Tensor, at_most, exceeds, is_static, product, replaced, static_part
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.edits import narrowed_first
@@ -39,10 +39,18 @@ def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
         index = addressing.spread(flat, data.shape[axis], axis, replaced(data.shape, axis, *flat.shape))
         return emit.reshape(emit.gather_elements(data, axis, index), shape)
 
+    def transposed() -> Tensor:
+        rows = emit.gather(emit.moved(data, axis, 0), 0, positions)
+        count = positions.rank
+        return emit.transpose(rows, [*range(count, count + axis), *range(count), *range(count + axis, rows.rank)])
+
     large = not at_most(product(shape), tuning().small)
-    fast = targets.current().minds_cpu and product(data.shape[axis + 1 :]) == 1 and positions.numel != 1 and large
+    crawls = targets.current().minds_cpu and product(data.shape[axis + 1 :]) == 1 and positions.numel != 1 and large
+    has_long_columns = not at_most(static_part(data.shape[:axis]), tuning().short_row)
+    is_table = at_most(data.numel, tuning().longest_table) and not exceeds(data.shape[axis], positions.numel)
     return cheapest(
-        Way(Strategy.TAKE_ELEMENTS, by_elements, fast=fast),
+        Way(Strategy.TAKE_TRANSPOSED, transposed, axis > 0, crawls and has_long_columns and is_table),
+        Way(Strategy.TAKE_ELEMENTS, by_elements, fast=crawls),
         Way(Strategy.TAKE_ROWS, lambda: emit.gather(data, axis, positions)),
     )
 

@@ -26,7 +26,10 @@ from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.lowering.indexing.plan import Plan
+from onnx_ops.lowering.indexing.read import take
 from onnx_ops.targets import Strategy, tuning
+
+_PADDED = (ir.DataType.FLOAT, ir.DataType.DOUBLE)  # the types that Pad has on both providers
 
 
 def ranked(values: Tensor, rank: int) -> Tensor:
@@ -56,6 +59,7 @@ def write(plan: Plan, values: Tensor, repeats_agree: bool = False) -> Tensor:
     result = cheapest(
         # On CUDA, TensorScatter takes longer than the other two.
         Way(Strategy.WRITE_A_RUN, lambda: _as_a_run(plan, values), is_run and has_runs, target.minds_cpu),
+        Way(Strategy.WRITE_BY_ORIGINS, lambda: _by_origins(plan, values), fast=_origins_pay(plan)),
         Way(Strategy.WRITE_ROWS, lambda: _by_rows(edit), fast=_rows_pay(plan, conflict_free)),
         Way(Strategy.WRITE_ELEMENTS, lambda: _by_elements(plan, values)),
     )
@@ -188,3 +192,24 @@ def _by_elements(plan: Plan, values: Tensor) -> Tensor:
     view, axis, positions, values = along_one_axis(plan, values)
     index = addressing.spread(positions, view.shape[axis], axis, values.shape)
     return emit.reshape(emit.scatter_elements(view, axis, index, values), plan.data.shape)
+
+
+def _origins_pay(plan: Plan) -> bool:
+    """A CPU reads single elements several times as fast as it scatters them. All the lines share their origins."""
+    target, data = targets.current(), plan.data
+    has_lines = plan.adjacent and plan.row == 1 and exceeds(product(data.shape[: plan.first]), 1)
+    is_dense = at_most(data.numel, tuning().origins_share * product(plan.shape)) and exceeds(data.numel, tuning().small)
+    return target.minds_cpu and has_lines and is_dense and (not target.minds_gpu or data.dtype in _PADDED)
+
+
+def _by_origins(plan: Plan, values: Tensor) -> Tensor:
+    """Append the values to the data, and read each element of the result from where it then lies."""
+    view, axis, positions, values = along_one_axis(plan, values)
+    length, count = view.shape[axis], positions.numel
+    dtype = INT32 if at_most(length + count, 2**31 - 1) else INT64
+    origins = emit.scatter_elements(emit.iota(length, dtype=dtype), 0, positions, emit.iota(count, 1, dtype, length))
+    if targets.current().minds_gpu and values.dtype in _PADDED and exceeds(length, count):
+        # On CUDA, a Concat of unequal parts takes longer than all the rest.
+        pads = vector((0,) * view.rank + replaced((0,) * view.rank, axis, length - count))
+        values = Tensor(values.dtype, view.shape, "Pad", (values, pads))
+    return emit.reshape(take(emit.concat([view, values], axis), axis, origins), plan.data.shape)

@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import BOOL, INT32, INT64, Tensor, as_tensor, at_most, binary, cast
-from onnx_ops.lowering import kernels
+from onnx_ops.kernels.families import Search
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.targets import Strategy
 
@@ -26,7 +26,7 @@ def first_place(ascending: Tensor, values: Tensor, right: bool) -> Tensor:
     if length == 0 or values.numel == 0:
         return emit.full(values.shape, 0)
     return cheapest(
-        Way(Strategy.SEARCH_BY_KERNEL, lambda: kernels.search(ascending, values, right), kernels.takes(values.dtype)),
+        Way(Strategy.SEARCH_BY_KERNEL, lambda: _by_kernel(ascending, values, right), values.dtype in Search.types),
         Way(Strategy.SEARCH_BY_HALVING, lambda: _by_halving(ascending, values, operator.gt if right else reaches)),
     )
 
@@ -46,3 +46,8 @@ def _by_halving(ascending: Tensor, values: Tensor, holds: Callable[[Tensor, Tens
 
     start = tuple(emit.expand(as_tensor(size, dtype), wanted.shape) for size in (length, length + 1))
     return emit.reshape(cast(control.doubling(length + 1, start, halve)[0], INT64), values.shape)
+
+
+def _by_kernel(ascending: Tensor, values: Tensor, right: bool) -> Tensor:
+    lines = emit.lines(emit.flatten(values) if ascending.rank == 1 else values)
+    return emit.reshape(Search(values.dtype, right).node(keys=emit.lines(ascending), values=lines), values.shape)

@@ -27,7 +27,7 @@ from onnx_ops.graph.expression import (
     smaller,
     vector,
 )
-from onnx_ops.lowering import kernels
+from onnx_ops.kernels.families import Sort
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.targets import Strategy, tuning
@@ -42,6 +42,9 @@ def argsort(x: Tensor, descending: bool = False, may_be_dense: bool = True) -> T
     require_support(not (limit and exceeds(length, limit)), f"target {target.name!r} sorts at most {limit} elements")
     keys = emit.widened("arithmetic", x)
 
+    def by_kernel() -> Tensor:
+        return emit.reshape(Sort(keys.dtype, descending).node(keys=emit.lines(keys)), keys.shape)
+
     def in_rows_if_dense() -> Tensor:
         low, span, is_dense = dense_range(keys, length // tuning().fewest_ties)
         offsets = cast(keys, INT64) - low
@@ -49,7 +52,7 @@ def argsort(x: Tensor, descending: bool = False, may_be_dense: bool = True) -> T
         return control.branch(is_dense, order, _stable(keys, descending), (keys,))
 
     return cheapest(
-        Way(Strategy.SORT_BY_KERNEL, lambda: kernels.sort(keys, descending), kernels.takes(keys.dtype)),
+        Way(Strategy.SORT_BY_KERNEL, by_kernel, keys.dtype in Sort.types),
         Way(
             Strategy.SORT_IN_ROWS,
             in_rows_if_dense,

@@ -6,12 +6,12 @@ from collections.abc import Callable
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Dim, Tensor, at_most, product, vector
-from onnx_ops.lowering import kernels
+from onnx_ops.graph.expression import Dim, Tensor, at_most, product
+from onnx_ops.kernels.families import Reduce, can_reduce
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.write import write
-from onnx_ops.lowering.ragged import edges as group_edges
+from onnx_ops.lowering.ragged import bounds as group_bounds
 from onnx_ops.lowering.reducing import segments
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.lowering.reducing.reduce import accumulate
@@ -21,37 +21,36 @@ from onnx_ops.targets import Strategy, tuning
 Rows = Callable[[Tensor | None], Tensor]
 
 
-def ensure_fit(edges: Tensor, count: Dim, reduction: Reduction, cause: str) -> None:
-    """Check the edges for `totals`, unless its kernel will."""
-    if not kernels.can_reduce(reduction.dtype, reduction.name):
-        group_edges.ensure_within(edges, count, cause)
+def ensure_fit(bounds: Tensor, count: Dim, reduction: Reduction, cause: str) -> None:
+    """Check the bounds for `totals`, unless its kernel will."""
+    if not (targets.current().has_kernels and can_reduce(reduction.dtype, reduction.name)):
+        group_bounds.ensure_within(bounds, count, cause)
 
 
-def totals(rows: Rows, edges: Tensor, reduction: Reduction) -> Tensor:
+def totals(rows: Rows, bounds: Tensor, reduction: Reduction) -> Tensor:
     """Each group's reduction, in the arithmetic type. That of no rows is the identity. A mean is not yet divided."""
-    whole, groups = emit.widened("arithmetic", rows(None)), edges.numel - 1
+    whole, groups = emit.widened("arithmetic", rows(None)), bounds.numel - 1
     count, *row_shape = whole.shape
-    has_kernel = kernels.can_reduce(reduction.dtype, reduction.name)
+    has_kernel = can_reduce(reduction.dtype, reduction.name)
     reduction = Reduction("sum" if reduction.name == "mean" else reduction.name, whole.dtype)
 
     def blank(length: Dim) -> Tensor:
         return emit.full((length, *row_shape), reduction.identity, whole.dtype)
 
     def in_buckets() -> Tensor:
-        starts, ends = group_edges.bounds(edges)
+        starts, ends = group_bounds.starts_and_ends(bounds)
         filled = emit.true_positions(ends > starts)
         starts, lengths = emit.lookup(starts, filled), emit.lookup(ends - starts, filled)
         order, found = segments.in_buckets(starts, lengths, rows, whole, 0, reduction)
         return write(Plan(blank(groups), {0: Index(emit.lookup(filled, order), True, True)}, 0), found)
 
     def by_owners() -> Tensor:
-        # The rows before the first edge and after the last have a group each, which is then dropped.
-        owners = Index(group_edges.passed(edges, count), trusted=True)
+        # The rows before the first bound and after the last have a group each, which is then dropped.
+        owners = Index(group_bounds.passed(bounds, count), trusted=True)
         return emit.sliced(accumulate(Plan(blank(groups + 2), {0: owners}, 0), whole, reduction), 0, 1, -1, groups)
 
     def by_kernel() -> Tensor:
-        shape = (groups, *row_shape)
-        return kernels.Reduce(reduction.name, None, whole.dtype).node(shape, vector(shape), edges, whole)
+        return Reduce(whole.dtype, reduction.name, None).node((groups, *row_shape), keys=bounds, rows=whole)
 
     target = targets.current()
     large = not at_most(product(row_shape), tuning().short_row) and not at_most(whole.numel, tuning().few_reduced)

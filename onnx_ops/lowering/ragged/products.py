@@ -7,20 +7,20 @@ import dataclasses
 from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import Shape, Tensor, as_tensor, cast, constant, replaced, vector
 from onnx_ops.lowering.choice import Way, cheapest
-from onnx_ops.lowering.ragged import edges as group_edges
+from onnx_ops.lowering.ragged import bounds as group_bounds
 from onnx_ops.targets import Strategy
 
 
-def grouped(left: Tensor, right: Tensor, edges: Tensor) -> Tensor:
-    """The edges start at 0, and cut a matrix beside a stack of one matrix for each group, or else the shared axis.
+def grouped(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
+    """The bounds start at 0, and cut a matrix beside a stack of one matrix for each group, or else the shared axis.
 
     What lies past the last edge gives zeros.
     """
     emit.require_data_sizes()
     dtype, is_stored = left.dtype, (left if left.rank == 3 else right).literal
     left, right = emit.widened("MatMul", left), emit.widened("MatMul", right)
-    groups, (starts, ends) = edges.numel - 1, group_edges.bounds(edges)
-    used = emit.size_of(emit.gather(edges, 0, as_tensor(groups)))
+    groups, (starts, ends) = bounds.numel - 1, group_bounds.starts_and_ends(bounds)
+    used = emit.size_of(emit.gather(bounds, 0, as_tensor(groups)))
     shape: Shape
     if left.rank == right.rank:
         axis, shape = 0, (groups, left.shape[0], right.shape[1])

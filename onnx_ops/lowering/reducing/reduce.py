@@ -4,68 +4,113 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import INT64, Tensor, at_most, cast, constant, exceeds, product, smaller, vector
-from onnx_ops.lowering import kernels
+from onnx_ops.graph.expression import (
+    INT64,
+    Tensor,
+    at_most,
+    cast,
+    constant,
+    exceeds,
+    is_static,
+    product,
+    replaced,
+    smaller,
+    vector,
+)
+from onnx_ops.kernels.families import Reduce, can_reduce
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.read import read, take
 from onnx_ops.lowering.indexing.write import along_one_axis, fitted, last_writers, write
-from onnx_ops.lowering.reducing import segments
+from onnx_ops.lowering.reducing import few, segments
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.lowering.reducing.scatter import scatter_reduce
 from onnx_ops.targets import Strategy, tuning
 
 
-def accumulate(plan: Plan, values: Tensor, reduction: Reduction) -> Tensor:
+def accumulate(plan: Plan, values: Tensor, reduction: Reduction, may_be_small: bool = True) -> Tensor:
     """`plan.data` with `values`, which broadcast, reduced into the selected elements."""
     values = fitted(values, plan.shape)
     if 0 in plan.shape:
         return plan.data
     target = targets.current()
     view, axis, positions, rows = along_one_axis(plan, values)
+    keys = addressing.scaled(Index(positions, trusted=len(plan.indices) > 1), view.shape, axis)
 
     def in_place() -> Tensor:
         total = emit.widened("arithmetic", emit.expand(values, plan.shape))
         return write(plan, reduction.finish(read(plan), total, constant(1)))
 
-    keys = addressing.scaled(Index(positions, trusted=len(plan.indices) > 1), view.shape, axis)
+    def by_kernel() -> Tensor:
+        start = emit.widened("arithmetic", emit.moved(view, axis, 0))
+        kernel = Reduce(start.dtype, reduction.name, "onto" if reduction.include_self else "over")
+        return emit.moved(
+            cast(kernel.node(data=start, keys=positions, rows=emit.moved(rows, axis, 0)), view.dtype), 0, axis
+        )
 
-    def combined_first(combine: segments.Combine, distinct: bool) -> Tensor:
-        hit, totals, counts = combine(keys, view.shape[axis], rows, axis, reduction)
-        new = reduction.finish(take(view, axis, hit), totals, emit.placed(counts, axis, view.rank))
-        return write(Plan(view, {axis: Index(hit, distinct, trusted=True)}, axis), new)
+    def unless_small(general: Tensor, is_slow_if_small: bool) -> Tensor:
+        """Sizes that are unknown may turn out those of a molecule."""
+        pays = may_be_small and is_slow_if_small and target.minds_cpu and not is_static(rows)
+        return cheapest(
+            Way(
+                Strategy.SMALL_AFTER_A_LOOK,
+                lambda: few.if_small(view, axis, positions, rows, reduction, general),
+                target.has_reducing_scatter and not is_static(rows),
+                pays,
+            ),
+            Way(Strategy.ANY_SIZE_ALIKE, lambda: general),
+        )
+
+    def by_buckets() -> Tensor:
+        return unless_small(_by_buckets(view, axis, keys, rows, reduction), True)
+
+    def in_an_excerpt() -> Tensor:
+        return unless_small(_in_an_excerpt(view, axis, keys, rows, reduction), True)
 
     def by_scatter() -> Tensor:
-        return scatter_reduce(view, axis, emit.placed(positions, axis, view.rank), rows, reduction)
-
-    def by_kernel() -> Tensor:
-        return kernels.reduce_rows(view, axis, positions, rows, reduction.name, reduction.include_self)
+        general = scatter_reduce(view, axis, emit.placed(positions, axis, view.rank), rows, reduction)
+        return unless_small(general, wide_rows and few.suits_scatter_nd(view, reduction))
 
     # The kernel takes its data widened, and with the axis first.
     is_converted = product(view.shape[:axis]) != 1 or not emit.has_kernel("arithmetic", view)
     kernel_pays = not (is_converted and exceeds(view.numel, tuning().sparse_share * rows.numel))
     wide_rows = not at_most(plan.row, tuning().short_row)
+    # The Reduce operators are inexact for large integers.
+    has_buckets = target.has_nonzero and reduction.dtype.is_floating_point()
+    buckets_pay = not target.minds_gpu and wide_rows and not _scatter_is_cheap(view, rows, reduction)
     result = cheapest(
         Way(Strategy.REDUCE_DISTINCT, in_place, plan.distinct),
-        Way(Strategy.REDUCE_BY_KERNEL, by_kernel, kernels.can_reduce(view.dtype, reduction.name), kernel_pays),
+        Way(Strategy.REDUCE_BY_KERNEL, by_kernel, can_reduce(view.dtype, reduction.name), kernel_pays),
+        Way(Strategy.REDUCE_BY_BUCKETS, by_buckets, has_buckets, buckets_pay),
         Way(
-            Strategy.REDUCE_BY_BUCKETS,
-            lambda: combined_first(segments.by_buckets, distinct=True),
-            # The Reduce operators are inexact for large integers.
-            target.has_nonzero and reduction.dtype.is_floating_point(),
-            not target.minds_gpu and wide_rows and not _scatter_is_cheap(view, rows, reduction),
-        ),
-        Way(
-            Strategy.REDUCE_IN_AN_EXCERPT,
-            lambda: _in_an_excerpt(view, axis, keys, rows, reduction),
-            target.has_reducing_scatter,
-            may_be_few(view, rows, reduction),
+            Strategy.REDUCE_IN_AN_EXCERPT, in_an_excerpt, target.has_reducing_scatter, may_be_few(view, rows, reduction)
         ),
         Way(Strategy.REDUCE_BY_SCATTER, by_scatter, target.has_reducing_scatter),
-        Way(Strategy.REDUCE_BY_SCAN, lambda: combined_first(segments.by_scan, distinct=False)),
+        Way(Strategy.REDUCE_BY_SCAN, lambda: _by_scan(view, axis, keys, rows, reduction)),
     )
     return emit.reshape(result, plan.data.shape)
+
+
+def _by_buckets(data: Tensor, axis: int, keys: Tensor, rows: Tensor, reduction: Reduction) -> Tensor:
+    length = data.shape[axis]
+    hit, totals, counts = segments.by_buckets(keys, length, rows, axis, reduction)
+    if not _is_one_pass(data, reduction) or exceeds(length, 2 * keys.numel):
+        return _written(data, axis, (hit, totals, counts), reduction, True)
+    # Adding a row to each of the data's spares reading and writing those that were hit. -0.0 changes no number.
+    slots = emit.scatter_elements(emit.full((length,), -1), 0, hit, emit.iota(hit.numel))
+    padded_totals = emit.concat([totals, emit.full(replaced(data.shape, axis, 1), -0.0, data.dtype)], axis)
+    return data + take(padded_totals, axis, slots)
+
+
+def _by_scan(data: Tensor, axis: int, keys: Tensor, rows: Tensor, reduction: Reduction) -> Tensor:
+    return _written(data, axis, segments.by_scan(keys, data.shape[axis], rows, axis, reduction), reduction, False)
+
+
+def _written(data: Tensor, axis: int, combined: segments.Combined, reduction: Reduction, distinct: bool) -> Tensor:
+    hit, totals, counts = combined
+    new = reduction.finish(take(data, axis, hit), totals, emit.placed(counts, axis, data.rank))
+    return write(Plan(data, {axis: Index(hit, distinct, trusted=True)}, axis), new)
 
 
 def may_be_few(data: Tensor, values: Tensor, reduction: Reduction) -> bool:

@@ -26,7 +26,6 @@ from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.targets import tuning
 
 Combined = tuple[Tensor, Tensor, Tensor]
-Combine = Callable[[Tensor, Dim, Tensor, int, Reduction], Combined]
 
 
 def by_buckets(keys: Tensor, length: Dim, values: Tensor, axis: int, reduction: Reduction) -> Combined:
@@ -36,7 +35,7 @@ def by_buckets(keys: Tensor, length: Dim, values: Tensor, axis: int, reduction: 
     counts = runs.ends(starts, keys.numel) - starts
 
     def rows(places: Tensor) -> Tensor:
-        return emit.gather(values, axis, emit.lookup(order, places))
+        return emit.gather(values, axis, emit.gather(order, 0, places))
 
     by_count, totals = in_buckets(starts, counts, rows, values, axis, reduction)
     return emit.lookup(keys, emit.lookup(order, emit.lookup(starts, by_count))), totals, emit.lookup(counts, by_count)
@@ -53,13 +52,16 @@ def in_buckets(
     starts, counts = emit.lookup(starts, by_count), emit.lookup(counts, by_count)
     block_rows = larger(tuning().block // larger(product(replaced(like.shape, axis)), 1), 1)
     firsts = emit.true_positions(runs.starts_a_run(counts + emit.running_total(counts) / block_rows))
-    ends = runs.ends(firsts, counts.numel)
+    # What can be is done before the loop, each of whose nodes runs for every block.
+    first_runs, last_runs = emit.placed(firsts, 0, 2), emit.placed(runs.ends(firsts, counts.numel), 0, 2)
+    lengths, column_of_starts = emit.lookup(counts, firsts), emit.placed(starts, 0, 2)
 
     def block(step: Tensor) -> Tensor:
-        first, end = (emit.size_of(emit.gather(bounds, 0, step)) for bounds in (firsts, ends))
-        count = emit.size_of(emit.gather(counts, 0, first.vector))
-        places = emit.placed(emit.iota(count), 0, 2) + emit.sliced(starts, 0, first, end, end - first)
-        return reduction.along(emit.widened("arithmetic", rows(places)), axis)
+        first, end = (emit.size_of(emit.gather(limits, 0, step)) for limits in (first_runs, last_runs))
+        offsets = emit.iota(emit.size_of(emit.gather(lengths, 0, step)))
+        places = emit.sliced(column_of_starts, 0, first, end, end - first) + offsets
+        # The runs go first: ONNX Runtime is slow to reduce a short leading axis.
+        return reduction.along(emit.widened("arithmetic", rows(places)), axis + 1)
 
     dtype = targets.current().wide("arithmetic", like.dtype)
     return by_count, control.concat_loop(firsts.numel, block, axis, replaced(like.shape, axis, counts.numel), dtype)

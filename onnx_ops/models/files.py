@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -81,12 +81,21 @@ def write(model: onnx.ModelProto, folder: Path, path: Path) -> None:
     onnx.save(model, path, "protobuf")
 
 
-def _external(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    def within(host: Any) -> Iterable[onnx.TensorProto]:
-        yield from getattr(host, "initializer", ())
+def _hosts(model: onnx.ModelProto) -> Iterator[Any]:
+    """The main graph, the functions, and all the graphs within them."""
+    pending: list[Any] = [model.graph, *model.functions]
+    while pending:
+        yield (host := pending.pop())
         for attribute in (attribute for node in host.node for attribute in node.attribute):
-            yield from (attribute.t, *attribute.tensors)
-            for graph in (attribute.g, *attribute.graphs):
-                yield from within(graph)
+            pending += [attribute.g] if attribute.HasField("g") else attribute.graphs
 
-    return (tensor for host in (model.graph, *model.functions) for tensor in within(host) if uses_external_data(tensor))
+
+def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
+    return (node for host in _hosts(model) for node in host.node)
+
+
+def _external(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
+    weights = [tensor for host in _hosts(model) for tensor in getattr(host, "initializer", ())]
+    attributes = [attribute for node in nodes(model) for attribute in node.attribute]
+    constants = [tensor for attribute in attributes for tensor in (attribute.t, *attribute.tensors)]
+    return filter(uses_external_data, weights + constants)

@@ -10,7 +10,7 @@ import onnx
 from numpy.typing import NDArray
 from onnxscript import ir
 
-from onnx_ops import calls
+from onnx_ops.aten import calls
 from onnx_ops.graph import internals
 from onnx_ops.graph.expression import DOMAIN
 from onnx_ops.graph.record import OPSET

@@ -10,9 +10,10 @@ from pathlib import Path
 import onnx
 from onnxscript import ir
 
-from onnx_ops import files, targets
+from onnx_ops import targets
 from onnx_ops.errors import root_cause
 from onnx_ops.graph.record import OPSET
+from onnx_ops.models import files
 from onnx_ops.passes import editing, opsets
 from onnx_ops.passes.finishing import finish
 from onnx_ops.passes.rewriting import rewrite

@@ -1,11 +1,15 @@
 """Models of kernel nodes, and what the specification says of each. It needs no torch, so a sanitizer can run it."""
 
+import ctypes
+import hashlib
 import itertools
+import sys
 
 import numpy as np
 import onnx
 from onnxscript import ir
 
+import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.passes import kernels
 from onnx_ops.targets import TARGETS
@@ -82,16 +86,16 @@ def arguments(name, random, length=5, terms=9, width=6, spread="even", special=T
         return [numbers(count, width) if "first" in name else numbers(width, count) for count in (length, terms)]
     if name.startswith("Search"):
         return [np.sort(random.integers(-3, 4, (length, terms))).astype(dtype), numbers(length, width)]
-    targets = random.integers(-length, max(length, 1), terms)
-    targets = {
-        "hubs": np.where(random.random(terms) < 0.9, length // 3, targets),
-        "sorted": np.sort(targets % max(length, 1)),
-    }.get(spread, targets)
+    keys = random.integers(-length, max(length, 1), terms)
+    keys = {
+        "hubs": np.where(random.random(terms) < 0.9, length // 3, keys),
+        "sorted": np.sort(keys % max(length, 1)),
+    }.get(spread, keys)
     if name in REPEATS:
-        edges = np.searchsorted(np.sort(targets % max(length, 1)), np.arange(length + 1))
-        return [edges[-1:], edges, numbers(length, width)]
+        bounds = np.searchsorted(np.sort(keys % max(length, 1)), np.arange(length + 1))
+        return [bounds[-1:], bounds, numbers(length, width)]
     if "Groups" in name:
-        targets = np.searchsorted(np.sort(targets % max(length, 1))[: terms - 1], np.arange(length + 1))
+        keys = np.searchsorted(np.sort(keys % max(length, 1))[: terms - 1], np.arange(length + 1))
     start = numbers(length, width) if "onto" in name or "over" in name else np.array([length, width])
     rows = numbers(
         7 if "gathered" in name else terms,
@@ -100,7 +104,7 @@ def arguments(name, random, length=5, terms=9, width=6, spread="even", special=T
     )
     heads = random.choice([n for n in (1, 2, 3, 4, width) if n and width % n == 0])
     extra = [index(random.integers(-7, 7, terms))] * ("gathered" in name)
-    return [start, index(targets), rows, *extra, *[numbers(random.choice([1, terms]), heads)] * ("scaled" in name)]
+    return [start, index(keys), rows, *extra, *[numbers(random.choice([1, terms]), heads)] * ("scaled" in name)]
 
 
 def expected(name, arrays):
@@ -167,15 +171,15 @@ def bad_calls():
             index = good[position].astype(np.int64)
             index[-2] = value
             yield name, [*good[:position], index, *good[position + 1 :]], f"{value} is out of data bounds"
-    shape, targets, rows, sources, scale = good
+    shape, keys, rows, sources, scale = good
     for position, x, cause in (
         (0, np.array([-1, 24]), "shape is invalid"),
         (0, np.array([4000, 2**62, 2**62]), "shape is invalid"),
         (0, np.array([], np.int64), "must have an axis"),
         (0, np.array([0, 24]), "has no rows"),
         (0, shape[None], "must be 1-d"),
-        (1, targets[1:], "one for each target"),
-        (1, targets.astype(np.int8), "int32 or int64"),
+        (1, keys[1:], "one for each destination"),
+        (1, keys.astype(np.int8), "int32 or int64"),
         (2, rows[:, 1:], "as wide as"),
         (2, rows[:0], "out of data bounds"),
         (2, rows.astype(np.float64), "wrong type"),
@@ -186,22 +190,22 @@ def bad_calls():
         (4, scale.ravel(), "must be 2-d"),
     ):
         yield name, [*good[:position], x, *good[position + 1 :]], cause
-    for edges, cause in (
+    for bounds, cause in (
         ([0, 8, 7], "must ascend"),
         ([-1, 2, 3], "must ascend"),
         ([0, 2, 8], "must ascend"),
-        ([0, 2], "one more edge"),
+        ([0, 2], "one more bound"),
     ):
-        yield groups, [np.array([2, 24]), np.array(edges), rows], cause
-    for total, edges, cause in (
+        yield groups, [np.array([2, 24]), np.array(bounds), rows], cause
+    for total, bounds, cause in (
         ([-1], [0, 1, -1], "count is negative"),
         ([1], [0, 2, 1], "count is negative"),
         ([3], [0, 1, 2], "from 0 to"),
         ([3], [1, 2, 3], "from 0 to"),
-        ([3], [0, 3], "one more edge"),
+        ([3], [0, 3], "one more bound"),
         ([3, 3], [0, 1, 3], "one number"),
     ):
-        yield "RepeatRows_float", [np.array(total), np.array(edges), np.ones((2, 3), np.float32)], cause
+        yield "RepeatRows_float", [np.array(total), np.array(bounds), np.ones((2, 3), np.float32)], cause
     yield "Join_first_float", [np.ones((2, 3), np.float32), np.ones((2, 4), np.float32)], "agree in their other axes"
     yield "Join_last_float", [np.ones((2, 3), np.float32), np.ones(2, np.float32)], "same rank"
     yield "Sort_ascending_float", [scale.ravel()], "must be 2-d"
@@ -227,8 +231,25 @@ def feed_for(model, name, random):
     ]
 
 
+def vectors():
+    """The instructions that the library uses in this process."""
+    name = ctypes.CDLL(onnx_ops.kernels_path()).OnnxOpsVectors
+    name.restype = ctypes.c_char_p
+    return name().decode()
+
+
+def digest():
+    """Of sums whose bits depend on the order of their terms, and on any fused multiply-add."""
+    random, total = np.random.default_rng(0), hashlib.sha256()
+    for name in ("ReduceRows_sum_onto_float_gathered_scaled", "ReduceGroups_sum_double_scaled"):
+        arrays = arguments(name, random, 300, 5000, 127)
+        arrays = [random.random(x.shape).astype(x.dtype) if x.dtype.kind == "f" else x for x in arrays]
+        total.update(run(name, arrays).tobytes())
+    return total.hexdigest()[:12]
+
+
 if __name__ == "__main__":
     runtime.onnxruntime().set_default_logger_severity(4)
-    check_sizes(REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5])
+    check_sizes(NAMES if "--all" in sys.argv else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5])
     check_refusals()
-    print("the kernels passed")
+    print(f"the kernels passed with {vectors()} on ONNX Runtime {runtime.onnxruntime().__version__}; sums {digest()}")

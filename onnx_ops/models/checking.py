@@ -9,7 +9,8 @@ from collections.abc import Iterator
 import numpy as np
 from onnxscript import ir
 
-from onnx_ops import files, optimization, runtime, targets
+from onnx_ops import runtime, targets
+from onnx_ops.models import files, optimization
 from onnx_ops.passes import editing, sharing
 from onnx_ops.passes.editing import attribute, inputs, is_op, is_standard, is_typed, made_by, stored
 from onnx_ops.passes.inference import dims, inferred
@@ -60,9 +61,9 @@ def check(
         [('race', True, True), ('sharing', False, False)]
     """
     target = targets.resolve(target)
-    if provider not in (None, *runtime.PROVIDERS):
-        raise ValueError(f"unknown provider {provider!r}: choose from {', '.join(runtime.PROVIDERS)}")
-    if provider is None and target.has_reducing_scatter:  # any other target is an engine of its own
+    if provider is not None:
+        runtime.require_known(provider)
+    if provider is None and target.is_onnx_runtime:
         provider = "cpu" if target.minds_cpu else "cuda"
     opened = optimization.opened(*files.located(model))
     within_functions = [node for f in opened.functions.values() for node in ir.traversal.RecursiveGraphIterator(f)]
@@ -97,7 +98,12 @@ def _faults(node: ir.Node, target: targets.Target, provider: str | None) -> Iter
     op, reduction = node.op_type, attribute(node, "reduction", "none") if is_op(node, *sharing.SCATTERS) else "none"
     data = node.inputs[1 if op == "Where" else 0] if node.inputs else None
     dtype = data.dtype if data else None
-    if provider == "cpu" and op == "ScatterND" and reduction != "none" and not _has_distinct_tuples(node):
+    if (
+        provider == "cpu"
+        and op == "ScatterND"
+        and reduction != "none"
+        and not (is_ours(node) or _has_distinct_tuples(node))
+    ):
         yield "race", "on large inputs its CPU threads lose updates where an index repeats"
     can_meet_nan = reduction in ("min", "max") or (reduction == "mul" and provider == "cuda")
     if provider and can_meet_nan and dtype and dtype.is_floating_point() and not is_ours(node):

@@ -10,7 +10,8 @@ from typing import Any
 import onnxscript
 from onnxscript import ir
 
-from onnx_ops import calls, runtime, standalone, targets
+from onnx_ops import runtime, targets
+from onnx_ops.aten import calls, standalone
 from onnx_ops.graph import internals
 from onnx_ops.graph.expression import DOMAIN
 

@@ -1,0 +1,42 @@
+// The list of kernels: one for each name in docs/kernels.md, on each device.
+#pragma once
+
+#include "join.h"
+#include "order.h"
+#include "reduce.h"
+#include "repeat.h"
+
+namespace onnx_ops {
+
+constexpr char kCuda[] = "CUDAExecutionProvider";
+#ifdef ONNX_OPS_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
+struct Device {
+  const char* provider;
+  void (*reduce)(const Problem&, Context&);
+  void (*sort)(const Lines&, Context&);
+  void (*search)(const Lines&, Context&);
+  void (*repeat)(const Repeats&, Context&);
+  void (*join)(const Parts&, Context&);
+};
+
+struct Kernel {
+  char name[64];
+  const Device* device;
+  std::vector<Type> inputs;
+  Type output;
+  bool takes_shape;  // as its first input, which then stays on the host
+  void (*compute)(const Kernel&, Context&);
+
+  // What its name says: the traits of a reduction, or the second of another family's two ways.
+  Traits traits;
+  bool is_second_way;
+};
+
+std::vector<Kernel> all_kernels();
+
+}  // namespace onnx_ops

@@ -1,0 +1,174 @@
+"""Each kernel as a function of standard operators, which runs where the library does not.
+
+A body accepts and rejects the same inputs as its kernel.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+
+from onnxscript import ir
+
+from onnx_ops import targets
+from onnx_ops.graph import control, emit, guards, record
+from onnx_ops.graph.expression import DOMAIN, INT64, Size, Tensor, cast, constant, larger, measure, vector
+from onnx_ops.kernels.families import FLOAT, Join, Kernel, Reduce, Repeat, Search, Sort
+from onnx_ops.lowering.indexing import counts
+from onnx_ops.lowering.indexing.indices import axis_plan
+from onnx_ops.lowering.ordering import search, sort
+from onnx_ops.lowering.ragged import bounds as group_bounds
+from onnx_ops.lowering.ragged import groups, repeat
+from onnx_ops.lowering.reducing import few
+from onnx_ops.lowering.reducing.combine import Reduction
+from onnx_ops.lowering.reducing.reduce import accumulate
+
+Inputs = dict[str, Tensor]
+
+
+def function(kernel: Kernel, target: targets.Target, opset: int) -> ir.Function:
+    values = [ir.Value(name=name) for name in kernel.inputs]
+    graph = ir.Graph(values, [], nodes=[], name="body", opset_imports={"": opset})
+    # The inputs' types are left open, so every `cast` of one is emitted.
+    inputs = {str(value.name): Tensor(ir.DataType.UNDEFINED, (), value=value) for value in values}
+    with targets.selected(dataclasses.replace(target, has_kernels=False)), guards.collected() as zeros:
+        result = _body(kernel, inputs)
+        waiting = guards.threaded([result], list(zeros.values()))
+        (output,) = record.record(kernel.name, [result], waiting, record.into_host(values, None))
+    output.type = output.shape = None
+    graph.outputs.append(output)
+    return ir.Function(DOMAIN, kernel.name, graph=graph, attributes=[])
+
+
+def _sized(x: Tensor, dtype: ir.DataType, rank: int) -> Tensor:
+    return dataclasses.replace(x, dtype=dtype, shape=tuple(Size.fresh(measure(x, axis)) for axis in range(rank)))
+
+
+def _matrix(x: Tensor) -> Tensor:
+    return _sized(Tensor(x.dtype, (), "Flatten", (x,), {"axis": 1}), x.dtype, 2)
+
+
+def _indices(x: Tensor) -> Tensor:
+    return cast(_sized(x, x.dtype, 1), INT64)
+
+
+def _ensure_in_range(index: Tensor, length: Size, kind: str) -> None:
+    """Gathers and scatters check their indices only if there is something to move."""
+    guards.ensure(~counts.any_set((index < 0 - length) | ~(index < length)), f"a {kind} is out of data bounds")
+
+
+@functools.singledispatch
+def _body(kernel: Kernel, inputs: Inputs) -> Tensor:
+    raise NotImplementedError(f"{kernel.name} has no body")
+
+
+@_body.register
+def _sorted(kernel: Sort, inputs: Inputs) -> Tensor:
+    return sort.argsort(_sized(inputs["keys"], kernel.dtype, 2), kernel.descending)
+
+
+@_body.register
+def _searched(kernel: Search, inputs: Inputs) -> Tensor:
+    keys, values = _sized(inputs["keys"], kernel.dtype, 2), _sized(inputs["values"], kernel.dtype, 2)
+    guards.ensure_equal(keys.shape[:1], values.shape[:1], "the inputs must have equally many lines")
+    return search.first_place(keys, values, kernel.right)
+
+
+@_body.register
+def _repeated(kernel: Repeat, inputs: Inputs) -> Tensor:
+    length = emit.size_of(_sized(inputs["shape"], INT64, 1))
+    bounds, rows = _sized(inputs["bounds"], INT64, 1), _sized(inputs["rows"], kernel.dtype, 1)
+    starts, ends = group_bounds.starts_and_ends(bounds)
+    guards.ensure(emit.sliced(bounds, 0, 0, 1, 1).equals(0), "the bounds must start from 0")
+    guards.ensure_equal(ends.shape, rows.shape, "there must be one more bound than there are rows")
+    return emit.gather(rows, 0, repeat.repeated(None, 0, ends - starts, length))
+
+
+@_body.register
+def _joined(kernel: Join, inputs: Inputs) -> Tensor:
+    parts = inputs["front"], inputs["back"]
+    return Tensor(kernel.dtype, (), "Concat", parts, {"axis": -1 if kernel.along_last else 0})
+
+
+@dataclasses.dataclass(frozen=True)
+class _Terms:
+    """The inputs of a reduction, with rows flattened."""
+
+    table: Tensor
+    sources: Tensor | None
+    scale: Tensor | None
+
+    @property
+    def unscaled(self) -> Tensor:
+        return self.table if self.sources is None else emit.gather(self.table, 0, self.sources)
+
+    def checked(self) -> Tensor:
+        """One row for each term, or a single one for all."""
+        rows, width = self.unscaled, self.table.shape[1]
+        if self.sources is not None:
+            _ensure_in_range(self.sources, self.table.shape[0], "source")
+        if self.scale is None:
+            return rows
+        heads = self.scale.shape[1]
+        head_width = width // larger(heads, 1)
+        guards.ensure_equal((heads * head_width,), (width,), "the scale's width must divide that of the rows")
+        scaled = emit.reshape(rows, (rows.shape[0], heads, head_width)) * emit.placed(self.scale, 0, 3)
+        return emit.reshape(scaled, (scaled.shape[0], width))
+
+    def plain(self) -> Tensor:
+        """The same in fewer nodes, whose operators reject what does not fit. A scale needs rows that are not empty."""
+        rows = self.unscaled
+        if self.scale is None:
+            return rows
+        by_head = Tensor(rows.dtype, (1, 1, 1), "Reshape", (rows, vector([0, self.scale.shape[1], -1])))
+        return _matrix(by_head * emit.placed(self.scale, 0, 3))
+
+
+@_body.register
+def _reduced(kernel: Reduce, inputs: Inputs) -> Tensor:
+    keys, dtype = _indices(inputs["keys"]), kernel.dtype
+    sources = _indices(inputs["sources"]) if kernel.is_gathered else None
+    scale = _sized(inputs["scale"], dtype, 2) if kernel.is_scaled else None
+    terms = _Terms(_matrix(cast(inputs["rows"], dtype)), sources, scale)
+    if "shape" in inputs:
+        shape = dataclasses.replace(inputs["shape"], dtype=INT64, holds_sizes=True)
+        data = _matrix(cast(Tensor(FLOAT, (), "ConstantOfShape", (shape,)), dtype))
+    else:
+        shape = Tensor(INT64, (), "Shape", (inputs["data"],))
+        data = _matrix(dataclasses.replace(inputs["data"], dtype=dtype))
+    reduction = Reduction(kernel.reduction, dtype, include_self=kernel.start == "onto" or _adds_to_zeros(kernel))
+    result = (_into_rows if kernel.start else _into_groups)(data, keys, terms, reduction)
+    return Tensor(dtype, (), "Reshape", (result, shape), {"allowzero": 1})
+
+
+def _adds_to_zeros(kernel: Reduce) -> bool:
+    return (kernel.reduction, kernel.start) == ("sum", "zeros")
+
+
+def _into_groups(data: Tensor, bounds: Tensor, terms: _Terms, reduction: Reduction) -> Tensor:
+    rows = terms.checked()
+    guards.ensure_equal(rows.shape[1:], data.shape[1:], "the rows must be as wide as the result's")
+    guards.ensure_equal((bounds.numel - 1,), data.shape[:1], "there must be one more bound than the result has rows")
+    group_bounds.ensure_within(bounds, rows.shape[0], "the bounds must ascend, and stay within the terms")
+    return groups.totals(lambda places: rows if places is None else emit.gather(rows, 0, places), bounds, reduction)
+
+
+def _into_rows(data: Tensor, keys: Tensor, terms: _Terms, reduction: Reduction) -> Tensor:
+    """On a small graph the checks would take longer than the work, so the usual case there has a branch to itself."""
+    count, width = keys.numel, terms.table.shape[1]
+    start = emit.relabeled(data, (data.shape[0], width))
+    with guards.collected() as zeros:
+        guards.ensure_equal((width,), data.shape[1:], "the rows must be as wide as the result's")
+        _ensure_in_range(keys, data.shape[0], "destination")
+        general = accumulate(axis_plan(start, 0, keys), terms.checked(), reduction, may_be_small=False)
+        general = guards.reshaped_after(general, list(zeros.values()))
+    widest = few.MOST_ELEMENTS // (count + 1)  # all the layers of a model share this
+    if terms.sources is None:  # a count has a single row of ones
+        rows = Tensor(data.dtype, (count, width), "Expand", (terms.plain(), vector([count, 1])))
+    else:
+        rows = emit.relabeled(terms.plain(), (count, width))
+        widest = emit.size_of(emit.where(vector(terms.sources.shape).equals(vector([count])), vector([widest]), 0))
+    is_plain = vector([width]) < vector([widest])
+    if terms.scale is not None:
+        is_plain &= constant([0]) < vector([count * width])
+    return control.branch(is_plain, few.at_once(start, keys, rows, reduction), general, (terms.table,))

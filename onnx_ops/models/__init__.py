@@ -1,0 +1,1 @@
+"""Whole ONNX models: reading, checking, optimizing, verifying and running them."""
