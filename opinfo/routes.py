@@ -15,7 +15,7 @@ from onnx_ops.aten import calls
 from onnx_ops.aten.registry import FUNCTIONS
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from onnx_ops.exporter.internals import TorchDispatchMode, pytree, result_count
-from onnx_ops.passes import kernels
+from onnx_ops.passes.finishing.finish import complete_kernels
 from onnx_ops.targets import Target, resolve
 from opinfo.backends import Feed
 from opinfo.samples import Sample
@@ -87,7 +87,7 @@ class Direct(TorchDispatchMode):
         graph.outputs.extend(result if isinstance(result, tuple) else [result])
         model = ir.Model(graph, ir_version=8)
         if self.target.has_kernels:
-            kernels.complete(model, self.target)
+            complete_kernels(model, self.target)
         arrays = self.run(ir.serde.serialize_model(model), feed)
         results, count = [to_tensor(array) for array in arrays], result_count(func)
         return results[0] if count == 1 else (*results, *[torch.empty(0)] * count)[:count]

@@ -130,7 +130,7 @@ def computed_elements(program, *inputs, target, folder):
         session = runtime.session(model.SerializeToString(), options=options)
         runtime.run(session, feed)
         events = [event.get("args", {}) for event in json.loads(Path(session.end_profiling()).read_text())]
-        copying = [event for event in events if event.get("op_name") not in (None, "Reshape", "Unsqueeze")]
+        copying = [event for event in events if event.get("op_name") not in (None, "Reshape", "Unsqueeze", "If")]
         counts.extend(math.prod(*shape.values()) for event in copying for shape in event["output_type_shape"])
 
     got = direct(program, *inputs, target=target, dynamic=True, inspect=profile)

@@ -15,8 +15,8 @@ from onnxscript import ir
 import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.cli import main
-from onnx_ops.models import optimization
-from onnx_ops.passes import opsets
+from onnx_ops.models.editable import Editable
+from onnx_ops.passes.finishing import opsets
 from onnx_ops.targets import TARGETS
 from opinfo.backends import BACKENDS
 from tests.helpers import ORT_TARGETS, TENSORRT, assert_matches, export, nodes, op_types, optimized, python_without
@@ -163,7 +163,7 @@ def test_raising_the_opset_keeps_each_meaning():
         wide = Resize (total, none, none, size)\n sum = Add (wide, kept)
         column = Constant <value = int64[1] {{1}}> ()\n z, ranks = TopK (sum, column)"""
     model = parsed(body, 11, "float[2, 1] z, float[2, 6] sum")
-    opened = optimization.opened(model, None)
+    opened = Editable(model, None).model
     opsets.raise_to(opened, 18, set(opened.graph))
     onnx.checker.check_model(raised := ir.to_proto(opened), full_check=True)
     assert_same(model, raised)

@@ -16,6 +16,15 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 _PYTHON = "3.11"
+_ARM_CORE = """processor\t: {}
+Features\t: fp asimd
+CPU implementer\t: 0x41
+CPU architecture: 8
+CPU variant\t: 0x0
+CPU part\t: 0xd08
+CPU revision\t: 3
+
+"""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,16 +34,14 @@ class System:
     emulator: tuple[str, ...]
     python: str
     site_packages: str
-    pins: tuple[str, ...] = ()
 
 
 SYSTEMS = {
-    # NumPy 2 calls functions that Wine 8's C library lacks.
-    "windows-x86_64": System("win-64", ("win_amd64",), ("wine",), "python.exe", "Lib/site-packages", ("numpy<2",)),
+    "windows-x86_64": System("win-64", ("win_amd64",), ("wine",), "python.exe", "Lib/site-packages"),
     "linux-aarch64": System(
         "linux-aarch64",
         tuple(f"manylinux{glibc}_aarch64" for glibc in ("2014", "_2_17", "_2_26", "_2_27", "_2_28")),
-        ("qemu-aarch64", "-L", "/usr/aarch64-linux-gnu"),
+        ("qemu-aarch64",),
         f"bin/python{_PYTHON}",
         f"lib/python{_PYTHON}/site-packages",
     ),
@@ -50,9 +57,17 @@ def _install(system: System, wheels: Path, prefix: Path) -> None:
     (package,) = wheels.glob("onnx_ops-*.whl")
     (kernels,) = (path for name in system.wheel_platforms for path in wheels.glob(f"onnx_ops_kernels-*{name}.whl"))
     subprocess.run(
-        [*pip, "--target", str(prefix / system.site_packages), f"{package}[cpu]", str(kernels), *system.pins],
+        [*pip, "--target", str(prefix / system.site_packages), f"{package}[cpu]", str(kernels)],
         check=True,
     )
+
+
+def _arm_root(folder: Path) -> Path:
+    """The files that qemu shows in place of ours. ONNX Runtime crashes if it reads of an x86 processor."""
+    (folder / "proc").mkdir(parents=True)
+    (folder / "proc/cpuinfo").write_text("".join(map(_ARM_CORE.format, range(os.cpu_count() or 1))))
+    (folder / "lib").symlink_to("/usr/aarch64-linux-gnu/lib")
+    return folder
 
 
 def main() -> None:
@@ -72,8 +87,18 @@ def main() -> None:
                 str(ROOT / "tests/native/nodes.py"),
                 "--all",
             ]
-            environment = os.environ | {"WINEPREFIX": f"{folder}/wine", "WINEDEBUG": "-all"}
-            subprocess.run(command, check=True, env=environment, input=b"")  # Python under Wine needs an input
+            # NumPy calls functions that Wine 8 lacks, so it takes the C library that comes with that Python.
+            settings = {
+                "WINEPREFIX": f"{folder}/wine",
+                "WINEDEBUG": "-all",
+                "WINEDLLOVERRIDES": "ucrtbase=n,b",
+                "QEMU_LD_PREFIX": str(_arm_root(Path(folder, "arm"))),
+            }
+            # Python under Wine takes only pipes.
+            done = subprocess.run(command, env=os.environ | settings, input="", capture_output=True, text=True)
+        if done.returncode:
+            raise SystemExit(done.stderr)
+        print(done.stdout, end="")
 
 
 if __name__ == "__main__":

@@ -74,7 +74,7 @@ def aten_unsafe_masked_index(self: Tensor, mask: Tensor, indices: Key, fill: Sca
     value = checks.scalar(fill, self.dtype)
     if self.numel == 0:
         stand_in = Tensor(
-            self.dtype, tuple(1 if i < len(indices) and indices[i] else n for i, n in enumerate(self.shape))
+            self.dtype, tuple(1 if i < len(indices) and indices[i] is not None else n for i, n in enumerate(self.shape))
         )
         return emit.expand(value, key_plan(stand_in, indices).shape)
     return masks.fill(select(self, _clamped(self, indices)), ~mask, value)
@@ -101,9 +101,9 @@ def aten_unsafe_masked_index_put_accumulate(self: Tensor, mask: Tensor, indices:
 
 def _clamped(self: Tensor, key: Key) -> Key:
     require(len(key) <= self.rank, f"too many indices for a tensor of rank {self.rank}")
-    for index in filter(None, key):
+    for index in (entry for entry in key if entry is not None):
         checks.integer_index(index)
     return [
-        index and emit.where(index < 0 - length, 0, emit.where(index < length, index, length - 1))
+        None if index is None else emit.where(index < 0 - length, 0, emit.where(index < length, index, length - 1))
         for index, length in zip(key, self.shape, strict=False)
     ]

@@ -83,7 +83,7 @@ def aten_index_add(self: Tensor, dim: int, index: Tensor, source: Tensor, *, alp
     """
     plan = _plan(self, dim, index)
     values = _slices(plan, source)
-    if alpha != 1:
+    if isinstance(alpha, Tensor) or alpha != 1:
         factor = checks.scalar(alpha, self.dtype)
         values = cast(emit.widened("arithmetic", values) * emit.widened("arithmetic", factor), self.dtype)
     return emit.reshape(accumulate(plan, values, checks.reduction("sum", self)), self.shape)

@@ -91,7 +91,7 @@ def _bags(
         group_bounds.ensure_within(bounds, picks.numel, cause)
     first_offset = emit.sliced(bounds, 0, 0, 1, 1)
     guards.ensure(first_offset.equals(if_less(0, offsets.numel, 0, picks.numel)), "the first offset must be 0")
-    if factors:
+    if factors is not None:
         require(mode == 0, "per_sample_weights needs mode 0, the sum")
         checks.same_dtype(weight, factors)
         factors = emit.widened("arithmetic", checks.shaped(emit.flatten(factors), picks.shape))
@@ -100,12 +100,14 @@ def _bags(
         # The other entries move up. What is left at the end lies in no bag.
         is_kept = ~picks.equals(slices.from_front(padding_idx, weight.shape[0]))
         kept, bounds = counts.compacted(is_kept, picks.numel), emit.lookup(group_bounds.from_counts(is_kept), bounds)
-        picks, factors = emit.lookup(picks, kept), factors and emit.lookup(factors, kept)
+        picks, factors = emit.lookup(picks, kept), None if factors is None else emit.lookup(factors, kept)
 
     def rows(places: Tensor | None) -> Tensor:
-        found = emit.widened("arithmetic", read(axis_plan(weight, 0, emit.lookup(picks, places) if places else picks)))
-        if factors:
-            return found * emit.placed(emit.lookup(factors, places) if places else factors, 0, found.rank)
+        found = emit.widened(
+            "arithmetic", read(axis_plan(weight, 0, emit.lookup(picks, places) if places is not None else picks))
+        )
+        if factors is not None:
+            return found * emit.placed(emit.lookup(factors, places) if places is not None else factors, 0, found.rank)
         # PyTorch's maximum skips NaN, unless it comes first in its bag.
         return emit.where(emit.is_nan(found), -math.inf, found) if mode == 2 else found
 

@@ -57,19 +57,19 @@ def aten_segment_reduce(
         >>> onnx_ops.aten_segment_reduce(np.array([1.0, 2.0, 4.0]), "sum", lengths=np.array([2, 0, 1]))
         array([3., 0., 4.])
     """
-    given = offsets or lengths
+    given = lengths if offsets is None else offsets
     require(indices is None, "reducing by indices is not supported: use lengths or offsets")
-    require(given, "lengths or offsets must be given")
-    assert given
+    require(given is not None, "lengths or offsets must be given")
+    assert given is not None
     require(data.dtype.is_floating_point(), "the data must be floating-point")
     checks.integer_index(given)
     reduction, axis = checks.reduction(reduce, data), checks.axis_of(axis, data)
     require(axis == given.rank - 1 < data.rank, "axis must be the last dim of the lengths or offsets")
     given = checks.shaped(given, (*data.shape[:axis], given.shape[-1]))
-    bounds = cast(given, INT64) if offsets else group_bounds.from_counts(given)
+    bounds = cast(given, INT64) if offsets is not None else group_bounds.from_counts(given)
     length, lines, row_shape = data.shape[axis], product(data.shape[:axis]), data.shape[axis + 1 :]
     starts, ends = group_bounds.starts_and_ends(bounds)
-    if not offsets and not unsafe:
+    if offsets is None and not unsafe:
         last = emit.sliced(bounds, axis, -1, emit.END, 1)
         guards.ensure(~counts.any_set(~last.equals(length)), "the lengths must add up to the size of the axis")
     if axis:  # the lines are joined into one, with a group for what lies between two
@@ -79,7 +79,9 @@ def aten_segment_reduce(
         bounds = emit.concat([emit.flatten(shifted), vector([lines * length])], 0)
     groups.ensure_fit(bounds, lines * length, reduction, "a length is negative, or the groups do not fit in the data")
     rows = emit.reshape(data, (lines * length, *row_shape))
-    totals = groups.totals(lambda places: emit.gather(rows, 0, places) if places else rows, bounds, reduction)
+    totals = groups.totals(
+        lambda places: emit.gather(rows, 0, places) if places is not None else rows, bounds, reduction
+    )
     if axis:
         totals = emit.reshape(totals, (*starts.shape[:-1], starts.shape[-1] + 1, *row_shape))
         totals = emit.sliced(totals, axis, 0, -1, starts.shape[-1])

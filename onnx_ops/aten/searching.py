@@ -130,7 +130,7 @@ def _search(sequence: Tensor, wanted: Scalar, out_int32: bool, right: bool, sort
     if sequence.rank > 1:
         cause = "the sorted sequences and the values must agree in all but the last dim"
         guards.ensure_equal(values.shape[:-1], sequence.shape[:-1], cause)
-    if sorter:
+    if sorter is not None:
         checks.long_index(sorter)
         sorter = checks.shaped(sorter, sequence.shape)
         guards.ensure(~counts.any_set(sorter < 0), "an index of the sorter is negative")

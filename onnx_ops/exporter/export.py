@@ -22,7 +22,7 @@ from onnx_ops.exporter.internals import pytree
 from onnx_ops.exporter.table import translation_table
 from onnx_ops.graph.record import OPSET
 from onnx_ops.lowering.choice import watched
-from onnx_ops.passes.finishing import finish
+from onnx_ops.passes.finishing.finish import finish
 
 Model = torch.nn.Module | ExportedProgram | Callable[..., Any]
 
@@ -70,7 +70,7 @@ def export(
     is_verbose = options.get("verbose") is not False  # as the exporter reads it
     if is_verbose and resolved.is_onnx_runtime and any(choice.lacks_kernel for choice in choices):
         print(
-            "[onnx_ops] The native kernels would speed this model up: pass kernels=True, and load it with onnx_ops.session."
+            "[onnx_ops] The native kernels would speed this up: pass kernels=True, and load it with onnx_ops.session."
         )
     if isinstance(f, io.BytesIO):  # as torch.onnx.export allows
         f.write(program.model_proto.SerializeToString())
@@ -116,7 +116,7 @@ def _export(
 
     def finished(onnx_model: ir.Model) -> None:
         if onnx_model.opset_imports[""] >= OPSET:
-            finish(onnx_model, target)
+            finish(onnx_model, target, is_ours=True)
 
     def translated(program: ExportedProgram) -> torch.onnx.ONNXProgram:
         with internals.before_verification(finished) if options.get("verify") else contextlib.nullcontext():

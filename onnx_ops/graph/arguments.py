@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from onnxscript import ir
 
 from onnx_ops.errors import require
-from onnx_ops.graph import emit, guards, history
+from onnx_ops.graph import emit, guards, history, nodes
 from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Size, Tensor, binary, measure, padded, vector
 
 # Operators that an optimizer may remove, leaving their input in their place.
@@ -59,7 +59,7 @@ def tensors(values: Sequence[ir.Value], origin: Origin, broadcasts: bool) -> dic
     apart = {name for name in doubted if broadcasts and not origin.stand_ins(name)}
     for name in (name for name in doubted if name not in apart):
         stand_ins = {(value, axis): measure(_leaf(value), axis) for value, axis in origin.stand_ins(name)}
-        lengths = filter(None, (reader.lengths[name] | stand_ins).values())
+        lengths = [x for x in (reader.lengths[name] | stand_ins).values() if x is not None]
         for one, other in itertools.pairwise(lengths):
             guards.ensure(one.equals(other), "sizes that were equal when the model was exported must stay equal")
     if apart:
@@ -81,18 +81,24 @@ class _Reader:
         require(value.dtype is not None and value.shape is not None, f"{value.name!r} needs a known type and rank")
         assert value.shape is not None
         source = _broadcast_source(value)
-        small = source and self.tensor(source[1]).compact
-        small = small and emit.reshape(small, padded(small.shape, len(value.shape)))
+        small = self.tensor(source[1]).compact if source else None
+        if small is not None:
+            small = emit.reshape(small, padded(small.shape, len(value.shape)))
         past = None if self.origin.recorded is None else history.load(value)
         shape: list[Dim] = []
         for axis, dim in enumerate(value.shape):
             if isinstance(dim, int):
                 shape.append(dim)
-            elif source and small and small.shape[axis] == 1:
+            elif source and small is not None and small.shape[axis] == 1:
                 # Both Expand's shape and Tile's repeats then hold the length. They align on the last axis.
                 back, sizes = axis - len(value.shape), Tensor(INT64, (0,), value=source[0].inputs[1], holds_sizes=True)
                 shape.append(self._size(value, axis, emit.sliced(sizes, 0, back, back + 1 or emit.END, 1)))
-            elif source and small and (name := _name(dim)) and name == _name(_aligned_dim(source[1], value, axis)):
+            elif (
+                source
+                and small is not None
+                and (name := _name(dim))
+                and name == _name(_aligned_dim(source[1], value, axis))
+            ):
                 shape.append(small.shape[axis])
                 if self.origin.stand_ins(name):
                     self.lengths[self.origin.canonical(name)][value, axis] = None
@@ -103,13 +109,11 @@ class _Reader:
         tensor = dataclasses.replace(
             _leaf(value),
             shape=tuple(shape),
-            known_constant=self.origin.is_constant(
-                list(history.through(value, ("Identity", "Cast", "Expand", "Transpose")))[-1]
-            ),
+            known_constant=self.origin.is_constant(nodes.through(value, "Identity", "Cast", "Expand", "Transpose")[-1]),
             negated=value.dtype == BOOL and _may_become(value, "Not"),
             history=past,
         )
-        if small and all(dim in (1, whole) for dim, whole in zip(small.shape, shape, strict=True)):
+        if small is not None and all(dim in (1, whole) for dim, whole in zip(small.shape, shape, strict=True)):
             return dataclasses.replace(tensor, unexpanded=small)
         if tensor.rank == 1 and tensor.dtype in (INT32, INT64) and _may_become(value, "Range"):
             # ONNX Runtime fuses Range and Gather into a Slice, which misreads negative bounds and checks none.
@@ -125,7 +129,7 @@ class _Reader:
         if name in self.apart:
             return Size.fresh(emit.opaque(length))  # the optimizer trusts the name, and would drop an Expand
         self.lengths[name].setdefault((value, axis), length)
-        return Size(name, next(filter(None, self.lengths[name].values())))
+        return Size(name, next(x for x in self.lengths[name].values() if x is not None))
 
 
 def _leaf(value: ir.Value) -> Tensor:
@@ -146,7 +150,7 @@ def _aligned_dim(small: ir.Value, whole: ir.Value, axis: int) -> int | ir.Symbol
 
 def _broadcast_source(value: ir.Value) -> tuple[ir.Node, ir.Value] | None:
     """The Expand or Tile that made `value`, and the value of known shape that it enlarged."""
-    copies = list(history.through(value, ("Identity", "Cast")))
+    copies = nodes.through(value, "Identity", "Cast")
     node = copies[-1].producer()
     if any(x.dtype != value.dtype for x in copies) or not node or node.domain or node.op_type not in ("Expand", "Tile"):
         return None

@@ -103,7 +103,7 @@ def relabeled(x: Tensor, shape: Shape) -> Tensor:
     if x.shape == shape:
         return x
     small = x.unexpanded
-    if small:
+    if small is not None:
         kept = [1 if dim == 1 else new for dim, new in zip(small.shape, shape, strict=True)]
         small = (
             relabeled(small, tuple(kept))

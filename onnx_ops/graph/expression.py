@@ -6,7 +6,7 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, TypeAlias
+from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
 from onnxscript import ir
@@ -58,7 +58,7 @@ class Tensor:
     @property
     def compact(self) -> Tensor:
         """The smallest known tensor that broadcasts to this one."""
-        return self.unexpanded or self
+        return self if self.unexpanded is None else self.unexpanded
 
     @property
     def operands(self) -> tuple[Tensor | None, ...]:
@@ -69,10 +69,18 @@ class Tensor:
     def literal(self) -> bool:
         """Whether this is a constant, converted or reshaped."""
         source = self.inputs[0] if self.op in ("Cast", "Reshape", "Unsqueeze") else None
-        return source.literal if source else self.known_constant or self.op == "Constant"
+        return source.literal if source is not None else self.known_constant or self.op == "Constant"
 
     def __repr__(self) -> str:
         return f"{np.dtype(self.dtype.numpy()).name}{list(self.shape)}"
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(f"the contents of {self} are known only at run time: use `is None`, or `control.branch`")
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise TypeError("compare tensors with `is`, or their contents with `equals`")
+
+    __hash__ = object.__hash__
 
     def __add__(self, other: Operand) -> Tensor:
         return self if isinstance(other, int) and other == 0 else binary("Add", self, other)
@@ -187,7 +195,7 @@ def as_tensor(operand: Operand, dtype: ir.DataType = INT64) -> Tensor:
     if isinstance(operand, Size):
         origin = operand.vector.inputs[0] if operand.vector.op == "Unsqueeze" else None
         # A Squeeze would share the size's buffer, which ONNX Runtime may free too early when it runs on CUDA.
-        return cast(origin or Tensor(INT64, (), "Gather", (operand.vector, constant(0))), dtype)
+        return cast(Tensor(INT64, (), "Gather", (operand.vector, constant(0))) if origin is None else origin, dtype)
     return constant(operand, dtype)
 
 
@@ -221,7 +229,7 @@ def ancestors(results: Iterable[Tensor], enter: Callable[[Tensor], bool] = lambd
         elif tensor not in seen:
             seen.add(tensor)
             pending.append((tensor, True))
-            pending += [(x, False) for x in reversed(tensor.operands) if x] if enter(tensor) else []
+            pending += [(x, False) for x in reversed(tensor.operands) if x is not None] if enter(tensor) else []
 
 
 def is_size(tensor: Tensor) -> bool:
@@ -245,7 +253,7 @@ def vector(dims: Iterable[Dim]) -> Tensor:
     parts: list[Tensor] = []
     for part in (dim.vector if isinstance(dim, Size) else constant([dim]) for dim in dims):
         before = parts[-1] if parts else None
-        if before and before.op == part.op == "Shape" and before.inputs == part.inputs:
+        if before is not None and before.op == part.op == "Shape" and before.inputs[0] is part.inputs[0]:
             start, end = before.attributes["start"], part.attributes["end"]
             if before.attributes["end"] == part.attributes["start"]:  # neighbouring axes share one node
                 parts[-1] = Tensor(INT64, (end - start,), "Shape", part.inputs, {"start": start, "end": end})

@@ -41,7 +41,7 @@ _zeros: contextvars.ContextVar[dict[Hashable, Tensor]] = contextvars.ContextVar(
 def ensure(holds: Tensor, cause: str, key: Hashable = None) -> None:
     """Fail the run unless a one-element condition holds. Checks with the same `key` are made once."""
     lookup = emit.gather(constant([0]), 0, emit.where(emit.reshape(holds, (1,)), 0, 1))
-    _zeros.get().setdefault(key or holds, dataclasses.replace(lookup, label=cause))
+    _zeros.get().setdefault(holds if key is None else key, dataclasses.replace(lookup, label=cause))
 
 
 def adopt(bypassed: Tensor) -> None:
@@ -60,8 +60,14 @@ def _compared(dim: Dim) -> Tensor:
     """TVM folds a comparison with a Shape that depends on the data to false. It computes a Size when it runs."""
     number = vector([dim])
     found = number.inputs[0] if number.op == "Shape" else None
-    source = found.inputs[0] if found and found.op == "NonZero" else found if found and found.op == "Range" else None
-    return Tensor(INT64, (), "Size", (found,)) if source and source.rank == 1 else number
+    source = (
+        found.inputs[0]
+        if found is not None and found.op == "NonZero"
+        else found
+        if found is not None and found.op == "Range"
+        else None
+    )
+    return Tensor(INT64, (), "Size", (found,)) if source is not None and source.rank == 1 else number
 
 
 def ensure_at_most(dim: Dim, limit: Dim, cause: str) -> None:
@@ -113,7 +119,12 @@ def reshaped_after(x: Tensor, zeros: Sequence[Tensor]) -> Tensor:
 
 def _carrier(result: Tensor, earlier: set[Tensor], on_sizes: bool) -> Tensor:
     """The smallest index or mask that can wait for the checks, or failing that the result itself."""
-    if result.op == "Slice" and on_sizes and result.inputs[1] and earlier.isdisjoint((result, result.inputs[1])):
+    if (
+        result.op == "Slice"
+        and on_sizes
+        and result.inputs[1] is not None
+        and earlier.isdisjoint((result, result.inputs[1]))
+    ):
         return result.inputs[1]
     # A size will not do: the optimizer replaces those that it can infer.
     later = ancestors([result], lambda x: x not in earlier and not is_size(x))

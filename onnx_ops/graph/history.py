@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterator
 from typing import TypeVar
 
 from onnxscript import ir
 
 from onnx_ops.graph.expression import History, Tensor
+from onnx_ops.graph.nodes import through, unwrapped
 
 Fact = TypeVar("Fact")
 _KEY = "onnx_ops.history"
@@ -37,21 +37,10 @@ def store(value: ir.Value, x: Tensor, checks: tuple[Tensor, ...] = ()) -> None:
 
 
 def load(value: ir.Value) -> History | None:
-    return next((x.meta[_KEY] for x in through(value, ("Identity",)) if _KEY in x.meta), None)
+    return next((x.meta[_KEY] for x in through(value, "Identity") if _KEY in x.meta), None)
 
 
 def are_same(one: Tensor, other: Tensor) -> bool:
     """Whether two arguments, perhaps of different calls, are one value."""
     ours, theirs = (unwrapped(x.value) if x.value else x for x in (one, other))
     return ours is theirs
-
-
-def unwrapped(value: ir.Value) -> ir.Value:
-    return [*through(value, ("Identity",))][-1]
-
-
-def through(value: ir.Value, operators: tuple[str, ...]) -> Iterator[ir.Value]:
-    """The value, then the first input of each of these operators that led to it."""
-    yield value
-    while (node := value.producer()) and node.domain == "" and node.op_type in operators and node.inputs[0]:
-        yield (value := node.inputs[0])

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import contextvars
 import dataclasses
 import itertools
 import re
@@ -27,6 +29,7 @@ _SIGNED = frozenset({"ScatterND", "ScatterElements", "GatherND", "GatherElements
 
 _CALLS, _IN_A_PASS = "onnx_ops.calls", "onnx_ops.in_a_pass"
 _traced_calls = itertools.count()
+_made: contextvars.ContextVar[list[ir.Node] | None] = contextvars.ContextVar("onnx_ops nodes", default=None)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,9 +93,22 @@ def _into_graph(graph: ir.Graph, prefix: str, before: ir.Node | None = None, ops
         for position, output in enumerate(node.outputs):
             output.name = f"{name}_{position}"
         graph.insert_before(before, node) if before else graph.append(node)
+        if (made := _made.get()) is not None:
+            made.append(node)
         return node
 
     return Sink(add, prefix)
+
+
+@contextlib.contextmanager
+def watched() -> Iterator[list[ir.Node]]:
+    """The nodes that are added to a graph within, in order. A subgraph's come before the node that holds it."""
+    made: list[ir.Node] = []
+    token = _made.set(made)
+    try:
+        yield made
+    finally:
+        _made.reset(token)
 
 
 def annotate(value: ir.Value, tensor: Tensor) -> ir.Value:
@@ -104,6 +120,11 @@ def annotate(value: ir.Value, tensor: Tensor) -> ir.Value:
 
 def signature(target: targets.Target) -> str:
     return f"{DOMAIN} for {target.name}{', with kernels' * target.has_kernels}"
+
+
+def is_signed(node: ir.Node) -> bool:
+    """Whether we made this gather or scatter."""
+    return (node.doc_string or "").startswith(f"{DOMAIN} for ")
 
 
 def record(
@@ -139,7 +160,7 @@ class _Recorder:
     def value(self, result: Tensor) -> ir.Value:
         for tensor in ancestors([result], lambda x: self._known(x) is None):
             if (known := self._known(tensor)) is None:
-                inputs = tuple(self.values[x] if x else None for x in tensor.inputs)
+                inputs = tuple(self.values[x] if x is not None else None for x in tensor.inputs)
                 known = self._outputs(tensor, self._kept_on_device(tensor, inputs))[tensor.output]
             self.values[tensor] = known
         return self.values[result]
@@ -150,15 +171,15 @@ class _Recorder:
         pays = tensor.op in _MIXING or (tensor.op == "Gather" and not target.minds_cpu)  # which may read only a little
         if not (pays and target.minds_gpu):
             return inputs
-        given = [x for x in tensor.inputs if x and self.values[x].producer() is None and not x.holds_sizes]
-        if not (given and is_on_host(x for x in tensor.inputs if x and x not in given)):
+        given = {x for x in tensor.inputs if x is not None and self.values[x].producer() is None and not x.holds_sizes}
+        if not (given and is_on_host(x for x in tensor.inputs if x is not None and x not in given)):
             return inputs
 
         def copied(x: Tensor) -> ir.Value:
             return self._outputs(Tensor(x.dtype, (), "Or" if x.dtype == BOOL else "Max"), (self.values[x],) * 2)[0]
 
         return tuple(
-            copied(x) if x and x in given and x.dtype in _COPIED else v
+            copied(x) if x is not None and x in given and x.dtype in _COPIED else v
             for x, v in zip(tensor.inputs, inputs, strict=True)
         )
 

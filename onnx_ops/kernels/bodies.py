@@ -12,7 +12,7 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.graph import control, emit, guards, record
-from onnx_ops.graph.expression import DOMAIN, INT64, Size, Tensor, cast, constant, larger, measure, vector
+from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Size, Tensor, cast, constant, larger, measure, vector
 from onnx_ops.kernels.families import FLOAT, Join, Kernel, Reduce, Repeat, Search, Sort
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.indexing.indices import axis_plan
@@ -52,7 +52,7 @@ def _indices(x: Tensor) -> Tensor:
     return cast(_sized(x, x.dtype, 1), INT64)
 
 
-def _ensure_in_range(index: Tensor, length: Size, kind: str) -> None:
+def _ensure_in_range(index: Tensor, length: Dim, kind: str) -> None:
     """Gathers and scatters check their indices only if there is something to move."""
     guards.ensure(~counts.any_set((index < 0 - length) | ~(index < length)), f"a {kind} is out of data bounds")
 
@@ -86,8 +86,15 @@ def _repeated(kernel: Repeat, inputs: Inputs) -> Tensor:
 
 @_body.register
 def _joined(kernel: Join, inputs: Inputs) -> Tensor:
+    """Concat does not look at the shape of a part that is empty, so the other axes are compared here."""
     parts = inputs["front"], inputs["back"]
-    return Tensor(kernel.dtype, (), "Concat", parts, {"axis": -1 if kernel.along_last else 0})
+    others = {"start": 0, "end": -1} if kernel.along_last else {"start": 1}
+    front, back = (Tensor(INT64, (1,), "Shape", (part,), others) for part in parts)
+    lookup = emit.gather(constant([0]), 0, (front - back) * 2)  # which -1 would pass
+    zeros = dataclasses.replace(lookup, label="the inputs must agree in their other axes")
+    joined = Tensor(kernel.dtype, (), "Concat", parts, {"axis": -1 if kernel.along_last else 0})
+    shape = Tensor(INT64, (2,), "Shape", (joined,)) + emit.concat([zeros, constant([0])], 0)
+    return Tensor(kernel.dtype, (), "Reshape", (joined, shape), {"allowzero": 1})
 
 
 @dataclasses.dataclass(frozen=True)

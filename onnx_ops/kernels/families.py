@@ -10,7 +10,7 @@ import abc
 import dataclasses
 import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import ClassVar
 
 from onnxscript import ir
@@ -58,8 +58,11 @@ class Kernel(abc.ABC):
         shapes = {name: x.shape for name, x in given.items()}
         if shape is not None:
             given["shape"], shapes["shape"] = vector(shape), shape
-        inputs = tuple(given[name] for name in self.inputs)
-        return Tensor(self.result_type, self.result_shape(shapes), OWN + self.name, inputs)
+        return self.call(self.result_shape(shapes), [given[name] for name in self.inputs])
+
+    def call(self, result_shape: Shape, inputs: Sequence[Tensor]) -> Tensor:
+        assert len(inputs) == len(self.inputs)
+        return Tensor(self.result_type, result_shape, OWN + self.name, tuple(inputs))
 
 
 @dataclasses.dataclass(frozen=True)

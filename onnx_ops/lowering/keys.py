@@ -43,7 +43,7 @@ def select(self: Tensor, key: Key) -> Tensor:
 
 def _lone_mask(key: Key) -> tuple[int, Tensor] | None:
     """The first axis and the mask, if the key holds one mask and otherwise only None."""
-    given = [(axis, entry) for axis, entry in enumerate(key) if entry]
+    given = [(axis, entry) for axis, entry in enumerate(key) if entry is not None]
     return given[0] if len(given) == 1 and is_mask(given[0][1]) else None
 
 
@@ -62,7 +62,7 @@ def _plan(self: Tensor, key: Key) -> tuple[Plan, Shape]:
 
 def put(self: Tensor, key: Key, values: Tensor, reduction: Reduction | None) -> Tensor:
     lone = None if reduction else _lone_mask(key)
-    if lone and values.numel == 1:
+    if lone is not None and values.numel == 1:
         values = cast(values, self.dtype)  # PyTorch makes a masked_fill of this, which converts
     require(self.dtype == values.dtype, f"{values} must have the dtype of {self}")
     view, entries = merge_masked_axes(self, key)
@@ -73,7 +73,7 @@ def put(self: Tensor, key: Key, values: Tensor, reduction: Reduction | None) -> 
         return emit.reshape(reduce.accumulate(plan, rows, reduction) if reduction else write(plan, rows), self.shape)
 
     def by_fill() -> Tensor:
-        assert lone
+        assert lone is not None
         axis, mask = lone
         value = fitted(values, replaced(view.shape, axis, padded(values.shape, view.rank)[axis - view.rank]))
         value = emit.reshape(value, replaced(value.shape, axis, *(1,) * mask.rank))
@@ -81,7 +81,7 @@ def put(self: Tensor, key: Key, values: Tensor, reduction: Reduction | None) -> 
         return masks.fill(self, emit.placed(mask, axis, self.rank), value)
 
     def by_counting() -> Tensor:
-        assert lone
+        assert lone is not None
         axis, mask = lone[0], entries[lone[0]]
         rows = fitted(values, replaced(view.shape, axis, emit.total(mask)))
         given = rows.shape[axis]
@@ -92,8 +92,8 @@ def put(self: Tensor, key: Key, values: Tensor, reduction: Reduction | None) -> 
     target, masked = targets.current(), any(map(is_mask, key))
     counts = not target.has_nonzero or (target.is_captured and is_static(self, values, *entries.values()))
     return cheapest(
-        Way(Strategy.PUT_BY_FILL, by_fill, bool(lone and ranked(values, view.rank).shape[lone[0]] == 1)),
-        Way(Strategy.PUT_BY_COUNTING, by_counting, bool(lone) and view.numel != 0, counts),
+        Way(Strategy.PUT_BY_FILL, by_fill, bool(lone is not None and ranked(values, view.rank).shape[lone[0]] == 1)),
+        Way(Strategy.PUT_BY_COUNTING, by_counting, bool(lone is not None) and view.numel != 0, counts),
         Way(Strategy.PUT_BY_PADDING, lambda: _put_by_padding(self, key, values, reduction), masked, counts),
         Way(Strategy.PUT_BY_PLAN, by_plan, target.has_nonzero or not masked),
     )

@@ -3,22 +3,19 @@
 from __future__ import annotations
 
 import dataclasses
-import math
-from collections.abc import Iterator
 
-import numpy as np
 from onnxscript import ir
 
 from onnx_ops import runtime, targets
+from onnx_ops.graph import nodes
+from onnx_ops.kernels.families import by_name
 from onnx_ops.models import files, optimization
-from onnx_ops.passes import editing, sharing
-from onnx_ops.passes.editing import attribute, inputs, is_op, is_standard, is_typed, made_by, stored
-from onnx_ops.passes.inference import dims, inferred
-from onnx_ops.passes.rewriting import is_ours
-from onnx_ops.targets import gaps
-
-_INDEXING = ("Gather", "GatherND", "GatherElements", *sharing.SCATTERS)
-_LARGE = 2**16  # elements
+from onnx_ops.models.editable import Editable
+from onnx_ops.passes.analysis import sharing
+from onnx_ops.passes.analysis.faults import Setting, faults_of
+from onnx_ops.passes.analysis.inference import inferred
+from onnx_ops.passes.rules import rule
+from onnx_ops.passes.rules.rule import Declined
 
 
 @dataclasses.dataclass(frozen=True)
@@ -65,110 +62,55 @@ def check(
         runtime.require_known(provider)
     if provider is None and target.is_onnx_runtime:
         provider = "cpu" if target.minds_cpu else "cuda"
-    opened = optimization.opened(*files.located(model))
-    within_functions = [node for f in opened.functions.values() for node in ir.traversal.RecursiveGraphIterator(f)]
-    with inferred(opened):
-        nodes = [node for node in (*editing.all_nodes(opened), *within_functions) if is_standard(node)]
-        found = [(node, _finding(node, *fault)) for node in nodes for fault in _faults(node, target, provider)]
-        shared = _shared(opened)
-    optimization.improve(opened, target)
-    with inferred(opened):
-        gained = {pair: finding for pair, finding in _shared(opened).items() if pair not in shared}
-    faults = [dataclasses.replace(finding, mended=node.graph is None) for node, finding in found]
-    later = [dataclasses.replace(x, message=f"after optimize, {x.message}", mended=True) for x in gained.values()]
-    return [*faults, *shared.values(), *later]
+    opened = Editable(*files.located(model)).model
+    before = _survey(opened, target, provider)
+    try:
+        optimization.improve(opened, target)
+    except Declined as reason:
+        return [*(_left(found, str(reason)) for found in before.faults.values()), *before.sharing.values()]
+    after = _survey(opened, target, provider)
+    remaining = {(rule.origin(node), kind) for node, kind in after.faults}
+    faults = [
+        _left(found, _reason(node)) if (node, kind) in remaining else dataclasses.replace(found, mended=True)
+        for (node, kind), found in before.faults.items()
+    ]
+    gained = [found for pair, found in after.sharing.items() if pair not in before.sharing]
+    later = [dataclasses.replace(found, message=f"after optimize, {found.message}", mended=True) for found in gained]
+    return [*faults, *before.sharing.values(), *later]
+
+
+@dataclasses.dataclass(frozen=True)
+class _Survey:
+    faults: dict[tuple[ir.Node, str], Finding]  # by node and kind
+    sharing: dict[tuple[str | None, str | None], Finding]  # by the names of the input and the output
+
+
+def _survey(model: ir.Model, target: targets.Target, provider: str | None) -> _Survey:
+    """`check` makes one before `optimize` and one after. What is mended is what the second no longer finds."""
+    own_functions = [function for function in model.functions.values() if function.name not in by_name()]
+    everywhere = [node for host in (model.graph, *own_functions) for node in nodes.all_nodes(host)]
+    with inferred(model):
+        updates = sharing.safe_updates(model.graph)
+        setting = Setting(target, provider, {writer for _, _, writer in updates})
+        found = {
+            (node, kind): _finding(node, kind, message)
+            for node in filter(nodes.is_standard, everywhere)
+            for kind, message in faults_of(node, setting)
+        }
+    advice = "output {!r} may be bound to the buffer of input {!r}, to spare a copy"
+    shared = {(a.name, b.name): _finding(writer, "sharing", advice.format(b.name, a.name)) for a, b, writer in updates}
+    return _Survey(found, shared)
 
 
 def _finding(node: ir.Node, kind: str, message: str) -> Finding:
-    return Finding(kind, node.name or node.outputs[0].name or "", node.op_type, message, wrong=kind == "race")
+    return Finding(kind, nodes.label(node), node.op_type, message, wrong=kind == "race")
 
 
-def _shared(model: ir.Model) -> dict[tuple[str | None, str | None], Finding]:
-    return {
-        (source.name, output.name): _finding(
-            writer,
-            "sharing",
-            f"output {output.name!r} may be bound to the buffer of input {source.name!r}, to spare a copy",
-        )
-        for source, output, writer in sharing.pairs(model.graph)
-    }
+def _reason(node: ir.Node) -> str:
+    if node.graph is None:
+        return "our own lowering of it has the same cost"
+    return rule.reason_for_leaving(node) or "no rule takes it there"
 
 
-def _faults(node: ir.Node, target: targets.Target, provider: str | None) -> Iterator[tuple[str, str]]:
-    op, reduction = node.op_type, attribute(node, "reduction", "none") if is_op(node, *sharing.SCATTERS) else "none"
-    data = node.inputs[1 if op == "Where" else 0] if node.inputs else None
-    dtype = data.dtype if data else None
-    if (
-        provider == "cpu"
-        and op == "ScatterND"
-        and reduction != "none"
-        and not (is_ours(node) or _has_distinct_tuples(node))
-    ):
-        yield "race", "on large inputs its CPU threads lose updates where an index repeats"
-    can_meet_nan = reduction in ("min", "max") or (reduction == "mul" and provider == "cuda")
-    if provider and can_meet_nan and dtype and dtype.is_floating_point() and not is_ours(node):
-        yield "nan", "it drops NaN" + ", and never returns if its target holds one" * (provider == "cuda")
-    if provider and dtype and gaps.fails(provider, op, reduction, dtype):
-        yield (
-            "fails",
-            f"the {provider} provider has no {'' if reduction == 'none' else f'{reduction} '}kernel for {dtype.name}",
-        )
-    elif provider == "cuda" and gaps.falls_back(op, dtype):
-        yield "falls back", f"CUDA has no kernel{f' for {dtype.name}' if dtype else ''}, so it runs on the CPU"
-    if cause := _refusal(node, target):
-        yield "refused", f"target {target.name!r} has no {cause}"
-    if is_op(node, *_INDEXING) and is_typed(*inputs(node), *node.outputs) and (cost := _copies(node)):
-        yield "copy", cost
-
-
-def _has_distinct_tuples(node: ir.Node) -> bool:
-    tuples = stored(node.inputs[1])
-    if tuples is None or not tuples.size or (tuples < 0).any():
-        return False
-    return len(np.unique(tuples.reshape(-1, tuples.shape[-1]), axis=0)) == math.prod(tuples.shape[:-1])
-
-
-def _refusal(node: ir.Node, target: targets.Target) -> str | None:
-    given = inputs(node)
-    if not target.has_reducing_scatter and is_op(node, "ScatterND") and "reduction" in node.attributes:
-        return "reduction attribute"
-    if (
-        not target.has_reducing_scatter
-        and is_op(node, "ScatterElements")
-        and attribute(node, "reduction", "none") != "none"
-    ):
-        return "reducing scatter"
-    if not target.has_nonzero and is_op(node, "NonZero", "Compress", "Unique"):
-        return "size that depends on the data"
-    if is_op(node, *_INDEXING) and given[0].dtype in target.missing_types:
-        return f"type {given[0].dtype}"
-    if is_op(node, "TopK") and target.longest_sort and (count := stored(given[-1])) is not None:
-        return f"TopK of more than {target.longest_sort}" if count.item() > target.longest_sort else None
-    if is_op(node, "ScatterElements") and not target.has_long_scatter and is_typed(*given):
-        length, count = (dims(x)[attribute(node, "axis", 0)] for x in given[:2])
-        if isinstance(length, int) and isinstance(count, int) and count > length:
-            return "scatter with more indices than its axis has elements"
-    return None
-
-
-def _copies(node: ir.Node) -> str | None:
-    data, is_scatter = inputs(node)[0], is_op(node, *sharing.SCATTERS)
-    part = inputs(node)[1 if node.op_type == "TensorScatter" else 2] if is_scatter else node.outputs[0]
-    # A dynamic length of the whole counts as long, and one of the part as short, unless they are the same.
-    whole = math.prod(dim if isinstance(dim, int) else 1 if dim in dims(part) else 1024 for dim in dims(data))
-    if whole < max(_LARGE, 4 * math.prod(dim for dim in dims(part) if isinstance(dim, int))):
-        return None
-    shape = [dim if isinstance(dim, int) else "?" for dim in dims(data)]
-    size = " x ".join(map(str, shape))
-    if made_by(data, "Transpose"):
-        return f"all {size} elements are transposed to {'change' if is_scatter else 'read'} a few"
-    is_shared = (
-        node.outputs[0].is_graph_output() and data.is_graph_input() and not sharing.obstacle(data, node.outputs[0])
-    )
-    is_reused = (
-        node.op_type != "ScatterND"
-        and data.producer()
-        and len(data.uses()) == 1
-        and not made_by(data, "Gather", "Slice")
-    )
-    return f"all {size} elements are copied to change a few" if is_scatter and not (is_shared or is_reused) else None
+def _left(finding: Finding, reason: str) -> Finding:
+    return dataclasses.replace(finding, message=f"{finding.message}; it stays, as {reason}")

@@ -81,7 +81,7 @@ def write(model: onnx.ModelProto, folder: Path, path: Path) -> None:
     onnx.save(model, path, "protobuf")
 
 
-def _hosts(model: onnx.ModelProto) -> Iterator[Any]:
+def hosts(model: onnx.ModelProto) -> Iterator[Any]:
     """The main graph, the functions, and all the graphs within them."""
     pending: list[Any] = [model.graph, *model.functions]
     while pending:
@@ -91,11 +91,11 @@ def _hosts(model: onnx.ModelProto) -> Iterator[Any]:
 
 
 def nodes(model: onnx.ModelProto) -> Iterator[onnx.NodeProto]:
-    return (node for host in _hosts(model) for node in host.node)
+    return (node for host in hosts(model) for node in host.node)
 
 
 def _external(model: onnx.ModelProto) -> Iterator[onnx.TensorProto]:
-    weights = [tensor for host in _hosts(model) for tensor in getattr(host, "initializer", ())]
+    weights = [tensor for host in hosts(model) for tensor in getattr(host, "initializer", ())]
     attributes = [attribute for node in nodes(model) for attribute in node.attribute]
     constants = [tensor for attribute in attributes for tensor in (attribute.t, *attribute.tensors)]
     return filter(uses_external_data, weights + constants)

@@ -11,12 +11,15 @@ import onnx
 from onnxscript import ir
 
 from onnx_ops import targets
-from onnx_ops.errors import root_cause
+from onnx_ops.graph.nodes import all_nodes
 from onnx_ops.graph.record import OPSET
 from onnx_ops.models import files
-from onnx_ops.passes import editing, opsets
-from onnx_ops.passes.finishing import finish
+from onnx_ops.models.editable import Editable
+from onnx_ops.passes.analysis.inference import opset
+from onnx_ops.passes.finishing import opsets
+from onnx_ops.passes.finishing.finish import finish
 from onnx_ops.passes.rewriting import rewrite
+from onnx_ops.passes.rules.rule import Declined
 
 
 def optimize(
@@ -24,7 +27,7 @@ def optimize(
 ) -> onnx.ModelProto:
     """A new model that computes the same, with its indexing lowered as `export` would. It needs no PyTorch.
 
-    A warning tells if the opset had to be raised.
+    A warning tells if the opset had to be raised, or if the model is left as it is because it cannot be.
 
     Args:
         model: A ModelProto, or the path of an .onnx file of opset 11 or later. A file's external data is loaded.
@@ -50,40 +53,34 @@ def optimize(
 
 def optimized(proto: onnx.ModelProto, folder: Path | None, target: targets.Target) -> onnx.ModelProto:
     """External data, which lies in `folder` if that is known, stays where it is."""
-    model = opened(proto, folder)
-    before = editing.opset(model)
-    if not improve(model, target):
-        return copy.deepcopy(proto)
-    if editing.opset(model) != before:
-        warnings.warn(
-            f"the opset was raised from {before} to {editing.opset(model)}, which the new nodes need", stacklevel=3
-        )
-    result = ir.serde.serialize_model(model)
-    # The graph's Python form has no place for these.
-    result.graph.sparse_initializer.extend(proto.graph.sparse_initializer)
-    result.training_info.extend(proto.training_info)
-    return result
-
-
-def opened(proto: onnx.ModelProto, folder: Path | None) -> ir.Model:
+    editable = Editable(proto, folder)
+    before = opset(editable.model)
     try:
-        model = ir.serde.deserialize_model(copy.deepcopy(proto))  # which writes names into its tensors
-    except ir.serde.SerdeError as error:
-        raise ValueError(f"the model cannot be read: {root_cause(error)}") from None
-    if editing.opset(model) < opsets.OLDEST:
-        raise ValueError(f"the model has opset {editing.opset(model)}: export it with opset {opsets.OLDEST} or later")
-    if folder:
-        ir.external_data.set_base_dir(model.graph, folder)
-    return model
+        has_changed = improve(editable.model, target)
+    except Declined as reason:
+        warnings.warn(f"the model is left as it is, as {reason}", stacklevel=3)
+        return copy.deepcopy(proto)
+    if (after := opset(editable.model)) != before:
+        warnings.warn(f"the opset was raised from {before} to {after}, which the new nodes need", stacklevel=3)
+    return editable.serialized() if has_changed else copy.deepcopy(proto)
 
 
 def improve(model: ir.Model, target: targets.Target) -> bool:
-    """Change the model in place, and tell whether there was anything to change."""
-    target, original = dataclasses.replace(target, opset=max(editing.opset(model), OPSET)), editing.all_nodes(model)
+    """Change the model in place, and tell whether there was anything to change.
+
+    Raises:
+        Declined: The new nodes need an opset that the old ones cannot be raised to. The model is then of no use.
+    """
+    if opset(model) < opsets.OLDEST:
+        raise ValueError(f"the model has opset {opset(model)}: export it with opset {opsets.OLDEST} or later")
+    target, original = dataclasses.replace(target, opset=max(opset(model), OPSET)), all_nodes(model.graph)
     for step in (rewrite, finish):
-        old = set(editing.all_nodes(model))
+        old = set(all_nodes(model.graph))
         step(model, target)
-        version = opsets.needed(node for node in editing.all_nodes(model) if node not in old)
-        if version > editing.opset(model):
-            opsets.raise_to(model, version, old)
-    return editing.all_nodes(model) != original
+        version = opsets.needed(node for node in all_nodes(model.graph) if node not in old)
+        if version > opset(model):
+            try:
+                opsets.raise_to(model, version, old)
+            except Declined as reason:
+                raise Declined(f"the new nodes need opset {version}, and {reason}") from None
+    return all_nodes(model.graph) != original

@@ -12,11 +12,12 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from onnxscript import ir
 
 from onnx_ops import runtime
-from onnx_ops.passes import sharing
-from onnx_ops.passes.inference import inferred
+from onnx_ops.models import files
+from onnx_ops.models.editable import Editable
+from onnx_ops.passes.analysis import sharing
+from onnx_ops.passes.analysis.inference import inferred
 
 # Relative and absolute, with room for sums taken in another order. Other types must be equal.
 _TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
@@ -124,18 +125,18 @@ def verify(
 
 
 def _unsafe_pairs(path: str | os.PathLike[str], pairs: Mapping[str, str]) -> list[Mismatch]:
-    model = ir.load(path, "protobuf")
+    model = Editable(*files.located(path)).model
     inputs, outputs = ({x.name: x for x in values} for values in (model.graph.inputs, model.graph.outputs))
     if not (set(pairs) <= set(inputs) and set(pairs.values()) <= set(outputs)):
         raise ValueError(f"in_place must map some of the inputs {list(inputs)} to the outputs {list(outputs)}")
     if len(set(pairs.values())) < len(pairs):
         raise ValueError("in_place must give each input an output of its own")
     with inferred(model):
-        obstacles = {(a, b): sharing.obstacle(inputs[a], outputs[b]) for a, b in pairs.items()}
+        causes = sharing.obstacles(model.graph, [(inputs[a], outputs[b]) for a, b in pairs.items()])
     return [
-        Mismatch(None, None, f"{a!r} and {b!r} may not share a buffer: {why}")
-        for (a, b), why in obstacles.items()
-        if why
+        Mismatch(None, None, f"{a!r} and {b!r} may not share a buffer: {cause}")
+        for (a, b), cause in zip(pairs.items(), causes, strict=True)
+        if cause
     ]
 
 

@@ -2,29 +2,37 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.aten import calls
-from onnx_ops.errors import TranslationError
-from onnx_ops.graph import arguments, emit, guards, history, record
-from onnx_ops.graph.expression import DOMAIN, Tensor
-from onnx_ops.passes import editing, elements, tuples
-from onnx_ops.passes.editing import attribute, inputs, is_op, is_typed, made_by
-from onnx_ops.passes.inference import Knowledge, dims, inferred
-from onnx_ops.passes.lift import Lift
+from onnx_ops.graph import arguments, emit, guards, history, nodes, record
+from onnx_ops.graph.expression import Tensor
+from onnx_ops.graph.nodes import inputs, is_op, is_standard, is_typed, made_by, reduction_of
+from onnx_ops.passes import editing
+from onnx_ops.passes.analysis.inference import Knowledge, dims, inferred, leaf
+from onnx_ops.passes.rules import elements, masks, rule, tuples, views
+from onnx_ops.passes.rules.rule import REDUCTIONS, Lift, Rule, decline_unless
 
-_RULES: dict[str, Callable[[ir.Node, Knowledge], Lift | None]] = {
-    "GatherND": tuples.gather_nd,
-    "ScatterND": tuples.scatter_nd,
-    "GatherElements": elements.gather_elements,
-    "ScatterElements": elements.scatter_elements,
-    "Slice": elements.view,
-    "Gather": elements.view,
+# By operator, and whether it reduces. The first rule that does not decline is taken, so the general ones come last.
+_RULES: dict[tuple[str, bool], Sequence[Rule]] = {
+    ("GatherND", False): [tuples.read_by_tuples],
+    ("ScatterND", False): [
+        masks.fill_through_a_mask,
+        masks.scatter_through_a_mask,
+        masks.put_without_nonzero,
+        tuples.write_a_box,
+        tuples.write_by_tuples,
+    ],
+    ("ScatterND", True): [tuples.reduce_by_tuples],
+    ("GatherElements", False): [elements.read_whole_rows],
+    ("ScatterElements", False): [elements.write_one_slice, elements.write_elements],
+    ("ScatterElements", True): [elements.reduce_elements],
+    ("Slice", False): [views.take_a_slice],
+    ("Gather", False): [views.select],
 }
 _T = ir.DataType
 _TYPES = {_T.BOOL, _T.INT8, _T.UINT8, _T.INT16, _T.INT32, _T.INT64, _T.FLOAT16, _T.BFLOAT16, _T.FLOAT, _T.DOUBLE}
@@ -35,27 +43,9 @@ def rewrite(model: ir.Model, target: targets.Target) -> None:
     with inferred(model) as knowledge, targets.selected(target):
         record.start_pass(model.graph)
         rewriter = _Rewriter(target, knowledge)
-        for node in editing.all_nodes(model):
-            if is_op(node, *_RULES) and node.outputs[0] not in rewriter.replaced and _is_open(node, target):
-                with contextlib.suppress(TranslationError):  # the target cannot do better, or the node is invalid
-                    if lift := _RULES[node.op_type](node, knowledge):
-                        rewriter.apply(node, lift)
+        for node in nodes.all_nodes(model.graph):
+            rewriter.visit(node)
         editing.prune(rewriter.replaced)
-
-
-def _is_open(node: ir.Node, target: targets.Target) -> bool:
-    """Whether all that a rule needs is known, and the node is not already as we would make it."""
-    if not is_typed(*inputs(node), *node.outputs) or node.outputs[0].dtype not in _TYPES or not dims(inputs(node)[0]):
-        return False
-    if not is_ours(node):
-        return True
-    wants_another = target.has_kernels or not target.has_reducing_scatter
-    is_reducing = attribute(node, "reduction", "none") != "none"
-    return is_reducing and wants_another and node.doc_string != record.signature(target)
-
-
-def is_ours(node: ir.Node) -> bool:
-    return (node.doc_string or "").startswith(f"{DOMAIN} for ")
 
 
 def _lowered(values: Sequence[Tensor], lift: Lift) -> Tensor:
@@ -70,44 +60,82 @@ class _Rewriter:
     renamed: set[ir.Value] = dataclasses.field(default_factory=set)
     origins: dict[ir.Graph | None, arguments.Origin] = dataclasses.field(default_factory=dict)
 
-    def apply(self, node: ir.Node, lift: Lift) -> None:
+    def visit(self, node: ir.Node) -> None:
+        rules = _RULES.get((node.op_type, reduction_of(node) != "none"), ()) if is_standard(node) else ()
+        for candidate in rules:
+            if node.outputs[0] in self.replaced:
+                return
+            with rule.attempt(node, candidate.__name__):
+                self._require_open(node)
+                self._apply(node, candidate(node, self.knowledge))
+
+    def _require_open(self, node: ir.Node) -> None:
+        """All that a rule needs is known, and the node is not already as we would make it."""
+        decline_unless(is_typed(*inputs(node), *node.outputs), "a type or a rank is unknown")
+        decline_unless(node.outputs[0].dtype in _TYPES, f"we translate no {node.outputs[0].dtype}")
+        decline_unless(dims(inputs(node)[0]), "its data has no axis")
+        decline_unless(reduction_of(node) in ("none", *REDUCTIONS), "its reduction is unknown")
+        is_misdeclared = any(map(self.knowledge.is_misdeclared, inputs(node)))
+        decline_unless(not is_misdeclared, "it reads an output that is declared with sizes that may change")
+        wants_another = self.target.has_kernels or not self.target.has_reducing_scatter
+        is_for_another = reduction_of(node) != "none" and node.doc_string != record.signature(self.target)
+        decline_unless(not record.is_signed(node) or (wants_another and is_for_another), "it is our own lowering")
+
+    def _apply(self, node: ir.Node, lift: Lift) -> None:
+        if is_op(node, "Slice", "Gather") and self._stays_as_a_view(node, lift):
+            return
+        with rule.replacing(node) as made:
+            call = {"values": list(lift.values), "lift": lift}
+            result = calls.Op(node.op_type, _lowered).emit(call, self.target, self._origin(node), node)
+            assert isinstance(result, ir.Value)
+            if list(lift.order) != sorted(lift.order):
+                result = editing.emitted(emit.transpose(leaf(result), lift.order), node)
+        self.knowledge.learn([new for new in made if new.graph is node.graph], result, self.target.opset)
+        self._replace(node.outputs[0], result)
+        self._cancel_transposes(result)
+
+    def _origin(self, node: ir.Node) -> arguments.Origin:
+        """One for each graph, in which the calls share what they emit."""
         if node.graph not in self.origins:
             self.origins[node.graph] = arguments.Origin()
             self.origins[node.graph].recorded = {}
-        origin = self.origins[node.graph]
-        if is_op(node, "Slice", "Gather"):
-            with guards.collected():
-                view = lift.lower(arguments.tensors(lift.values, origin, False))
-            if not history.load(lift.values[0]) or any(x and x.value is lift.values[0] for x in (view, *view.inputs)):
-                history.store(node.outputs[0], view)  # it stays as it is, and tells a later write what it is a view of
-                return
-        op = calls.Op(node.op_type, _lowered)
-        result = op.emit({"values": list(lift.values), "lift": lift}, self.target, origin, node)
-        assert isinstance(result, ir.Value)
-        if list(lift.order) != sorted(lift.order):
-            result = editing.emitted(emit.transpose(editing.leaf(result), lift.order), node)
-        self.knowledge.learn(result, self.target.opset)
-        self._replace(node.outputs[0], result)
-        if flip := made_by(result, "Transpose"):
-            self._cancel(result, inputs(flip)[0], editing.permutation(flip, len(dims(result))))
+        return self.origins[node.graph]
+
+    def _stays_as_a_view(self, node: ir.Node, lift: Lift) -> bool:
+        """Unless it can read past a write, it only tells a later one what it is a view of."""
+        data = lift.values[0]
+        with guards.collected():
+            view = lift.lower(arguments.tensors(lift.values, self._origin(node), False))
+        reads_its_data = any(x is not None and x.value is data for x in (view, *view.inputs))
+        if history.load(data) and not reads_its_data:
+            return False
+        history.store(node.outputs[0], view)
+        return True
 
     def _replace(self, old: ir.Value, new: ir.Value) -> None:
         editing.replace(old, new)
         self.replaced[old] = None
         self.renamed.add(new)
 
-    def _cancel(self, value: ir.Value, source: ir.Value, order: Sequence[int]) -> None:
-        """Join the Transposes of a value that is `source` in this order with that one."""
-        for reader in (reader for reader in value.consumers() if reader.graph is value.graph):
-            result = reader.outputs[0]
-            if result in self.replaced:
-                continue
-            if is_op(reader, "Identity"):
-                self._cancel(result, source, order)
-            elif is_op(reader, "Transpose"):
-                joined = [order[axis] for axis in editing.permutation(reader, len(order))]
-                if joined != sorted(joined) or source in self.renamed:
-                    self._replace(result, new := editing.emitted(emit.transpose(editing.leaf(source), joined), reader))
-                    self._cancel(new, source, joined)
-                else:
-                    self._replace(result, source)
+    def _cancel_transposes(self, result: ir.Value) -> None:
+        """If a Transpose made the result, join it with those that follow."""
+        flip = made_by(result, "Transpose")
+        # Each entry is a value, and the source that it is in that order.
+        pending = [(result, inputs(flip)[0], nodes.permutation(flip, len(dims(result))))] if flip else []
+        while pending:
+            value, source, order = pending.pop()
+            for reader in value.consumers():
+                if reader.graph is not value.graph or reader.outputs[0] in self.replaced:
+                    continue
+                if is_op(reader, "Identity"):
+                    pending.append((reader.outputs[0], source, order))
+                elif is_op(reader, "Transpose"):
+                    pending += self._join(reader, source, order)
+
+    def _join(self, flip: ir.Node, source: ir.Value, order: list[int]) -> list[tuple[ir.Value, ir.Value, list[int]]]:
+        joined = [order[axis] for axis in nodes.permutation(flip, len(order))]
+        if joined == sorted(joined) and source not in self.renamed:  # a value can take over only one name
+            self._replace(flip.outputs[0], source)
+            return []
+        self._replace(flip.outputs[0], new := editing.emitted(emit.transpose(leaf(source), joined), flip))
+        return [(new, source, joined)]

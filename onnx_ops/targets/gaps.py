@@ -1,34 +1,72 @@
-"""The types for which ONNX Runtime's providers lack a kernel of an indexing operator, from versions 1.30 and 1.32."""
+"""The one table of what ONNX Runtime's providers lack, from versions 1.30 and 1.32. A test holds it against them."""
 
 from __future__ import annotations
+
+from collections.abc import Mapping
 
 from onnxscript import ir
 
 T = ir.DataType
+Widening = Mapping[str, Mapping[ir.DataType, ir.DataType]]
+
 _HALVES = {T.FLOAT16, T.BFLOAT16}
-_NOT_ON_CUDA = {
-    "GatherND": {T.INT8, T.UINT8, T.INT16, T.INT32},
-    "Where": {T.BOOL, T.INT8, T.INT16},
-    "NonZero": {T.INT8, T.INT16, T.BFLOAT16, T.DOUBLE},
-    "CumSum": {T.BOOL, T.INT8, T.UINT8, T.INT16, T.BFLOAT16},
+_SMALL = {T.INT8, T.UINT8, T.INT16}
+_RARE = {T.UINT16, T.UINT32, T.UINT64}
+_INTEGERS = {T.BOOL, T.INT32, T.INT64} | _SMALL | _RARE
+_NO_NONZERO = {T.INT8, T.INT16, T.BFLOAT16, T.DOUBLE} | _RARE
+
+# By provider, then by operator with its reduction, if any. "arithmetic" pools the elementwise and reducing operators.
+_LACKS: dict[str, dict[str, set[ir.DataType]]] = {
+    "cpu": {
+        **{f"{op} {way}": _HALVES for op in ("ScatterElements", "ScatterND") for way in ("add", "mul")},
+        **{f"ScatterElements {way}": {T.BOOL, T.BFLOAT16} for way in ("max", "min")},
+        **{f"ScatterND {way}": {T.BOOL} | _HALVES for way in ("max", "min")},
+        **{op: {T.BOOL, T.INT16, T.BFLOAT16} | _RARE for op in ("ArgMax", "ArgMin")},
+        **{op: {T.BFLOAT16} for op in ("Expand", "Tile", "Compress", "ConstantOfShape", "MatMul")},
+        "Where": {T.BOOL, T.INT16, T.UINT16, T.UINT64, T.BFLOAT16},
+        "Pad": {T.INT16, T.UINT16, T.BFLOAT16},
+        "NonZero": _NO_NONZERO,
+        "CumSum": {T.BOOL, T.BFLOAT16} | _SMALL | _RARE,
+        "TopK": {T.BOOL, T.BFLOAT16} | _RARE,
+        "Unique": {T.BOOL, T.UINT8, T.INT16, T.INT32, T.BFLOAT16} | _RARE,
+        "arithmetic": {T.BOOL} | _SMALL | _HALVES,
+    },
+    "cuda": {
+        **{f"ScatterND {way}": {T.BFLOAT16, T.DOUBLE} | _INTEGERS for way in ("add", "mul", "max", "min")},
+        **{op: {T.BFLOAT16} | _INTEGERS for op in ("ArgMax", "ArgMin")},
+        "GatherND": {T.INT32} | _SMALL | _RARE,
+        "Where": {T.BOOL, T.INT8, T.INT16} | _RARE,
+        "Tile": {T.BOOL} | _SMALL | _RARE,
+        "Pad": {T.BFLOAT16} | _INTEGERS - {T.BOOL},
+        "Compress": {T.BFLOAT16},
+        "NonZero": _NO_NONZERO,
+        "CumSum": {T.BOOL, T.UINT16, T.BFLOAT16} | _SMALL,
+        "TopK": {T.BOOL} | _HALVES | _RARE,
+        "Unique": {T.FLOAT, T.DOUBLE} | _HALVES | _INTEGERS,
+    },
 }
-_NOT_ON_THE_CPU = {
-    "Where": {T.BOOL, T.INT16, T.BFLOAT16},
-    "Expand": {T.BFLOAT16},
-    "NonZero": {T.INT8, T.INT16, T.BFLOAT16, T.DOUBLE},
-}
+# The next type that holds all the values of each.
+_WIDER = {T.BOOL: T.UINT8, T.UINT8: T.INT16, T.INT8: T.INT16, T.INT16: T.INT32, T.INT32: T.INT64}
+_WIDER |= {T.FLOAT16: T.FLOAT, T.BFLOAT16: T.FLOAT}
 
 
-def fails(provider: str, operator: str, reduction: str, dtype: ir.DataType) -> bool:
+def lacks(provider: str, operator: str, reduction: str, dtype: ir.DataType | None) -> bool:
+    return dtype in _LACKS[provider].get(operator if reduction == "none" else f"{operator} {reduction}", ())
+
+
+def fails(provider: str, operator: str, reduction: str, dtype: ir.DataType | None) -> bool:
     """Whether the model fails to load or to run. CUDA leaves to the CPU what it lacks, except for reductions."""
-    if reduction == "none":
-        return dtype in _NOT_ON_THE_CPU.get(operator, ()) and (provider == "cpu" or falls_back(operator, dtype))
-    if provider == "cuda":
-        return operator == "ScatterND" and dtype not in (T.FLOAT16, T.FLOAT)
-    if reduction in ("add", "mul"):
-        return dtype in _HALVES
-    return dtype in (T.BOOL, T.BFLOAT16) or (operator, dtype) == ("ScatterND", T.FLOAT16)
+    has_no_help = reduction != "none" or lacks("cpu", operator, reduction, dtype)
+    return lacks(provider, operator, reduction, dtype) and has_no_help
 
 
-def falls_back(operator: str, dtype: ir.DataType | None) -> bool:
-    return operator == "Unique" or dtype in _NOT_ON_CUDA.get(operator, ())
+def widening() -> Widening:
+    """For the operators that we emit on users' values: the type to use in place of one that a provider lacks."""
+
+    def served(operator: str, dtype: ir.DataType) -> ir.DataType:
+        while any(lacks(provider, operator, "none", dtype) for provider in _LACKS):
+            dtype = _WIDER[dtype]
+        return dtype
+
+    operators = ("Where", "Expand", "ConstantOfShape", "MatMul", "GatherND", "arithmetic")
+    return {op: {dtype: served(op, dtype) for dtype in _WIDER if served(op, dtype) != dtype} for op in operators}

@@ -5,28 +5,17 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 from onnxscript import ir
 
+from onnx_ops.targets import gaps
+from onnx_ops.targets.gaps import Widening
 from onnx_ops.targets.strategy import Strategy
 from onnx_ops.targets.tunings import Tuning
 
 T = ir.DataType
-Widening = Mapping[str, Mapping[ir.DataType, ir.DataType]]
-
-# Types for which an operator lacks a kernel in ONNX Runtime on the CPU or on CUDA, each with a type
-# that holds all its values. Every graph must run on both providers, so the gaps are pooled.
-_SMALL_INTEGERS = {T.INT8: T.INT32, T.UINT8: T.INT32, T.INT16: T.INT32}
-_HALVES = {T.FLOAT16: T.FLOAT, T.BFLOAT16: T.FLOAT}
-_KERNEL_GAPS: Widening = {
-    "Where": {T.BOOL: T.UINT8, T.INT8: T.INT32, T.INT16: T.INT32, T.BFLOAT16: T.FLOAT},
-    "Expand": {T.BFLOAT16: T.FLOAT},
-    "ConstantOfShape": {T.BFLOAT16: T.FLOAT},
-    "MatMul": {T.BFLOAT16: T.FLOAT},
-    "GatherND": dict.fromkeys((*_SMALL_INTEGERS, T.INT32), T.INT64),
-    "arithmetic": {T.BOOL: T.INT32, **_SMALL_INTEGERS, **_HALVES},
-}
+_KERNEL_GAPS = gaps.widening()  # every graph must run on both providers
 
 
 @dataclasses.dataclass(frozen=True)

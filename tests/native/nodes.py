@@ -11,7 +11,7 @@ from onnxscript import ir
 
 import onnx_ops
 from onnx_ops import runtime
-from onnx_ops.passes import kernels
+from onnx_ops.passes.finishing.finish import complete_kernels
 from onnx_ops.targets import TARGETS
 
 TYPES = {"float": np.float32, "double": np.float64, "int32": np.int32, "int64": np.int64}
@@ -56,7 +56,7 @@ def model_of(calls, with_bodies=False):
         graph.outputs.append(result)
     model = ir.Model(graph, ir_version=8)
     if with_bodies:
-        kernels.complete(model, TARGETS["portable"])
+        complete_kernels(model, TARGETS["portable"])
     return ir.to_proto(model), feed
 
 

@@ -88,7 +88,7 @@ def are_same(one: Tensor, other: Tensor) -> bool:
 def narrowed_first(x: Tensor, axis: int, count: Dim, read: Callable[[Tensor, int], Tensor]) -> Tensor | None:
     """If `x` is a large view of which `read` takes few positions: the view of that read, which copies far less."""
     view = history.recall(x, View)
-    if not (view and view.source and view.cut.box) or (x.history and x.history.checks):
+    if not (view and view.source is not None and view.cut.box) or (x.history and x.history.checks):
         return None
     source, cut, length = view.source, view.cut, x.shape[axis]
     own_axis = axis + (cut.drops_axis and axis >= cut.axis)

@@ -67,7 +67,7 @@ def merge_masked_axes(data: Tensor, key: Key) -> tuple[Tensor, dict[int, Tensor]
     A 0-d mask covers no axis, so it gets a new one of size 1.
     """
     require(any(entry is not None for entry in key), "at least one index must be given")
-    spans = [entry.rank if entry and is_mask(entry) else 1 for entry in key]
+    spans = [entry.rank if entry is not None and is_mask(entry) else 1 for entry in key]
     require(sum(spans) <= data.rank, f"too many indices for a tensor of rank {data.rank}")
     shape: list[Dim] = []
     entries, start = {}, 0
@@ -75,9 +75,9 @@ def merge_masked_axes(data: Tensor, key: Key) -> tuple[Tensor, dict[int, Tensor]
         covered = data.shape[start : start + span]
         shape.append(product(covered))
         start += span
-        if entry and is_mask(entry):
+        if entry is not None and is_mask(entry):
             entries[axis] = emit.reshape(cast(matched(entry, covered), BOOL), shape[-1:])
-        elif entry:
+        elif entry is not None:
             entries[axis] = entry
     return emit.reshape(data, (*shape, *data.shape[start:])), entries
 

@@ -60,7 +60,7 @@ def _fill_by_gather(data: Tensor, mask: Tensor, value: Tensor, shape: Shape) -> 
 
 def _fill_by_where(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     """Where would lose the sign of a value of -0.0, so it is used alone only if there can be none."""
-    if not data.dtype.is_floating_point() or (value.op == "Constant" and not _is_negative_zero(value)):
+    if not data.dtype.is_floating_point() or (value.op == "Constant" and not _holds_negative_zero(value)):
         return emit.where(mask, value, data)
     wide, fill_value = emit.widened("Where", data), emit.widened("Where", value)
     if not value.literal:
@@ -77,8 +77,8 @@ def _fill_by_where(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     return cast(signed(emit.where(mask, signed(fill_value), signed(wide))), data.dtype)
 
 
-def _is_negative_zero(value: Tensor) -> bool:
-    return repr(float(value.attributes["value"].item())) == "-0.0"
+def _holds_negative_zero(value: Tensor) -> bool:
+    return any(repr(float(number)) == "-0.0" for number in value.attributes["value"].flat)
 
 
 def origins(mask: Tensor, sources: Tensor) -> Tensor:

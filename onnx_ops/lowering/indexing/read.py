@@ -30,7 +30,8 @@ def read(plan: Plan) -> Tensor:
 
 def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
     """One gather along one axis. On the CPU, Gather is slow to copy rows of one element."""
-    if early := narrowed_first(data, axis, positions.numel, lambda source, own: take(source, own, positions)):
+    early = narrowed_first(data, axis, positions.numel, lambda source, own: take(source, own, positions))
+    if early is not None:
         return early
     shape = replaced(data.shape, axis, *positions.shape)
 

@@ -32,15 +32,15 @@ def viewed(x: Tensor, cut: Cut, read: Callable[[Tensor, int], Tensor], most: Dim
         if are_apart(edit.box, cut.box):
             source = edit.plan.data
             continue
-        if edit.cut and edit.block and (inner := cut.within(edit.cut)):
+        if edit.cut and edit.block is not None and (inner := cut.within(edit.cut)):
             return history.noted(inner.of(edit.block), View(x, cut))
         break
 
     def further(base: Tensor, axis: int) -> Tensor:
         return viewed(base, dataclasses.replace(cut, axis=axis), read, most)
 
-    result = narrowed_first(source, cut.axis, most, further) or read(source, cut.axis)
-    return history.noted(result, View(x, cut, source))
+    early = narrowed_first(source, cut.axis, most, further)
+    return history.noted(read(source, cut.axis) if early is None else early, View(x, cut, source))
 
 
 def _edits(x: Tensor) -> Iterator[Edit]:
@@ -129,11 +129,11 @@ def _company(edit: Edit) -> list[Edit]:
 
 def _pieces(edit: Edit) -> tuple[list[Tensor], list[tuple[Cut, Tensor]]]:
     """Ever earlier states of a tensor, and the blocks along one axis in which the last differs from the result."""
-    assert edit.cut and edit.block
+    assert edit.cut and edit.block is not None
     states, pieces = [edit.plan.data], [(edit.cut, edit.block)]
     for earlier in _edits(edit.plan.data):
         cut, block = earlier.cut, earlier.block
-        if not (cut and block and cut.box and cut.step == 1 and cut.axis == edit.cut.axis):
+        if not (cut and block is not None and cut.box and cut.step == 1 and cut.axis == edit.cut.axis):
             break
         if not any(cut.within(later) for later, _ in pieces):
             if not all(are_apart(cut.box, later.box) for later, _ in pieces):
@@ -154,5 +154,5 @@ def _spliced(axis: int, states: list[Tensor], pieces: list[tuple[Cut, Tensor]]) 
     shape = states[0].shape
     if at_most(product(shape[axis:]), 4 * tuning().short_row) and not at_most(product(shape), tuning().small):
         old = emit.split(states[-1], axis, vector(x.shape[axis] for x in parts))  # Slice has a cost for each row
-        parts = [x if x in blocks else same for x, same in zip(parts, old, strict=True)]
+        parts = [x if x in set(blocks) else same for x, same in zip(parts, old, strict=True)]
     return emit.concat(parts or gaps, axis)

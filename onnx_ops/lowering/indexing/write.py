@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from onnxscript import ir
 
 from onnx_ops import targets
-from onnx_ops.graph import emit, guards, history
+from onnx_ops.graph import emit, guards, history, nodes
 from onnx_ops.graph.expression import (
     INT32,
     INT64,
@@ -91,7 +91,7 @@ def _rows_pay(plan: Plan, conflict_free: bool) -> bool:
         return False
     if at_most(tuning().negligible_share * count, length):
         # Only ScatterElements reuses an intermediate's buffer. With an input's shared, its crawl is all the cost.
-        is_input = plan.data.value is not None and history.unwrapped(plan.data.value).producer() is None
+        is_input = plan.data.value is not None and nodes.unwrapped(plan.data.value).producer() is None
         return is_input and long_rows and narrow
     if count == 1 and plan.first > 0:
         # One slice is few rows, whose width a GPU feels most. An axis of dynamic length is usually long.

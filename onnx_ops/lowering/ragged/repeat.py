@@ -25,7 +25,7 @@ def repeated(x: Tensor | None, axis: int, repeats: Tensor, total: Dim | None) ->
         return bounds, total
 
     def at(owners: Tensor) -> Tensor:
-        return take(x, axis, owners) if x else owners
+        return take(x, axis, owners) if x is not None else owners
 
     def by_kernel() -> Tensor:
         bounds, length = laid_out()

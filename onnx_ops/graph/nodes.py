@@ -1,0 +1,98 @@
+"""Reading the nodes of an existing graph."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from numpy.typing import NDArray
+from onnxscript import ir
+
+RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
+SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
+GATHERS = ("Gather", "GatherElements", "GatherND")
+
+_NUMBERS = ("value_int", "value_ints", "value_float", "value_floats")
+
+
+def is_standard(node: ir.Node) -> bool:
+    return node.domain in ("", "ai.onnx")
+
+
+def is_op(node: ir.Node | None, *operators: str) -> bool:
+    return node is not None and is_standard(node) and node.op_type in operators
+
+
+def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
+    node = value.producer() if value else None
+    return node if is_op(node, *operators) else None
+
+
+def inputs(node: ir.Node) -> list[ir.Value]:
+    """Without those that are left out."""
+    return [value for value in node.inputs if value]
+
+
+def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
+    return node.attributes[name].value if name in node.attributes else default
+
+
+def reduction_of(node: ir.Node) -> str:
+    return attribute(node, "reduction", "none") if is_op(node, *SCATTERS) else "none"
+
+
+def permutation(transpose: ir.Node, rank: int) -> list[int]:
+    return list(attribute(transpose, "perm", range(rank)[::-1]))
+
+
+def label(node: ir.Node) -> str:
+    """Its name, or that of its first output."""
+    return node.name or node.outputs[0].name or ""
+
+
+def described(node: ir.Node) -> str:
+    return f"{node.op_type} {label(node)!r}"
+
+
+def is_typed(*values: ir.Value | None) -> bool:
+    """Whether these are tensors of a known type and rank."""
+    return all(x is not None and isinstance(x.type, ir.TensorType) and x.shape is not None for x in values)
+
+
+def stored(value: ir.Value | None) -> NDArray[Any] | None:
+    """The contents of a constant of numbers. An initializer that is also an input is only a default."""
+    if value is None or value.is_graph_input():
+        return None
+    tensor = value.const_value
+    if node := made_by(value, "Constant"):
+        has_numbers = any(name in node.attributes for name in _NUMBERS)
+        tensor = ir.convenience.get_const_tensor(value) if has_numbers else attribute(node, "value")
+    if tensor is None or tensor.dtype == ir.DataType.STRING:
+        return None
+    is_out_of_reach = isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir
+    return None if is_out_of_reach else tensor.numpy()
+
+
+def through(value: ir.Value, *passable: str, unless: Callable[[ir.Node], bool] = lambda _: False) -> list[ir.Value]:
+    """The one walk back through a graph: the value, then the first input of each such operator that led to it."""
+    chain = [value]
+    while (node := made_by(chain[-1], *passable)) and node.inputs and node.inputs[0] and not unless(node):
+        chain.append(node.inputs[0])
+    return chain
+
+
+def unwrapped(value: ir.Value) -> ir.Value:
+    return through(value, "Identity")[-1]
+
+
+def all_nodes(graph: Any) -> list[ir.Node]:
+    """Those of a graph or a function, and of its subgraphs, in order. A list, so that the caller may edit."""
+    return list(ir.traversal.RecursiveGraphIterator(graph))
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    return [x.as_graph() for x in node.attributes.values() if x.type == ir.AttributeType.GRAPH and not x.is_ref()]
+
+
+def within(node: ir.Node) -> Iterator[ir.Node]:
+    return (inner for graph in subgraphs(node) for inner in ir.traversal.RecursiveGraphIterator(graph))

@@ -1,0 +1,243 @@
+"""Recognising what exporters build indices from: broadcasts, columns of coordinates, ranges and masks."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from onnxscript import ir
+
+from onnx_ops.graph import emit, nodes
+from onnx_ops.graph.expression import INT32, INT64, Shape, Tensor, cast, constant
+from onnx_ops.graph.nodes import RESHAPING, attribute, inputs, is_typed, made_by, stored
+from onnx_ops.passes.analysis.inference import Knowledge, Length, dims
+
+Tensors = Mapping[ir.Value, Tensor]
+_DEEPEST = 16  # of the nodes that spread a tensor
+
+
+class Span(NamedTuple):
+    """A Python slice that goes forward."""
+
+    start: int | ir.Value
+    stop: int | ir.Value | None
+    step: int
+
+
+WHOLE = Span(0, None, 1)
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Spread:
+    """A tensor as a broadcast of `source`, whose axes other than unit ones are those of `dims`, in order."""
+
+    source: ir.Value | NDArray[Any]
+    dims: tuple[Length, ...]
+    is_exact: bool = True  # no dynamic size of the source may be 1 and broadcast
+    column: int | None = None  # which entry of the source's last axis is meant
+
+    @property
+    def axes(self) -> list[int]:
+        """Those along which it varies."""
+        return [axis for axis, dim in enumerate(self.dims) if dim != 1]
+
+    @property
+    def values(self) -> list[ir.Value]:
+        return [self.source] if isinstance(self.source, ir.Value) else []
+
+    def compact(self, tensors: Tensors, shape: Shape) -> Tensor:
+        """The source, with the sizes of `shape` or 1."""
+        x = self._source(tensors)
+        own = iter(dim for dim in x.shape if dim != 1)
+        x = emit.reshape(x, [dim if dim == 1 else next(own) for dim in self.dims])
+        wanted = tuple(1 if dim == 1 else full for dim, full in zip(self.dims, shape, strict=True))
+        if self.is_exact:
+            return emit.relabeled(x, wanted)
+        return dataclasses.replace(emit.expand(x, wanted), unexpanded=None)
+
+    def expanded(self, tensors: Tensors, whole: ir.Value) -> Tensor:
+        like = tensors[whole]
+        return emit.expand(cast(self.compact(tensors, like.shape), like.dtype), like.shape)
+
+    def _source(self, tensors: Tensors) -> Tensor:
+        if isinstance(self.source, ir.Value):
+            x = dataclasses.replace(tensors[self.source], unexpanded=None)
+        else:
+            x = constant(self.source, ir.DataType.from_numpy(self.source.dtype))
+        return x if self.column is None else emit.gather(x, x.rank - 1, constant(self.column))
+
+
+def plain(value: ir.Value) -> ir.Value:
+    """The value, before any nodes that leave it as it is."""
+    return nodes.through(value, "Identity", "Cast", "Expand", "Reshape", "Max", unless=_changes_something)[-1]
+
+
+def _changes_something(node: ir.Node) -> bool:
+    before, after = inputs(node)[0], node.outputs[0]
+    if not is_typed(before, after) or (node.op_type == "Max" and len(node.inputs) > 1):
+        return True
+    return (before.dtype, dims(before)) != (after.dtype, dims(after))
+
+
+def untransposed(value: ir.Value) -> tuple[ir.Value, list[int]]:
+    """The value before its Transposes, and for each of its axes where that comes from."""
+    order, value = list(range(len(dims(value)))), plain(value)
+    while (node := made_by(value, "Transpose")) and is_typed(node.inputs[0]):
+        permutation = nodes.permutation(node, len(order))
+        value, order = plain(inputs(node)[0]), [permutation[axis] for axis in order]
+    return value, order
+
+
+def spread(value: ir.Value, depth: int = _DEEPEST) -> Spread:
+    """A typed value as a broadcast of the smallest tensor that can be found, which may be the value itself."""
+    value = plain(value)
+    if value.dtype in (INT64, INT32) and (array := stored(value)) is not None:
+        return _of_array(array)
+    node = made_by(value, *_SPREADING)
+    found = None
+    if depth and node and is_typed(node.inputs[0]):
+        found = _SPREADING[node.op_type](node, spread(inputs(node)[0], depth - 1))
+    return found or Spread(value, dims(value))
+
+
+def _after_a_cast(node: ir.Node, inner: Spread) -> Spread | None:
+    return inner if (inputs(node)[0].dtype, node.outputs[0].dtype) == (INT32, INT64) else None
+
+
+def _after_repeating(node: ir.Node, inner: Spread) -> Spread | None:
+    before, after = dims(inputs(node)[0]), dims(node.outputs[0])
+    padding = (1,) * (len(after) - len(before))
+    is_exact = all(small in (1, whole) for small, whole in zip(padding + before, after, strict=True))
+    if node.op_type == "Tile" and not is_exact:
+        return None
+    return dataclasses.replace(inner, dims=padding + inner.dims, is_exact=inner.is_exact and is_exact)
+
+
+def _after_a_transpose(node: ir.Node, inner: Spread) -> Spread | None:
+    order = nodes.permutation(node, len(inner.dims))
+    keeps_their_order = [axis for axis in order if axis in inner.axes] == inner.axes
+    return dataclasses.replace(inner, dims=tuple(inner.dims[axis] for axis in order)) if keeps_their_order else None
+
+
+def _after_reshaping(node: ir.Node, inner: Spread) -> Spread | None:
+    before, after = dims(inputs(node)[0]), dims(node.outputs[0])
+    if not inner.axes:
+        return dataclasses.replace(inner, dims=(1,) * len(after))
+    if [dim for dim in before if dim != 1] != [dim for dim in after if dim != 1]:
+        return None
+    own = iter(small for small, dim in zip(inner.dims, before, strict=True) if dim != 1)
+    return dataclasses.replace(inner, dims=tuple(1 if dim == 1 else next(own) for dim in after))
+
+
+_SPREADING = {
+    "Cast": _after_a_cast,
+    "Expand": _after_repeating,
+    "Tile": _after_repeating,
+    "Transpose": _after_a_transpose,
+    **dict.fromkeys(RESHAPING, _after_reshaping),
+}
+
+
+def _of_array(array: NDArray[Any]) -> Spread:
+    for axis in range(array.ndim) if array.size else ():
+        first = array.take([0], axis)
+        array = first if (array == first).all() else array
+    return Spread(array, array.shape)
+
+
+def columns(coordinates: ir.Value) -> list[Spread]:
+    """What ScatterND or GatherND takes, as one index for each axis."""
+    coordinates = plain(coordinates)
+    *grid, depth = dims(coordinates)
+    assert isinstance(depth, int)
+    if (array := stored(coordinates)) is not None:
+        return [_of_array(array[..., column]) for column in range(depth)]
+    node = made_by(coordinates, "Concat")
+    parts = inputs(node) if node and attribute(node, "axis") in (-1, len(grid)) else [coordinates]
+    if all(is_typed(part) and dims(part)[-1] == 1 for part in parts):
+        return [dataclasses.replace(found, dims=found.dims[:-1]) for found in map(spread, parts)]
+    return [Spread(coordinates, tuple(grid), column=column) for column in range(depth)]
+
+
+def span(index: Spread, length: Length, knowledge: Knowledge) -> Span | None:
+    """The slice of an axis of this length that an index equals, if it does."""
+    if len(index.axes) > 1 or not index.is_exact or index.column is not None:
+        return None
+    if not isinstance(index.source, ir.Value):
+        return _of_positions(index.source.ravel().tolist(), length)
+    if node := made_by(index.source, "Range"):
+        return _of_range(node, length, knowledge)
+    if node := made_by(index.source, "Slice"):
+        return _of_sliced_range(node, length, knowledge)
+    return _of_positions(knowledge.integers(index.source), length)
+
+
+def _of_range(node: ir.Node, length: Length, knowledge: Knowledge) -> Span | None:
+    start, stop, step = (None if x is None else x.item() for x in map(knowledge.contents, node.inputs))
+    if (start, stop, step) == (0, length, 1):
+        return WHOLE
+    if not (isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and isinstance(length, int)):
+        return None
+    return Span(start, stop, step) if step > 0 and 0 <= start < stop <= length else None
+
+
+def _of_sliced_range(node: ir.Node, length: Length, knowledge: Knowledge) -> Span | None:
+    positions = inputs(node)[0]
+    if not is_typed(*inputs(node)) or dims(positions) != (length,):
+        return None
+    found = slice_of(node, knowledge)
+    return found[1] if found and span(spread(positions), length, knowledge) == WHOLE else None
+
+
+def _of_positions(positions: list[int] | None, length: Length) -> Span | None:
+    if not positions or not isinstance(length, int):
+        return None
+    step, *other_steps = set(np.diff(positions).tolist()) or {1}
+    if other_steps or step < 1 or positions[0] < 0 or positions[-1] >= length:
+        return None
+    return WHOLE if len(positions) == length else Span(positions[0], positions[-1] + 1, step)
+
+
+def slice_of(node: ir.Node, knowledge: Knowledge) -> tuple[int, Span] | None:
+    """The axis and the span of a Slice that goes forward along one axis."""
+    _, start, stop, axes, steps = (*node.inputs, None, None)[:5]
+    axis = knowledge.integers(axes) if axes else [0]
+    step = knowledge.integers(steps) if steps else [1]
+    if not (axis and step and start and stop) or dims(start) != (1,) or step[0] <= 0:
+        return None
+    return axis[0], Span(number_if_known(start, knowledge), number_if_known(stop, knowledge), step[0])
+
+
+def number_if_known(value: ir.Value, knowledge: Knowledge) -> int | ir.Value:
+    known = knowledge.integers(value)
+    return known[0] if known else value
+
+
+def mask(coordinates: ir.Value) -> ir.Value | None:
+    """The tensor whose non-zero elements these are the coordinates of."""
+    found, shape = spread(coordinates), dims(coordinates)
+    if len(shape) != 2 or not isinstance(found.source, ir.Value) or not found.is_exact or found.dims != shape:
+        return None
+    # NonZero has a row for each axis. With only one, `spread` has seen through the Transpose already.
+    source, order = (found.source, [1, 0]) if shape[1] == 1 else untransposed(found.source)
+    node = made_by(source, "NonZero")
+    if order != [1, 0] or not node or not is_typed(node.inputs[0]):
+        return None
+    return inputs(node)[0] if len(dims(inputs(node)[0])) == shape[1] else None
+
+
+def is_zero(value: ir.Value) -> bool:
+    """Whether every bit of it is certain to be 0."""
+    value = nodes.through(value, "Identity", "Cast", "CastLike", "Expand", "Transpose", *RESHAPING)[-1]
+    array = filling(value)
+    return array is not None and not any(array.tobytes())
+
+
+def filling(value: ir.Value) -> NDArray[Any] | None:
+    """The contents of a constant, or what a ConstantOfShape is filled with."""
+    if node := made_by(value, "ConstantOfShape"):
+        return attribute(node, "value").numpy() if "value" in node.attributes else np.zeros(1)
+    return stored(value)

@@ -1,0 +1,153 @@
+"""The shape of a node's result, from those of its inputs.
+
+Inference asks this with sizes that are only names, and pruning with sizes that it can measure. Where an expression
+has the rule already, as for a broadcast or a Gather, it is taken from there.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+
+from onnxscript import ir
+
+from onnx_ops.errors import TranslationError
+from onnx_ops.graph import emit, nodes
+from onnx_ops.graph.expression import Dim, Shape, Size, Tensor, broadcast, product, static_part
+from onnx_ops.graph.nodes import attribute, inputs, is_standard, is_typed, stored
+from onnx_ops.kernels.families import Kernel, kernel_of
+
+Partial = Sequence[Dim | None]  # None is a size of which a rule knows nothing
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    node: ir.Node
+    tensor: Callable[[ir.Value], Tensor]  # of a typed input
+    sizes: Callable[[ir.Value], Shape | None]  # that an input holds
+    known: Sequence[int | None] | None  # of the result, from elsewhere
+
+    def operand(self, position: int) -> Tensor:
+        return self.tensor(inputs(self.node)[position])
+
+    def asked(self, position: int) -> Shape | None:
+        return self.sizes(inputs(self.node)[position])
+
+
+def of_result(call: Call) -> Partial | None:
+    """None if there is no rule, or if the node would fail."""
+    kernel = kernel_of(call.node)
+    rule = _RULES.get(call.node.op_type) if is_standard(call.node) else None
+    try:
+        if kernel:
+            return _of_kernel(call, kernel)
+        return rule(call) if rule and is_typed(*inputs(call.node)) else None
+    except (TranslationError, IndexError, ZeroDivisionError):  # such as for an axis that the input lacks
+        return None
+
+
+def _of_kernel(call: Call, kernel: Kernel) -> Partial | None:
+    given = dict(zip(kernel.inputs, call.node.inputs, strict=False))
+    shapes = {}
+    for name in kernel.inputs:
+        value = given.get(name)
+        if value is not None and is_typed(value):
+            shapes[name] = call.sizes(value) if name == "shape" else call.tensor(value).shape
+    try:
+        return kernel.result_shape({name: shape for name, shape in shapes.items() if shape is not None})
+    except KeyError:  # it needs a shape that is unknown
+        return None
+
+
+def _broadcast(call: Call) -> Partial:
+    return broadcast(*(call.tensor(x).shape for x in inputs(call.node)))
+
+
+def _as_the_data(call: Call) -> Partial:
+    return call.operand(0).shape
+
+
+def _as_the_index(call: Call) -> Partial:
+    return call.operand(1).shape
+
+
+def _gathered(call: Call) -> Partial:
+    data = call.operand(0)
+    return emit.gather(data, range(data.rank)[attribute(call.node, "axis", 0)], call.operand(1)).shape
+
+
+def _transposed(call: Call) -> Partial:
+    data = call.operand(0)
+    return emit.transpose(data, nodes.permutation(call.node, data.rank)).shape
+
+
+def _sliced(call: Call) -> Partial | None:
+    axes = stored(call.node.inputs[3]) if len(call.node.inputs) > 3 else None
+    if axes is None:
+        return None
+    data = call.operand(0)
+    cut = {range(data.rank)[axis] for axis in axes.ravel().tolist()}
+    return [None if axis in cut else dim for axis, dim in enumerate(data.shape)]
+
+
+def _filled(call: Call) -> Partial | None:
+    return call.asked(0)
+
+
+def _expanded(call: Call) -> Partial | None:
+    asked = call.asked(1)
+    return None if asked is None else broadcast(call.operand(0).shape, asked)
+
+
+def _regrouped(call: Call) -> Partial | None:
+    """Any of the operators that keep the elements: one size follows from the others."""
+    if call.known is None or call.known.count(None) != 1:
+        return None
+    missing = _missing(call.operand(0).shape, [dim for dim in call.known if dim is not None])
+    return [missing if dim is None else dim for dim in call.known]
+
+
+def _missing(before: Shape, others: Sequence[Dim]) -> Dim | None:
+    """The size that completes `others` to as many elements as `before` has."""
+    left = [dim for dim in before if isinstance(dim, Size)]
+    for size in (dim for dim in others if isinstance(dim, Size)):
+        if size not in left:
+            return None
+        left.remove(size)
+    whole, part = static_part(before), static_part(tuple(others))
+    if not part:
+        return None
+    return product([*left, whole // part]) if whole % part == 0 else product([*left, whole]) // part
+
+
+def reshaped(before: Shape, asked: Partial, zero_copies: bool) -> Partial:
+    """What a Reshape makes of sizes that are each a number, a size of some tensor, or unknown."""
+    shape = [_unless_copied(before, asked, axis) for axis in range(len(asked))] if zero_copies else list(asked)
+    others = [dim for dim in shape if dim is not None and dim != -1]
+    missing = _missing(before, others) if len(others) == len(shape) - 1 else None
+    return [missing if dim == -1 else dim for dim in shape]
+
+
+def _unless_copied(before: Shape, asked: Partial, axis: int) -> Dim | None:
+    """A size of 0 stands for the input's own on that axis, also if it turns out 0 only at run time."""
+    dim, own = asked[axis], before[axis] if axis < len(before) else None
+    if dim == 0:
+        return own
+    if not isinstance(dim, Size) or own is None or dim == own:
+        return dim
+    # If this is the one size that can empty the input, a copy would ask for elements that it lacks, and fail.
+    others = [x for x in (*before, *asked) if x != dim]
+    return dim if dim in before and all(isinstance(x, int) and x > 0 for x in others) else None
+
+
+_RULES: dict[str, Callable[[Call], Partial | None]] = {
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max", "Min", "Where"), _broadcast),
+    **dict.fromkeys(("Identity", "Cast", *nodes.SCATTERS), _as_the_data),
+    **dict.fromkeys(nodes.RESHAPING, _regrouped),
+    "Gather": _gathered,
+    "GatherElements": _as_the_index,
+    "Transpose": _transposed,
+    "Slice": _sliced,
+    "ConstantOfShape": _filled,
+    "Expand": _expanded,
+}
