@@ -16,12 +16,12 @@ import numpy as np
 import onnx_ops
 from onnx_ops.targets import TARGETS
 from opinfo import expected, report
+from opinfo import results as saved
 from opinfo.backends import BACKENDS, ENGINE_PACKAGES
 from opinfo.judge import MATCH, Job
 from opinfo.routes import ROUTES
 from opinfo.runner import run_jobs
 from opinfo.samples import COMPLEX_DTYPES, OPS, REAL_DTYPES, samples
-from tools import results as saved
 
 _BATCH = 24
 
@@ -71,9 +71,7 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
     return jobs
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    parser = _parser()
-    args = parser.parse_args(argv)
+def _require_runnable(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     if set(args.dtype) & set(COMPLEX_DTYPES) and set(args.route) & {"direct", "table"}:
         parser.error("complex dtypes need --route export")
     if args.kernels and (set(args.route) - {"direct", "export"} or "tensorrt" in args.target):
@@ -88,6 +86,12 @@ def main(argv: Sequence[str] | None = None) -> int:
         parser.exit(2, f"cannot use {args.provider}: {error}\n")
     if short := [f"{op} in {dtype}" for op in args.op for dtype in args.dtype if expected.lost(op, dtype)]:
         parser.exit(1, f"fewer samples than opinfo/counts.json pins: {', '.join(short)}\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
+    args = parser.parse_args(argv)
+    _require_runnable(parser, args)
     jobs = _jobs(args)
     total = sum(len(job.numbers) for job in jobs)
     if not total:

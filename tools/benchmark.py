@@ -19,7 +19,7 @@ import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.exporter.internals import remember_torchlib
 from onnx_ops.targets import TARGETS
-from tools import results
+from opinfo import results
 from tools.caches import CACHES
 from tools.layers import DENSE_LAYERS, EDGE_LAYERS, MOLECULES
 from tools.measure import WITHOUT_LIBRARY, Figures, Rival, exported, keep_freed_pages, measure
@@ -117,7 +117,7 @@ def _rounded(figures: Figures) -> dict[str, Any]:
     return {name: float(f"{x:.4g}") if isinstance(x, float) else x for name, x in fields.items()}
 
 
-def main(argv: Sequence[str] | None = None) -> int:
+def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m tools.benchmark", description=__doc__)
     parser.add_argument("--provider", choices=runtime.PROVIDERS, default="cpu")
     parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=list(VARIANTS))
@@ -129,6 +129,11 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("--threads", type=int, nargs="+", default=[2], help="several give a row for each")
     parser.add_argument("--profile", action="store_true", help="print the time of each operator")
     parser.add_argument("--json", type=Path, help="also save the figures, for tools.tables and tools.chart")
+    return parser
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = _parser()
     args = parser.parse_args(argv)
     ours = args.target or ["portable", args.provider]
     if unknown := [name for name in ours if name.split("+")[0] not in TARGETS | _SPECIAL]:

@@ -21,8 +21,8 @@ import torch
 import onnx_ops
 from onnx_ops.exporter.messages import causes
 from onnx_ops.targets import TARGETS
+from opinfo import results
 from opinfo.judge import quiet_worker
-from tools import results
 from tools.zoo import Call
 from tools.zoo.workarounds import WORKAROUNDS
 

@@ -11,11 +11,11 @@ from typing import Any
 
 from opinfo.judge import MATCH, REFUSED, UNTRACEABLE
 from opinfo.report import FAILURES, fraction
+from opinfo.results import PLACE, THREADS
 from opinfo.samples import OPS, REAL_DTYPES
 from tools import report
 from tools.measure import Figures
 from tools.report import markdown
-from tools.results import PLACE, THREADS
 from tools.sweep import LIBRARIES, OK
 from tools.zoo.workarounds import WORKAROUNDS
 

@@ -95,6 +95,7 @@ def _bags(
         require(mode == 0, "per_sample_weights needs mode 0, the sum")
         checks.same_dtype(weight, factors)
         factors = emit.widened("arithmetic", checks.shaped(emit.flatten(factors), picks.shape))
+    picks = emit.where(picks < 0, weight.shape[0], picks)  # a Gather would count it from the end
     if padding_idx is not None:
         guards.ensure_at_most(max(padding_idx + 1, -padding_idx), weight.shape[0], "padding_idx is outside the table")
         # The other entries move up. What is left at the end lies in no bag.

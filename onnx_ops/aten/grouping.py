@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 
+import numpy as np
 from onnxscript import ir
 
 from onnx_ops import targets
@@ -166,6 +167,9 @@ def _range_of(x: Tensor, default: float) -> tuple[Tensor, Tensor]:
     guards.ensure(~counts.any_set(emit.unary("IsNaN", exact - exact, BOOL)), "the range of the data is not finite")
     low, high = (cast(emit.reduced(op, exact, 0), x.dtype) for op in ("ReduceMin", "ReduceMax"))
     margin = cast(low.equals(high), x.dtype)
+    if x.dtype.is_floating_point():  # where adding 1 changes nothing, this reaches the next number
+        epsilon = float(np.finfo(x.dtype.numpy()).eps)
+        margin = margin * binary("Max", emit.unary("Abs", low) * (epsilon / 2 * (1 + epsilon)), 1)
     return low - margin, high + margin
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import onnxscript
 from onnxscript import ir
+from onnxscript.tensor import Tensor as EagerTensor
 
 from onnx_ops import runtime, targets
 from onnx_ops.aten import calls, standalone
@@ -42,14 +43,31 @@ def aten_op(*overloads: str, broadcasts: bool = False) -> Callable[[calls.Loweri
             arguments = calls.bind(lowering, args, kwargs)
             if any(isinstance(x, ir.Value) for x in calls.leaves(arguments)):
                 return op.emit(arguments, target, before=before)
-            model, feed = standalone.model_and_feed(function, arguments, target)
-            first, *others = runtime.run(runtime.session(model.SerializeToString()), feed)
-            return (first, *others) if others else first
+            return _computed(function, arguments, target)
 
         function.__doc__ = f"{inspect.getdoc(lowering)}\n\n{inspect.cleandoc(_SHARED_KEYWORDS)}"
         traced = internals.TracedFunction(_OPSET, function)
+        vars(traced)["__signature__"] = _with_shared_keywords(inspect.signature(lowering))
         OPS.update(dict.fromkeys(overloads, op))
         FUNCTIONS.update(dict.fromkeys(overloads, traced))
         return traced
 
     return register
+
+
+def _computed(function: Function, arguments: calls.Arguments, target: str | targets.Target) -> Any:
+    """At once, on arrays or on OnnxScript's eager tensors. The results are of the same kind."""
+    is_eager = any(isinstance(x, EagerTensor) for x in calls.leaves(arguments))
+    arrays = calls.mapped(lambda _, x: x.value if isinstance(x, EagerTensor) else x, arguments)
+    model, feed = standalone.model_and_feed(function, arrays, target)
+    results = [EagerTensor(x) if is_eager else x for x in runtime.run(runtime.session(model.SerializeToString()), feed)]
+    return results[0] if len(results) == 1 else tuple(results)
+
+
+def _with_shared_keywords(signature: inspect.Signature) -> inspect.Signature:
+    keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
+    shared = (
+        keyword("target", default="portable", annotation="str | Target"),
+        keyword("before", default=None, annotation="ir.Node | None"),
+    )
+    return signature.replace(parameters=[*signature.parameters.values(), *shared])

@@ -6,17 +6,34 @@ import functools
 import math
 import operator
 
+import numpy as np
+from onnxscript import ir
+
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar, SymInt
 from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
 from onnx_ops.graph import emit, guards
-from onnx_ops.graph.expression import BOOL, INT32, Tensor, at_most, binary, cast, constant, larger, product, vector
+from onnx_ops.graph.expression import (
+    BOOL,
+    INT32,
+    Tensor,
+    at_most,
+    binary,
+    cast,
+    constant,
+    exceeds,
+    larger,
+    product,
+    vector,
+)
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.ordering import search
 from onnx_ops.lowering.ordering.sort import argsort
 from onnx_ops.targets import Strategy, tuning
+
+_MOST_COMPARED_ONE_BY_ONE = 9
 
 
 @aten_op("searchsorted.Tensor", "searchsorted.Scalar")
@@ -76,9 +93,8 @@ def aten_isin(elements: Scalar, test_elements: Scalar, *, assume_unique: bool = 
         >>> onnx_ops.aten_isin(np.array([1, 2, 3]), np.array([3, 1]))
         array([ True, False,  True])
     """
-    # PyTorch compares a number as an operand, but a tensor of test elements as one with axes, even if it is 0-d.
-    listed = emit.flatten(test_elements) if isinstance(test_elements, Tensor) else test_elements
-    values, known = checks.promoted(elements, listed)
+    values, known = checks.promoted(*_as_compared(elements, test_elements))
+    values = emit.reshape(values, elements.shape if isinstance(elements, Tensor) else ())
     known, count = emit.flatten(known), known.numel
 
     def by_comparing() -> Tensor:
@@ -99,6 +115,15 @@ def aten_isin(elements: Scalar, test_elements: Scalar, *, assume_unique: bool = 
         Way(Strategy.MEMBERS_BY_SEARCHING, by_searching),
     )
     return ~found if invert else found
+
+
+def _as_compared(elements: Scalar, test_elements: Scalar) -> tuple[Scalar, Scalar]:
+    """PyTorch compares a single element with few others as an operand. With more, it joins them all in one vector."""
+    if not isinstance(test_elements, Tensor) or not exceeds(test_elements.numel, _MOST_COMPARED_ONE_BY_ONE):
+        return elements, test_elements
+    if isinstance(elements, Tensor):
+        return checks.at_least_1d(elements), test_elements
+    return constant([elements], ir.DataType.from_numpy(np.array(elements).dtype)), test_elements
 
 
 @aten_op("nonzero_static.default")

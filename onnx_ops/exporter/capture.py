@@ -29,8 +29,7 @@ def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> Expo
     for strict in (False, True):
         attempt = functools.partial(_respelled_capture, model, args, kwargs, shapes, strict)
         try:
-            with _silent_unless_it_succeeds():
-                return _with_outputs_copied(conditions.settled(attempt))
+            return _with_outputs_copied(conditions.settled(_silent_unless_it_succeeds()(attempt)))
         except TranslationError as error:
             raise messages.located(error) from None
         except Exception as error:

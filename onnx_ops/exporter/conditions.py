@@ -1,6 +1,7 @@
-"""Answering the conditions at which capture would stop, where that cannot make the model wrong.
+"""Answering the conditions at which capture would stop, and noting what it assumes, so that the file checks that.
 
-One kind only asks whether a size is 0, or huge. The other decides nothing: each answer leads to the same graph.
+One kind of condition only asks whether a size is 0, or huge. The other decides nothing: each answer leads to the same
+graph.
 """
 
 from __future__ import annotations
@@ -9,18 +10,20 @@ import contextlib
 import dataclasses
 import re
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch.export import ExportedProgram
 
-from onnx_ops.exporter import custom_ops, internals, messages
+from onnx_ops.exporter import assumptions, internals, messages
+from onnx_ops.exporter.arrays import to_array
+from onnx_ops.exporter.assumptions import Assumption
 
 _given: weakref.WeakKeyDictionary[ExportedProgram, dict[Any, bool]] = weakref.WeakKeyDictionary()
 
 _MOST_CAPTURES = 16
-_ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
+_LARGEST_INDEX = 2**31 - 1
 
 
 @dataclasses.dataclass
@@ -29,27 +32,47 @@ class _Answers:
 
     planned: list[bool] | None
     given: dict[Any, bool] = dataclasses.field(default_factory=dict)
-    indices: set[Any] = dataclasses.field(default_factory=set)
-    checks_indices: bool = True
+    assumed: dict[Any, Assumption] = dataclasses.field(default_factory=dict)
 
     def __call__(self, question: internals.Question) -> bool | None:
-        ranges = question.ranges()
-        # Capture itself answers a condition on the inputs' sizes alone as for a non-empty example.
-        inputs = {x: (1, high) for x, (low, high) in ranges.items() if not question.is_from_data(x) and low < 1 <= high}
-        if (answer := question.answer_within(inputs)) is not None:
-            return answer
-        # In `int(index.max()) + 1`, the maximum is taken for an index. That is checked when the model runs.
-        maxima = [x for x, (low, _) in ranges.items() if low == -1 or question.condition.has(x + 1)]
-        limits = {x: (0, custom_ops.LARGEST_INDEX) for x in maxima if question.is_from_data(x)}
-        if limits and self.checks_indices and (answer := question.answer_within(inputs | limits)) is not None:
-            for symbol in limits:
-                question.assume(symbol >= 0)
-            self.indices |= set(limits)
-            return answer
+        inputs, maxima = _non_empty_inputs(question), _indices(question)
+        for limits in (inputs, maxima, inputs | maxima):
+            if (answer := question.answer_within(limits)) is not None:
+                self._assume_within(limits, question)
+                return answer
         if self.planned is None:
             return None
         turn = len(self.given)
         return self.given.setdefault(question.condition, turn < len(self.planned) and self.planned[turn])
+
+    def _assume_within(self, limits: dict[Any, tuple[Any, Any]], question: internals.Question) -> None:
+        for symbol in limits:
+            if question.is_from_data(symbol):
+                question.assume(symbol >= 0)
+                self._assume((symbol >= 0) & (symbol <= _LARGEST_INDEX), "a size from data must be from 1 to 2**31")
+            else:
+                self._assume(symbol >= 1, "capture took this input for one that is not empty")
+
+    def overhear(self, condition: Any, decision: bool) -> None:
+        """Capture follows a branch on the inputs' sizes as the example takes it."""
+        place = internals.branching_line()
+        if place and messages.is_users_own(place[0]) and assumptions.can_be_checked(condition):
+            cause = "the sizes must take the branch that the example took, at {}:{}".format(*place)
+            self._assume(condition if decision else ~condition, cause)
+
+    def _assume(self, condition: Any, cause: str) -> None:
+        self.assumed.setdefault(condition, Assumption(condition, cause))
+
+
+def _non_empty_inputs(question: internals.Question) -> dict[Any, tuple[Any, Any]]:
+    ranges = question.ranges().items()
+    return {x: (1, high) for x, (low, high) in ranges if not question.is_from_data(x) and low < 1 <= high}
+
+
+def _indices(question: internals.Question) -> dict[Any, tuple[Any, Any]]:
+    """In `int(index.max()) + 1`, the maximum is taken for an index."""
+    maxima = [x for x, (low, _) in question.ranges().items() if low == -1 or question.condition.has(x + 1)]
+    return {x: (0, _LARGEST_INDEX) for x in maxima if question.is_from_data(x)}
 
 
 def settled(capture: Callable[[], ExportedProgram]) -> ExportedProgram:
@@ -62,41 +85,41 @@ def settled(capture: Callable[[], ExportedProgram]) -> ExportedProgram:
         return program
 
 
-def as_in_capture(program: ExportedProgram) -> contextlib.AbstractContextManager[None]:
-    """Translation traces the program again, and an op's rule for shapes then repeats its conditions."""
-    if program not in _given:
-        return contextlib.nullcontext()
-
-    def form(condition: Any) -> str:  # each trace numbers the sizes from data anew
-        return re.sub(r"\bu\d+", "u", str(condition))
-
-    given, on_sizes = {form(x): answer for x, answer in _given[program].items()}, _Answers(None, checks_indices=False)
-    return internals.answering(lambda question: given.get(form(question.condition), on_sizes(question)))
-
-
 def _answered(capture: Callable[[], ExportedProgram], answers: _Answers) -> ExportedProgram:
-    with internals.answering(answers):
+    with internals.answering(answers, answers.overhear):
         program = capture()
-    items = {internals.symbol_of(node): node for node in program.graph.nodes if node.target in _ITEMS}
-    needed = _needed(program.graph)
-    if not all(items.get(symbol) in needed for symbol in answers.indices):  # its check would be removed with it
-        answers.given, answers.indices, answers.checks_indices = {}, set(), False
-        return _answered(capture, answers)
-    for symbol in answers.indices:
-        node = items[symbol]
-        with program.graph.inserting_before(node):
-            checked = program.graph.call_function(torch.ops.onnx_ops.checked_index.default, node.args)
-        checked.meta, node.args = dict(node.all_input_nodes[0].meta), (checked,)
-    program.graph_module.recompile()
+    assumptions.add_checks(program, answers.assumed.values())
     _given[program] = answers.given
     return program
 
 
-def _needed(graph: torch.fx.Graph) -> set[torch.fx.Node]:
-    found = {graph.output_node()}
-    for node in reversed(graph.nodes):
-        found.update(node.all_input_nodes if node in found else ())
-    return found
+@contextlib.contextmanager
+def as_in_capture(program: ExportedProgram) -> Iterator[list[Assumption]]:
+    """Translation traces the program again, and its ops then repeat their conditions.
+
+    An answer that decided nothing in capture may decide how an op is decomposed. The list gathers those.
+    """
+    baked: list[Assumption] = []
+    if program not in _given:
+        yield baked
+        return
+
+    def answer(question: internals.Question) -> bool | None:
+        alike = {x: said for x, said in _given[program].items() if _form(x) == _form(question.condition)}
+        if not alike:
+            return question.answer_within(_non_empty_inputs(question))
+        if not internals.is_working_out_shapes():
+            cause = "an op was translated for other sizes than these, such as for a selection that is not empty"
+            baked.extend(Assumption(x if said else ~x, cause) for x, said in alike.items())
+        return next(iter(alike.values()))
+
+    with internals.answering(answer):
+        yield baked
+
+
+def _form(condition: Any) -> str:
+    """Each trace numbers the sizes from data anew."""
+    return re.sub(r"\bu\d+", "u", str(condition))
 
 
 def _same_on_every_path(capture: Callable[[], ExportedProgram]) -> ExportedProgram | None:
@@ -122,7 +145,8 @@ def _are_same(one: ExportedProgram, other: ExportedProgram) -> bool:
     def outline(program: ExportedProgram) -> Any:
         modules = [module for module in program.graph_module.modules() if isinstance(module, torch.fx.GraphModule)]
         shapes = [str(node.meta.get("val")) for node in internals.nodes(program)]
-        return [module.code for module in modules], shapes, str(program.graph_signature), program.call_spec
+        # Bits, as 0.0 == -0.0.
+        constants = [(x.dtype, x.shape, to_array(x).tobytes()) for x in program.constants.values()]
+        return [module.code for module in modules], shapes, constants, str(program.graph_signature), program.call_spec
 
-    constants = zip(one.constants.values(), other.constants.values(), strict=False)
-    return outline(one) == outline(other) and all(a.dtype == b.dtype and torch.equal(a, b) for a, b in constants)
+    return outline(one) == outline(other)

@@ -1,21 +1,20 @@
-"""Ops that `export` puts in a captured graph where aten's own would make capture assume too much."""
+"""Ops that `export` captures or translates its own way, where PyTorch's would assume too much."""
 
 from __future__ import annotations
 
+import dataclasses
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from onnx_ops import targets
-from onnx_ops.aten import calls
+from onnx_ops.aten import calls, checks
 from onnx_ops.aten.registry import OPS
 from onnx_ops.exporter import internals, origin, table
-from onnx_ops.graph import expression, guards
-
-LARGEST_INDEX = 2**31 - 1
+from onnx_ops.graph import emit, expression
 
 
 @torch.library.custom_op("onnx_ops::broadcast_like", mutates_args=())
@@ -48,21 +47,7 @@ def shape_along(x: Tensor, indices: Tensor, dim: int) -> list[int]:
     return [*shape[:axis], indices.shape[axis], *shape[axis + 1 :]]
 
 
-@torch.library.custom_op("onnx_ops::checked_index", mutates_args=())
-def checked_index(number: Tensor) -> Tensor:
-    """A number that capture has taken for an index. The exporter would drop a plain assertion."""
-    internals.assume(0 <= int(number) <= LARGEST_INDEX)
-    return number.clone()
-
-
-def _lower_checked_index(number: expression.Tensor) -> expression.Tensor:
-    wide = expression.cast(number, expression.INT64)
-    guards.ensure(~((wide < 0) | (wide > LARGEST_INDEX)), "a size that is taken from data must be from 1 to 2**31")
-    return number
-
-
 take_along_dim.register_fake(lambda x, indices, dim: x.new_empty(shape_along(x, indices, dim)))
-checked_index.register_fake(torch.empty_like)
 broadcast_like.register_fake(lambda like, value: like.new_empty(like.shape))
 
 
@@ -78,10 +63,29 @@ def _multiplied(left: Tensor, right: Tensor, offs: Tensor | None) -> Tensor:
     return left.new_empty(*groups, left.shape[-2], right.shape[-1])
 
 
+def _rolled(self: expression.Tensor, shifts: Sequence[checks.SymInt], dims: Sequence[int] = ()) -> expression.Tensor:
+    """torchlib's divides by the length of the axis, which may be 0."""
+    x = self if dims and self.rank else emit.flatten(self)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        axis, steps = checks.axis_of(dim, x), checks.integer(shift)
+        length = x.shape[axis]
+        if isinstance(steps, int) and isinstance(length, int):
+            moved: expression.Dim = steps % max(length, 1)
+        else:
+            moved = emit.size_of(emit.modulo(expression.vector([steps]), length))
+        cut = length - moved
+        parts = emit.sliced(x, axis, cut, emit.END, moved), emit.sliced(x, axis, 0, cut, cut)
+        x = dataclasses.replace(emit.concat(parts, axis), shape=x.shape)
+    return emit.reshape(x, self.shape)
+
+
 def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
-    ours = {"broadcast_like": OPS["copy.default"], "pad_sequence": OPS["pad_sequence.default"]}
-    ours |= {"take_along_dim": OPS["take_along_dim.default"]}
-    ours |= {"grouped_mm": OPS["_grouped_mm.default"], "checked_index": calls.Op("aten::item", _lower_checked_index)}
-    return {
-        getattr(torch.ops.onnx_ops, name).default: table.entry(op, target, origin.Declared) for name, op in ours.items()
+    overloads = {
+        "broadcast_like": "copy.default",
+        "pad_sequence": "pad_sequence.default",
+        "take_along_dim": "take_along_dim.default",
+        "grouped_mm": "_grouped_mm.default",
     }
+    ours = {getattr(torch.ops.onnx_ops, name).default: OPS[overload] for name, overload in overloads.items()}
+    found = {overload: table.entry(op, target, origin.Declared) for overload, op in ours.items()}
+    return found | {torch.ops.aten.roll.default: table.entry(calls.Op("aten::roll", _rolled), target)}

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import inspect
 import io
 import os
@@ -15,14 +14,12 @@ from onnxscript import ir
 from torch.export import Dim, ExportedProgram
 
 from onnx_ops import targets
-from onnx_ops.errors import TranslationError
-from onnx_ops.exporter import complex_ops, conditions, custom_ops, internals, messages, strided
+from onnx_ops.exporter import internals
 from onnx_ops.exporter.capture import capture
 from onnx_ops.exporter.internals import pytree
-from onnx_ops.exporter.table import translation_table
+from onnx_ops.exporter.translation import translated
 from onnx_ops.graph.record import OPSET
 from onnx_ops.lowering.choice import watched
-from onnx_ops.passes.finishing.finish import finish
 
 Model = torch.nn.Module | ExportedProgram | Callable[..., Any]
 
@@ -72,16 +69,38 @@ def export(
         print(
             "[onnx_ops] The native kernels would speed this up: pass kernels=True, and load it with onnx_ops.session."
         )
+    if f is not None:
+        _save(program, f, options)
+    return program
+
+
+def _save(program: torch.onnx.ONNXProgram, f: Any, options: dict[str, Any]) -> None:
     if isinstance(f, io.BytesIO):  # as torch.onnx.export allows
         f.write(program.model_proto.SerializeToString())
-    elif f is not None:
-        program.save(
-            f,
-            include_initializers=options.get("export_params", True),
-            keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
-            external_data=options.get("external_data", True),
-        )
-    return program
+        return
+    if not options.get("export_params", True):
+        _inline_all_but_weights(program)
+    program.save(
+        f,
+        include_initializers=options.get("export_params", True),
+        keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
+        external_data=options.get("external_data", True),
+    )
+
+
+def _inline_all_but_weights(program: torch.onnx.ONNXProgram) -> None:
+    """The optimizer makes an initializer of every constant, and those would be left out with the weights."""
+    assert program.exported_program is not None
+    signature = program.exported_program.graph_signature
+    weights = {*signature.parameters, *signature.buffers}
+    for graph in program.model.graphs():
+        for name in [name for name in graph.initializers if name not in weights]:
+            stored = graph.initializers[name]
+            constant = ir.node("Constant", [], {"value": stored.const_value})
+            graph.insert_before(graph[0], constant) if len(graph) else graph.append(constant)
+            ir.convenience.replace_all_uses_with(stored, constant.outputs[0], replace_graph_outputs=True)
+            del graph.initializers[name]
+            constant.outputs[0].name = name
 
 
 def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwargs: Any) -> torch.onnx.ONNXProgram:
@@ -111,40 +130,7 @@ def _export(
     model: Model, args: Any, kwargs: Any, target: targets.Target, options: dict[str, Any]
 ) -> torch.onnx.ONNXProgram:
     program = model if isinstance(model, ExportedProgram) else _captured(_as_module(model), args, kwargs, options)
-    ours = translation_table(target)
-    table = ours | custom_ops.entries(target) | dict(options.pop("custom_translation_table", None) or {})
-
-    def finished(onnx_model: ir.Model) -> None:
-        if onnx_model.opset_imports[""] >= OPSET:
-            finish(onnx_model, target, is_ours=True)
-
-    def translated(program: ExportedProgram) -> torch.onnx.ONNXProgram:
-        with internals.before_verification(finished) if options.get("verify") else contextlib.nullcontext():
-            result = torch.onnx.export(program, (), dynamo=True, custom_translation_table=table, **options)
-        assert result is not None
-        finished(result.model)  # a second time changes nothing, but raises what the exporter would only log
-        return result
-
-    def mended() -> torch.onnx.ONNXProgram:
-        try:
-            return translated(program)
-        except torch.onnx.OnnxExporterError as error:
-            # Editing the graph takes two more traces, so only the programs that may need it pay for it.
-            refusals = [cause for cause in messages.causes(error) if isinstance(cause, TranslationError)]
-            if not all(isinstance(cause, strided.LayoutError) for cause in refusals):
-                raise
-        return translated(_edited(program, list(ours)))
-
-    try:
-        with conditions.as_in_capture(program):
-            return mended()
-    except Exception as error:
-        for cause in messages.causes(error):
-            if found := internals.untranslated(cause):
-                raise messages.missing_translations(found) from None
-            if isinstance(cause, TranslationError):
-                raise cause from None
-        raise
+    return translated(program, target, options)
 
 
 class _Function(torch.nn.Module):
@@ -189,13 +175,3 @@ def _by_tensor(call: inspect.BoundArguments, options: dict[str, Any]) -> torch.e
         elif name not in (options.get("output_names") or ()):
             raise ValueError(f"dynamic_axes names {name!r}, but the inputs are {list(tensors)}")
     return shapes
-
-
-def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
-    """A new program that does not depend on memory layout, and has no complex indexing."""
-    internals.forget_pending_sizes(program)
-    program = program.run_decompositions({})
-    for module in program.graph_module.modules():
-        strided.make_layouts_explicit(module)
-    complex_ops.take_inputs_as_pairs(program)
-    return program.run_decompositions(complex_ops.decompositions(ours))

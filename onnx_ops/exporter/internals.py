@@ -20,6 +20,7 @@ from torch.export import ExportedProgram
 from torch.fx import Node
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import (
+    _building,
     _capture_strategies,
     _core,
     _dispatching,
@@ -37,6 +38,7 @@ from onnx_ops.errors import require
 __all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "assume", "pytree"]
 
 CaptureError, ConversionError = _errors.TorchExportError, _errors.ConversionError
+_NUMBER = "onnx_ops.number"
 assume = torch._check
 grouped_mm = torch._grouped_mm
 pad_sequence: Callable[..., torch.Tensor] = torch._C._nn.pad_sequence
@@ -152,6 +154,39 @@ def plain_recurrent_layers() -> Iterator[None]:
 
 
 @contextlib.contextmanager
+def remembering_numbers() -> Iterator[None]:
+    """Within, a float32 constant that the exporter makes of a Python float keeps that, for `python_number`."""
+    create = _building._get_or_create_constant
+
+    def constant(known: Any, number: Any, dtype: Any, opset: Any) -> Any:
+        value = create(known, number, dtype, opset)
+        if isinstance(number, float) and dtype.name == "FLOAT":
+            value.meta[_NUMBER] = number
+        return value
+
+    with mock.patch.object(_building, "_get_or_create_constant", constant):
+        yield
+
+
+def python_number(value: Any) -> float | None:
+    return value.meta.get(_NUMBER)
+
+
+@contextlib.contextmanager
+def before_optimization(prepare: Callable[[Any], None]) -> Iterator[None]:
+    """Have the exporter call `prepare` on its ONNX model as soon as every node is translated."""
+    translate = _core._exported_program_to_onnx_program
+
+    def translated(*args: Any, **kwargs: Any) -> Any:
+        program = translate(*args, **kwargs)
+        prepare(program.model)
+        return program
+
+    with mock.patch.object(_core, "_exported_program_to_onnx_program", translated):
+        yield
+
+
+@contextlib.contextmanager
 def before_verification(finish: Callable[[Any], None]) -> Iterator[None]:
     """Have the exporter call `finish` on its ONNX model before it checks and runs that, as `verify=True` asks."""
     apis = _core.onnxscript_apis
@@ -191,28 +226,53 @@ class Question:
 
 
 @contextlib.contextmanager
-def answering(answer: Callable[[Question], bool | None]) -> Iterator[None]:
-    """Ask `answer` before capture gives up on a condition. None lets it give up."""
+def answering(
+    answer: Callable[[Question], bool | None], overhear: Callable[[Any, bool], None] = lambda *_: None
+) -> Iterator[None]:
+    """Ask `answer` before capture gives up on a condition. None lets it give up.
+
+    `overhear` gets each condition that capture decides by itself, with the decision.
+    """
     evaluate = ShapeEnv.evaluate_expr
 
     def evaluate_expr(symbols: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
+        is_condition = isinstance(condition, Boolean) and not condition.is_Symbol  # else a number is wanted
         try:
-            return evaluate(symbols, condition, *args, **kwargs)
+            decided = evaluate(symbols, condition, *args, **kwargs)
         except GuardOnDataDependentSymNode:
-            is_condition = isinstance(condition, Boolean) and not condition.is_Symbol  # else a number is wanted
             found = answer(Question(condition, symbols)) if is_condition else None
             if found is None:
                 raise
             return sympy.sympify(found)
+        if is_condition and condition.free_symbols and not any(map(symbols.is_unbacked_symint, condition.free_symbols)):
+            overhear(condition, bool(decided))
+        return decided
 
     with mock.patch.object(ShapeEnv, "evaluate_expr", evaluate_expr):
         yield
 
 
-def symbol_of(node: Node) -> Any:
-    """The symbol for the integer that a node computes, if it has one."""
-    number = node.meta.get("val")
-    return number.node.expr if isinstance(number, torch.SymInt) else None
+def branching_line() -> tuple[str, int] | None:
+    """If the condition in hand is that of a branch in the captured Python, its file and line."""
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        name, owner = frame.f_code.co_name, frame.f_globals.get("__name__")
+        if (owner, name) == ("torch._dynamo.variables.tensor", "evaluate_expr"):
+            stack = torch._guards.TracingContext.extract_stack()
+            return (stack[-1].filename, stack[-1].lineno or 0) if stack else None
+        if (owner, name) == ("torch", "__bool__") and frame.f_back and frame.f_back.f_code.co_name != "__bool__":
+            return frame.f_back.f_code.co_filename, frame.f_back.f_lineno
+    return None
+
+
+def is_working_out_shapes() -> bool:
+    """Whether the condition in hand comes from an op's rule for shapes, which leaves nothing in the graph."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    return any(frame.f_globals.get("__name__") == "torch._subclasses.fake_tensor" for frame, _ in frames)
+
+
+def symbol_of(number: Any) -> Any:
+    """The symbol that an integer was given, even if capture has since merged it with another."""
+    return number.node._expr if isinstance(number, torch.SymInt) else None
 
 
 def decomposition(overload: Any) -> Callable[..., Any]:

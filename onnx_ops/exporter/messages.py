@@ -45,8 +45,13 @@ def _place(error: BaseException) -> str:
     stack = [frame for cause in causes(error) for frame in traceback.extract_tb(cause.__traceback__)]
     stack += [frame for cause in causes(error) for frame in internals.traced_stack(cause)]
     frames = [(x.filename, x.lineno, x.line) for x in stack if not _is_machinery(x.filename)]
-    own = [frame for frame in frames if "-packages" not in frame[0]]
+    own = [frame for frame in frames if is_users_own(frame[0])]
     return _lines(list(dict.fromkeys([*own[-1:], *frames[-1:]])))
+
+
+def is_users_own(file: str) -> bool:
+    """And not part of an installed library."""
+    return "-packages" not in file and not _is_machinery(file)
 
 
 def _is_machinery(file: str) -> bool:

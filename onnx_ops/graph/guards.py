@@ -40,8 +40,13 @@ _zeros: contextvars.ContextVar[dict[Hashable, Tensor]] = contextvars.ContextVar(
 
 def ensure(holds: Tensor, cause: str, key: Hashable = None) -> None:
     """Fail the run unless a one-element condition holds. Checks with the same `key` are made once."""
+    _zeros.get().setdefault(holds if key is None else key, zero_if(holds, cause))
+
+
+def zero_if(holds: Tensor, cause: str) -> Tensor:
+    """A zero as int64[1], whose node fails unless a one-element condition holds."""
     lookup = emit.gather(constant([0]), 0, emit.where(emit.reshape(holds, (1,)), 0, 1))
-    _zeros.get().setdefault(holds if key is None else key, dataclasses.replace(lookup, label=cause))
+    return dataclasses.replace(lookup, label=cause)
 
 
 def adopt(bypassed: Tensor) -> None:
@@ -108,7 +113,7 @@ def threaded(
     earlier = set(ancestors([zero], lambda x: x not in recorded))
     earlier |= {x for x in ancestors(results, lambda x: x not in recorded) if x in recorded}
     carriers = dict.fromkeys(_carrier(result, earlier, is_size(zero)) for result in results)
-    return {carrier: _waiting(carrier, zero) for carrier in carriers}
+    return {carrier: after(carrier, zero) for carrier in carriers}
 
 
 def reshaped_after(x: Tensor, zeros: Sequence[Tensor]) -> Tensor:
@@ -133,7 +138,8 @@ def _carrier(result: Tensor, earlier: set[Tensor], on_sizes: bool) -> Tensor:
     return min(found, key=lambda x: (x.rank, x.numel if isinstance(x.numel, int) else emit.END), default=result)
 
 
-def _waiting(x: Tensor, zero: Tensor) -> Tensor:
+def after(x: Tensor, zero: Tensor) -> Tensor:
+    """A tensor equal to `x` that needs this zero."""
     scalar = emit.gather(zero, 0, constant(0))
     if x.dtype in (INT64, INT32):
         return x + cast(zero if x.rank else scalar, x.dtype)

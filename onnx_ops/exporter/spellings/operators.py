@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -42,11 +43,30 @@ def _unique_consecutive(input: Any, return_inverse: bool = False, return_counts:
     return torch.unique_consecutive(input, return_inverse, return_counts, input.ndim - 1)
 
 
+def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1, **options: Any) -> Any:
+    """Gemm holds its factors as float32."""
+    if input.dtype != torch.float64 or options or (alpha == 1 and beta in (0, 1)):
+        return NotImplemented
+    product = mat1 @ mat2 * alpha
+    return product if beta == 0 else input * beta + product
+
+
+def _arange(*limits: Any, dtype: Any = None, **options: Any) -> Any:
+    """torchlib counts in float32, whatever the type."""
+    are_numbers = all(isinstance(x, int | float) for x in limits) and set(options) <= {"device"}
+    if dtype != torch.float64 or not are_numbers or len(limits) not in (2, 3):
+        return NotImplemented
+    start, end, step = (*limits, 1)[:3]
+    return torch.arange(math.ceil((end - start) / step), **options).double() * step + start
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((internals.pad_sequence, aten.pad_sequence, aten.pad_sequence.default), _pad_sequence),
     **dict.fromkeys((internals.grouped_mm, aten._grouped_mm, aten._grouped_mm.default), _grouped_mm),
     **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), _take_along_dim),
     **dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), _unique_consecutive),
+    **dict.fromkeys((torch.addmm, torch.Tensor.addmm, aten.addmm.default), _addmm),
+    torch.arange: _arange,
     # Forces meet these, and the exporter does not apply their decompositions.
     **{op: internals.decomposition(op) for op in (aten.silu_backward.default, aten.mish_backward.default)},
 }

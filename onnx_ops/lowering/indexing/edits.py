@@ -17,7 +17,10 @@ Box = Mapping[int, range]
 
 
 def are_apart(one: Box, other: Box) -> bool:
-    return any(one[axis].stop <= other[axis].start or other[axis].stop <= one[axis].start for axis in {*one} & {*other})
+    for axis, ours in one.items():
+        if axis in other and (ours.stop <= other[axis].start or other[axis].stop <= ours.start):
+            return True
+    return False
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -101,7 +104,7 @@ def narrowed_first(x: Tensor, axis: int, count: Dim, read: Callable[[Tensor, int
     return dataclasses.replace(cut, axis=cut.axis + (part.rank - source.rank) * (own_axis < cut.axis)).of(part)
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Edit:
     """A tensor is `plan.data` with these values written. If a `cut` holds the write, `block` is all of that cut."""
 
@@ -111,5 +114,7 @@ class Edit:
     box: Box = dataclasses.field(default_factory=dict)
     cut: Cut | None = None
     block: Tensor | None = None
-    # Its coordinates and rows by their depth. Each write of a chain uses them, and they are to be emitted once.
-    tuples: dict[int, tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+    company: tuple[Edit, ...] = ()  # the writes just before it that can be made along with it, in order
+    # The coordinates and rows of the writes from a given one up to this, by that one and their depth. Each later write
+    # of a chain uses them, and they are to be emitted once.
+    tuples: dict[tuple[Edit, int], tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)

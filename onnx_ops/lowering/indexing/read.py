@@ -48,7 +48,7 @@ def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
     large = not at_most(product(shape), tuning().small)
     crawls = targets.current().minds_cpu and product(data.shape[axis + 1 :]) == 1 and positions.numel != 1 and large
     has_long_columns = not at_most(static_part(data.shape[:axis]), tuning().short_row)
-    is_table = at_most(data.numel, tuning().longest_table) and not exceeds(data.shape[axis], positions.numel)
+    is_table = at_most(data.numel, tuning().longest_table) and not exceeds(4 * data.shape[axis], positions.numel)
     return cheapest(
         Way(Strategy.TAKE_TRANSPOSED, transposed, axis > 0, crawls and has_long_columns and is_table),
         Way(Strategy.TAKE_ELEMENTS, by_elements, fast=crawls),

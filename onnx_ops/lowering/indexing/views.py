@@ -60,35 +60,41 @@ def written_back(x: Tensor, cut: Cut, view: Tensor) -> Tensor:
         return block
     plain = Edit(Plan(x, {axis: cut.index(length)}, axis), block, True, cut.box, cut, block)
     folded = _folded(plain, cut, view)
-    edit = folded if folded and suits_tuples(folded.plan) else plain
-    company = _company(edit)
+    is_folded = folded is not None and suits_tuples(folded.plan)
+    edit = _in_company(folded if folded and is_folded else plain)
+    joins = is_folded or bool(edit.company)
 
     def together() -> Tensor:
-        for bypassed in (view, *(other.plan.data for other in company[:-1])):
+        for bypassed in (view, *(other.plan.data for other in (*edit.company, edit)[1:])):
             guards.adopt(bypassed)
-        return write_together(company[::-1])
+        return write_together([*edit.company, edit])
 
-    # Splicing copies the rest twice, which pays when a scatter would crawl through short rows, as on a CPU.
-    target, pieces = targets.current(), _pieces(plain)
-    large_share = not exceeds(
-        length, tuning().splice_share * len(pieces[1]) * sum(piece.count for piece, _ in pieces[1])
-    )
-    crawls = at_most(product(x.shape[axis + 1 :]), tuning().short_row) and target.minds_cpu
-    splice_pays = at_most(x.numel, tuning().small) or (large_share and crawls and not isinstance(length, Size))
     can_splice = cut.step == 1 and at_most(0, cut.first) and at_most(cut.first + cut.count, length)
-    is_comb = (
-        isinstance(cut.step, int)
-        and cut.step > 1
-        and at_most(cut.first + 1, cut.step)
-        and length == cut.count * cut.step
-    )
+    splice_pays = not (joins and 0 not in edit.plan.shape) and _splice_pays(plain, axis)
     result = cheapest(
-        Way(Strategy.WRITE_TOGETHER, together, 0 not in edit.plan.shape, edit is folded or len(company) > 1),
-        Way(Strategy.SPLICE, lambda: _spliced(axis, *pieces), can_splice, splice_pays),
-        Way(Strategy.INTERLEAVE, lambda: _interleaved(x, cut, block), is_comb and bool(cut.box), splice_pays),
+        Way(Strategy.WRITE_TOGETHER, together, 0 not in edit.plan.shape, joins),
+        Way(Strategy.SPLICE, lambda: _spliced(axis, *_pieces(plain)), can_splice, splice_pays),
+        Way(Strategy.INTERLEAVE, lambda: _interleaved(x, cut, block), _is_comb(cut, length), splice_pays),
         Way(Strategy.SLICE_BY_INDEX, lambda: write(plain.plan, block)),
     )
     return history.noted(result, edit)
+
+
+def _splice_pays(edit: Edit, axis: int) -> bool:
+    """Splicing copies the rest twice, which pays when a scatter would crawl through short rows, as on a CPU."""
+    x = edit.plan.data
+    if at_most(x.numel, tuning().small):
+        return True
+    crawls = at_most(product(x.shape[axis + 1 :]), tuning().short_row) and targets.current().minds_cpu
+    if not crawls or isinstance(x.shape[axis], Size):
+        return False
+    counts = [cut.count for cut, _ in _pieces(edit)[1]]
+    return not exceeds(x.shape[axis], tuning().splice_share * len(counts) * sum(counts))
+
+
+def _is_comb(cut: Cut, length: Dim) -> bool:
+    """Whether it takes one position of every step, all along the axis."""
+    return bool(cut.box) and exceeds(cut.step, 1) and exceeds(cut.step, cut.first) and length == cut.count * cut.step
 
 
 def _interleaved(x: Tensor, cut: Cut, block: Tensor) -> Tensor:
@@ -117,28 +123,31 @@ def _folded(outer: Edit, cut: Cut, view: Tensor) -> Edit | None:
     return Edit(plan, agreeing(inner), True, box | cut.box, cut, outer.block)
 
 
-def _company(edit: Edit) -> list[Edit]:
-    """This write, and those just before it that can be made along with it."""
-    found = [edit]
-    for earlier in _edits(edit.plan.data) if suits_tuples(edit.plan) else ():
-        if not (suits_tuples(earlier.plan) and all(are_apart(earlier.box, later.box) for later in found)):
-            break
-        found.append(earlier)
-    return found
+def _in_company(edit: Edit) -> Edit:
+    """The write, with those just before it that lie apart from it and from each other."""
+    last = history.recall(edit.plan.data, Edit)
+    if last is None or not (suits_tuples(edit.plan) and suits_tuples(last.plan)):
+        return edit
+    earlier = (*last.company, last)
+    apart = list(itertools.takewhile(lambda other: are_apart(other.box, edit.box), reversed(earlier)))
+    return dataclasses.replace(edit, company=tuple(reversed(apart))) if len(apart) < tuning().most_edits else edit
 
 
 def _pieces(edit: Edit) -> tuple[list[Tensor], list[tuple[Cut, Tensor]]]:
     """Ever earlier states of a tensor, and the blocks along one axis in which the last differs from the result."""
     assert edit.cut and edit.block is not None
     states, pieces = [edit.plan.data], [(edit.cut, edit.block)]
+    hull = edit.cut.box  # most writes lie beyond all the later ones, which spares comparing them with each
     for earlier in _edits(edit.plan.data):
         cut, block = earlier.cut, earlier.block
         if not (cut and block is not None and cut.box and cut.step == 1 and cut.axis == edit.cut.axis):
             break
-        if not any(cut.within(later) for later, _ in pieces):
-            if not all(are_apart(cut.box, later.box) for later, _ in pieces):
-                break
+        if are_apart(cut.box, hull) or all(are_apart(cut.box, later.box) for later, _ in pieces):
             pieces.append((cut, block))
+            ends = [end for box in (hull, cut.box) for end in (box[cut.axis].start, box[cut.axis].stop)]
+            hull = {cut.axis: range(min(ends), max(ends))}
+        elif not any(cut.within(later) for later, _ in pieces):
+            break
         states.append(earlier.plan.data)
     return states, pieces
 

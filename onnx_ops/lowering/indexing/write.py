@@ -29,6 +29,7 @@ from onnx_ops.lowering.indexing.plan import Plan
 from onnx_ops.lowering.indexing.read import take
 from onnx_ops.targets import Strategy, tuning
 
+_BUNDLE = 16  # writes
 _PADDED = (ir.DataType.FLOAT, ir.DataType.DOUBLE)  # the types that Pad has on both providers
 
 
@@ -133,13 +134,36 @@ def suits_tuples(plan: Plan) -> bool:
 
 def write_together(edits: Sequence[Edit]) -> Tensor:
     """The data of the first of these writes after all of them, which must not overlap, by one scatter."""
-    depth = max(_tuple_depth(edit.plan) for edit in edits)
-    for edit in (edit for edit in edits if depth not in edit.tuples):
-        count, row = product(addressing.grid(edit.plan, depth)), edit.plan.data.shape[depth:]
-        coordinates = emit.reshape(addressing.coordinates(edit.plan, depth), (count, depth))
-        edit.tuples[depth] = coordinates, emit.reshape(agreeing(edit), (count, *row))
-    all_coordinates, all_rows = zip(*(edit.tuples[depth] for edit in edits), strict=True)
-    return emit.scatter_nd(edits[0].plan.data, emit.concat(all_coordinates, 0), emit.concat(all_rows, 0))
+    depth = max(map(_depth_of, edits))
+    # Every write of a chain emits the scatter so far. Joining finished bundles once keeps that small.
+    finished = (len(edits) - 1) // _BUNDLE * _BUNDLE
+    parts = [edits[start : start + _BUNDLE] for start in range(0, finished, _BUNDLE)]
+    parts += [[edit] for edit in edits[finished:]]
+    return emit.scatter_nd(edits[0].plan.data, *_joined([_tuples(part, depth) for part in parts]))
+
+
+def _depth_of(edit: Edit) -> int:
+    """The depth at which it was last written, as working it out for each write of a chain would take long."""
+    return next((depth for _, depth in reversed(edit.tuples)), 0) or _tuple_depth(edit.plan)
+
+
+def _tuples(edits: Sequence[Edit], depth: int) -> tuple[Tensor, Tensor]:
+    """Their coordinates and their rows."""
+    first, last = edits[0], edits[-1]
+    if (first, depth) in last.tuples:
+        return last.tuples[first, depth]
+    if first is last:
+        count, row = product(addressing.grid(last.plan, depth)), last.plan.data.shape[depth:]
+        coordinates = emit.reshape(addressing.coordinates(last.plan, depth), (count, depth))
+        found = coordinates, emit.reshape(agreeing(last), (count, *row))
+    else:
+        found = _joined([_tuples([edit], depth) for edit in edits])
+    return last.tuples.setdefault((first, depth), found)
+
+
+def _joined(parts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
+    coordinates, rows = zip(*parts, strict=True)
+    return emit.concat(coordinates, 0), emit.concat(rows, 0)
 
 
 def agreeing(edit: Edit) -> Tensor:

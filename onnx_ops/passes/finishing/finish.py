@@ -14,15 +14,20 @@ from onnx_ops.kernels.families import VERSION, kernel_of
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis.inference import inferred, opset
 from onnx_ops.passes.finishing import ordering
-from onnx_ops.passes.rules import fusion, joins, reshapes, rule
+from onnx_ops.passes.rules import empties, fusion, joins, reshapes, rule
 
 _FIRST_IR_WITH_FUNCTIONS = 8
 
 
 def finish(model: ir.Model, target: targets.Target, is_ours: bool = False) -> None:
-    """Inference is most of the cost, so each step first looks whether it has anything to do."""
+    """A model `is_ours` if it comes straight from the exporter.
+
+    Inference is most of the cost, so each step first looks whether it has anything to do.
+    """
     record.start_pass(model.graph)
     with targets.selected(target):
+        if is_ours:
+            _apply(empties.mend_an_empty_reduction, filter(empties.may_reduce_nothing, nodes.all_nodes(model.graph)))
         if found := reshapes.candidates(model.graph):
             with inferred(model, is_ours):
                 _apply(reshapes.write_to_the_input, found)
