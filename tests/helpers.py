@@ -71,11 +71,12 @@ def export(program, runs, target="portable", route="table", **options):
     return model
 
 
-def optimized(model, **options):
+def optimized(model, must_change=True, **options):
     """It also asserts what must hold of every result."""
     before = model.SerializeToString()
     result = onnx_ops.optimize(model, **options)
     assert model.SerializeToString() == before
+    assert result != model or not must_change, "nothing was rewritten"
     onnx.checker.check_model(result, full_check=True)
     assert onnx_ops.optimize(result, **options) == result
     assert list(result.graph.input) == list(model.graph.input) and list(result.graph.output) == list(model.graph.output)

@@ -62,8 +62,8 @@ def add_checks(program: ExportedProgram, assumed: Iterable[Assumption]) -> None:
     last_input = graph.find_nodes(op="placeholder")[-1:]
     for assumption in assumed:
         symbols = sorted(assumption.condition.free_symbols, key=str)
-        require_support(set(symbols) <= set(sources), f"the file could not check this: {assumption.cause}")
-        tensors, axes = (list(column) for column in zip(*(sources[symbol] for symbol in symbols), strict=True))
+        require_support(set(map(str, symbols)) <= set(sources), f"the file could not check this: {assumption.cause}")
+        tensors, axes = (list(column) for column in zip(*(sources[str(symbol)] for symbol in symbols), strict=True))
         if (entry := (assumption.condition, symbols)) not in _conditions:
             _conditions.append(entry)
         with graph.inserting_after(max([*tensors, *last_input], key=places.__getitem__)):
@@ -75,9 +75,15 @@ def add_checks(program: ExportedProgram, assumed: Iterable[Assumption]) -> None:
     program.graph_module.recompile()
 
 
-def _sources(graph: torch.fx.Graph) -> dict[Any, tuple[Node, int]]:
-    """For each symbol, the first tensor that has it as a size or as its only element."""
-    found: dict[Any, tuple[Node, int]] = {}
+def can_find(program: ExportedProgram, assumed: Iterable[Assumption]) -> bool:
+    """Strict capture drops a number that only decided a branch."""
+    needed = {str(symbol) for assumption in assumed for symbol in assumption.condition.free_symbols}
+    return not needed or needed <= set(_sources(program.graph))
+
+
+def _sources(graph: torch.fx.Graph) -> dict[str | None, tuple[Node, int]]:
+    """By each symbol's name, the first tensor that has it as a size or as its only element."""
+    found: dict[str | None, tuple[Node, int]] = {}
     for node in graph.nodes:
         value = node.meta.get("val")
         if node.target in _ITEMS:
@@ -106,7 +112,8 @@ def _lowered(tensors: Sequence[Tensor], axes: Sequence[int], number: int, cause:
 
     condition, symbols = _conditions[number]
     numbers = {symbol: measured(x, axis) for symbol, x, axis in zip(symbols, tensors, axes, strict=True)}
-    return guards.zero_if(_computed(condition, numbers), cause)
+    zero = guards.zero_if(_computed(condition, numbers), cause)
+    return zero + zero  # the exporter renames the last node, and the check's name is its message
 
 
 def _floored(left: Tensor, right: Tensor) -> Tensor:

@@ -33,9 +33,10 @@ class _Answers:
     planned: list[bool] | None
     given: dict[Any, bool] = dataclasses.field(default_factory=dict)
     assumed: dict[Any, Assumption] = dataclasses.field(default_factory=dict)
+    assumes_indices: bool = True
 
     def __call__(self, question: internals.Question) -> bool | None:
-        inputs, maxima = _non_empty_inputs(question), _indices(question)
+        inputs, maxima = _non_empty_inputs(question), _indices(question) if self.assumes_indices else {}
         for limits in (inputs, maxima, inputs | maxima):
             if (answer := question.answer_within(limits)) is not None:
                 self._assume_within(limits, question)
@@ -51,11 +52,11 @@ class _Answers:
                 question.assume(symbol >= 0)
                 self._assume((symbol >= 0) & (symbol <= _LARGEST_INDEX), "a size from data must be from 1 to 2**31")
             else:
-                self._assume(symbol >= 1, "capture took this input for one that is not empty")
+                self._assume(internals.may_be_zero(symbol) >= 1, "capture took this input for one that is not empty")
 
     def overhear(self, condition: Any, decision: bool) -> None:
         """Capture follows a branch on the inputs' sizes as the example takes it."""
-        place = internals.branching_line()
+        place = internals.asking_line()
         if place and messages.is_users_own(place[0]) and assumptions.can_be_checked(condition):
             cause = "the sizes must take the branch that the example took, at {}:{}".format(*place)
             self._assume(condition if decision else ~condition, cause)
@@ -86,8 +87,11 @@ def settled(capture: Callable[[], ExportedProgram]) -> ExportedProgram:
 
 
 def _answered(capture: Callable[[], ExportedProgram], answers: _Answers) -> ExportedProgram:
-    with internals.answering(answers, answers.overhear):
+    with internals.answering(answers, answers.overhear), internals.overhearing_comparisons(answers.overhear):
         program = capture()
+    if answers.assumes_indices and not assumptions.can_find(program, answers.assumed.values()):
+        answers.given, answers.assumed, answers.assumes_indices = {}, {}, False
+        return _answered(capture, answers)
     assumptions.add_checks(program, answers.assumed.values())
     _given[program] = answers.given
     return program

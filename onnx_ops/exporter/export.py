@@ -65,7 +65,12 @@ def export(
     with watched() as choices:
         program = _export(model, args, kwargs or {}, resolved, options)
     is_verbose = options.get("verbose") is not False  # as the exporter reads it
-    if is_verbose and resolved.is_onnx_runtime and any(choice.lacks_kernel for choice in choices):
+    if (
+        is_verbose
+        and resolved.is_onnx_runtime
+        and not resolved.has_kernels
+        and any(choice.lacks_kernel for choice in choices)
+    ):
         print(
             "[onnx_ops] The native kernels would speed this up: pass kernels=True, and load it with onnx_ops.session."
         )

@@ -38,6 +38,10 @@ from onnx_ops.errors import require
 __all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "assume", "pytree"]
 
 CaptureError, ConversionError = _errors.TorchExportError, _errors.ConversionError
+# The modules through which a condition reaches us, and those in which strict capture runs the user's operators.
+_ASKING = {"torch", __name__, "onnx_ops.exporter.conditions"}
+_ASKING |= {f"torch.fx.experimental.{name}" for name in ("sym_node", "symbolic_shapes", "recording")}
+_TRACING_PYTHON = {"torch._dynamo.variables.tensor", "torch._dynamo.utils"}
 _NUMBER = "onnx_ops.number"
 assume = torch._check
 grouped_mm = torch._grouped_mm
@@ -252,15 +256,47 @@ def answering(
         yield
 
 
-def branching_line() -> tuple[str, int] | None:
-    """If the condition in hand is that of a branch in the captured Python, its file and line."""
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        name, owner = frame.f_code.co_name, frame.f_globals.get("__name__")
-        if (owner, name) == ("torch._dynamo.variables.tensor", "evaluate_expr"):
+@contextlib.contextmanager
+def overhearing_comparisons(overhear: Callable[[Any, bool], None]) -> Iterator[None]:
+    """Capture takes an input's sizes for positive, and so settles `size == 0` unasked. `overhear` gets those."""
+
+    def watched(name: str, relation: Any) -> Any:
+        compare = getattr(torch.SymInt, name)
+
+        def compared(left: Any, right: Any) -> Any:
+            result = compare(left, right)
+            outcome = result.node.expr if isinstance(result, torch.SymBool) else sympy.sympify(result is True)
+            if isinstance(right, int | torch.SymInt) and outcome.is_Atom and outcome.is_Boolean:
+                condition = relation(
+                    *(may_be_zero(x.node.expr) if isinstance(x, torch.SymInt) else int(x) for x in (left, right))
+                )
+                if condition.free_symbols and all(x.name.startswith("s") for x in condition.free_symbols):
+                    overhear(condition, bool(outcome))
+            return result
+
+        return compared
+
+    relations = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "gt": sympy.Gt, "ge": sympy.Ge}
+    with mock.patch.multiple(torch.SymInt, **{f"__{op}__": watched(f"__{op}__", x) for op, x in relations.items()}):
+        yield
+
+
+def may_be_zero(term: Any) -> Any:
+    """The term over symbols of the same names, of which SymPy knows only that they are sizes."""
+    return term.xreplace(
+        {x: sympy.Symbol(x.name, integer=True, nonnegative=True) for x in term.free_symbols if x.is_positive}
+    )
+
+
+def asking_line() -> tuple[str, int] | None:
+    """The file and line of the Python that asks the condition in hand. It is torch's own if an op asks."""
+    for frame, line in traceback.walk_stack(inspect.currentframe()):
+        owner = frame.f_globals.get("__name__")
+        if owner in _TRACING_PYTHON:
             stack = torch._guards.TracingContext.extract_stack()
             return (stack[-1].filename, stack[-1].lineno or 0) if stack else None
-        if (owner, name) == ("torch", "__bool__") and frame.f_back and frame.f_back.f_code.co_name != "__bool__":
-            return frame.f_back.f_code.co_filename, frame.f_back.f_lineno
+        if owner not in _ASKING:
+            return frame.f_code.co_filename, line
     return None
 
 
@@ -270,9 +306,9 @@ def is_working_out_shapes() -> bool:
     return any(frame.f_globals.get("__name__") == "torch._subclasses.fake_tensor" for frame, _ in frames)
 
 
-def symbol_of(number: Any) -> Any:
-    """The symbol that an integer was given, even if capture has since merged it with another."""
-    return number.node._expr if isinstance(number, torch.SymInt) else None
+def symbol_of(number: Any) -> str | None:
+    """The name of the symbol that an integer was given, even if capture has since merged it with another."""
+    return str(number.node._expr) if isinstance(number, torch.SymInt) else None
 
 
 def decomposition(overload: Any) -> Callable[..., Any]:

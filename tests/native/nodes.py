@@ -162,8 +162,26 @@ def check_sizes(names, provider="cpu"):
             np.testing.assert_allclose(run(name, arrays, provider), expected(name, arrays), rtol=1e-6, err_msg=name)
 
 
+# A file that we write has the right types and ranks, so a body does not check them.
+FIXED_BY_THE_FILE = {"must have an axis", "must be 1-d", "must be 2-d", "int32 or int64", "wrong type", "one number"}
+FIXED_BY_THE_FILE |= {"same rank"}
+
+
+def _unused_indices():
+    """Bad ones, where there are no terms or no columns to use them for."""
+    name, groups = "ReduceRows_sum_zeros_float_gathered_scaled", "ReduceGroups_sum_float_gathered"
+    none, bad, rows = np.zeros(0, np.int64), np.array([-6]), np.ones((5, 2), np.float32)
+    yield name, [np.array([5, 2]), none, rows, bad, rows[:0, :1]], "out of data bounds"
+    yield name, [np.array([5, 0]), bad, rows[:, :0], np.array([0]), rows[:1, :1]], "out of data bounds"
+    yield name, [np.array([5, 0]), np.array([0]), rows[:, :0], bad, rows[:1, :1]], "out of data bounds"
+    yield groups, [np.array([1, 2]), np.array([0, 1]), rows, np.array([0, 9])], "out of data bounds"
+    yield groups, [np.array([1, 0]), np.array([1, 0]), rows[:, :0], np.array([0])], "must ascend"
+    yield "Join_first_float", [rows[:, :0], rows], "agree in their other axes"
+
+
 def bad_calls():
     """Each with a part of its message."""
+    yield from _unused_indices()
     name, groups = "ReduceRows_sum_zeros_float_gathered_scaled", "ReduceGroups_sum_float"
     for length, terms, width in ((5, 9, 2), (5, 9, 24), (4000, 50_000, 24)):
         good = arguments(name, np.random.default_rng(0), length, terms, width)

@@ -235,3 +235,14 @@ def test_dynamic_axes_with_keywords():
     options = {"input_names": ["rows", "start"], "dynamic_axes": {"rows": {0: "count"}}}
     program = onnx_ops.export(model, (T([4, 0, 1]), {"start": T(1)}), **options)
     torch.testing.assert_close(program(T([5, 2]), start=T(0))[0], model(T([5, 2]), start=T(0)))
+
+
+def test_leaving_out_the_weights_keeps_our_own_constants(tmp_path):
+    model, inputs = torch.nn.Sequential(torch.nn.Embedding(9, 2000), Program(lambda x: x[:, 1::2])).eval(), (T([4, 0]),)
+    onnx_ops.export(
+        model, inputs, path := tmp_path / "bare.onnx", export_params=False, keep_initializers_as_inputs=True
+    )
+    session = onnx_ops.session(path)
+    assert [entry.name for entry in session.get_inputs()] == ["input", "0.weight"]
+    weight = torch.randn(9, 2000).numpy()
+    assert (session.run(None, {"input": inputs[0].numpy(), "0.weight": weight})[0] == weight[[4, 0], 1::2]).all()

@@ -14,7 +14,7 @@ from tests.helpers import T
 from tools.measure import Program
 
 aten = torch.ops.aten
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 # aten's own op names may start with an underscore, and messages name `torch._check`.
 PRIVATE = re.compile(
     r"\b(torch|onnxscript)(?!\.ops\.)(\.\w+)*(\.| import )_(?!_|check[._])|f_locals|shape_env|\._schema"

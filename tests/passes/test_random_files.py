@@ -8,10 +8,11 @@ from hypothesis import assume, given, note
 from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
+import onnx_ops
 from tests import families
 from tests.dice import Dice
 from tests.helpers import ALL, KERNELS, NEWEST_OPSET, assert_matches, export, optimized, run
-from tests.test_random_programs import seeded
+from tests.lowering.test_random_programs import seeded
 
 EXAMPLES = int(os.environ.get("ONNX_OPS_FILES", 2))
 INDEXING = [
@@ -56,7 +57,10 @@ def check_optimized(program, inputs, dice):
     if dice.is_dynamic:
         forget_sizes(model, dice)
     has_kernels = dice.target.has_kernels
-    result = optimized(model, target=dice.target)
+    result = optimized(
+        model, must_change=any(x.mended for x in onnx_ops.check(model, target=dice.target)), target=dice.target
+    )
+    assert not [finding for finding in onnx_ops.check(result, target=dice.target) if finding.mended]
     ours = run(result, inputs, kernels=has_kernels and KERNELS)
     note(f"{options} {dice.target.name} {[node.op_type for node in model.graph.node]}")
     try:

@@ -103,3 +103,22 @@ def test_stored_experts_are_taken_apart_once():
 
     found = op_types(check(Experts(), [(torch.randn(5, 64), T([0, 2, 2, 5]).int())], route="export"))
     assert found.count("MatMul") == 4 and "Loop" not in found
+
+
+@pytest.mark.parametrize("value, dtype", [(1e8, torch.float32), (-(2.0**24), torch.float32), (1e17, torch.float64)])
+def test_histc_of_equal_values_too_large_to_move_by_one(value, dtype, provider):
+    x = torch.full((2,), value, dtype=dtype)
+    assert direct(lambda x: x.histc(5), x, provider=provider).tolist() == x.histc(5).tolist()
+
+
+@pytest.mark.parametrize("shapes", [((1,), ()), ((1,), (1,)), ((), (9,)), ((), (10,)), ((), ())])
+@pytest.mark.parametrize("types", [(torch.float32, torch.float64), (torch.float64, torch.float32)])
+def test_isin_promotes_as_pytorch(shapes, types):
+    x, known = (torch.full(shape, 0.1, dtype=dtype) for shape, dtype in zip(shapes, types, strict=True))
+    assert torch.equal(direct(torch.isin, x, known), torch.isin(x, known))
+
+
+@pytest.mark.parametrize("mode", range(3))
+def test_a_negative_index_in_a_bag_fails(mode):
+    with pytest.raises(Exception, match="out of data bounds"):
+        onnx_ops.aten_embedding_bag(np.ones((3, 2)), np.array([0, -1]), np.array([0]), mode=mode)

@@ -1,25 +1,16 @@
-"""The kernels' nodes: what is fused into them, their functions, and the native library where it is installed."""
-
-import collections
-from pathlib import Path
+"""What is fused into the kernels' nodes."""
 
 import numpy as np
-import onnx
 import pytest
 import torch
 import torch.nn.functional as F
 from torch import rand, randint, randn
 
-import onnx_ops
-from onnx_ops import runtime
 from onnx_ops.exporter.arrays import to_array
 from opinfo import backends
-from tests.helpers import KERNELS, MODELS, NATIVE, assert_matches, export, op_types, optimized, python_without
-from tests.nan_safety import assert_no_nan_in_spinning_scatters
-from tests.native import nodes as kernel_nodes
+from tests.helpers import KERNELS, MODELS, NATIVE, assert_matches, export, optimized
+from tests.texts import kept, outputs, parse, ramp
 from tools.pipelines import FUSED
-
-BOTH_WAYS = [False, pytest.param(True, marks=NATIVE)]
 
 
 def summed(rows, target, like):
@@ -48,7 +39,7 @@ SPELLINGS = {
     "heads after": (lambda x, s, t, w: summed((x[s].view(-1, 3, 4) * w[:, :3, None]).flatten(1), t, x), SUM),
     "within heads": (lambda x, s, t, w: summed(x.view(-1, 3, 4)[s] * w[:, None, :4], t, x), SUM),
     "by feature": (lambda x, s, t, w: summed(x[s] * w[0], t, x), SUM),
-    "two factors": (lambda x, s, t, w: summed(x[s] * w[:, :1] * 0.5 / w[:, 1:2], t, x), SUM),
+    "factors first": (lambda x, s, t, w: summed(x[s] * (w[:, :1] * 0.5 / w[:, 1:2]), t, x), SUM),
     "expanded factor": (lambda x, s, t, w: summed(x[s] * w[:, :1].expand(-1, 12), t, x), SUM),
     "gather": (lambda x, s, t, w: summed(x.gather(0, spread(s, w)) * w[:, :1], t, x), SUM),
     "scatter_add": (lambda x, s, t, w: torch.zeros_like(x).scatter_add(0, spread(t, m := x[s] * w[:, :1]), m), SUM),
@@ -113,37 +104,6 @@ def test_a_stock_file_gets_the_kernels(spelling):
     assert not KERNELS or largest_result(model, runs[0]) < 90 * 12
 
 
-@pytest.mark.parametrize("counts", [([2, 0, 1, 3], [0, 0, 0, 0]), ([2, 0, 1, 3], [0, 0, 0], [1, 40])])
-def test_slices_are_repeated_by_a_kernel(counts, provider):
-    def program(x, counts):
-        rows = [y.repeat_interleave(counts, 0) for y in (x, x.half(), x[:, 0] > 0)]
-        return *rows, x.T.repeat_interleave(counts, 1), counts.int().repeat_interleave(counts)
-
-    runs = [(randn(len(each), 3), torch.tensor(each)) for each in counts]
-    model = export(program, runs, route="export", kernels=True)
-    assert "RepeatRows_int64" in {function.name for function in model.functions}
-    for kernels in {False, KERNELS}:
-        assert_matches(model, program, runs, provider, kernels=kernels)
-
-
-@pytest.mark.parametrize("kernels", BOTH_WAYS)
-@pytest.mark.parametrize(
-    "program",
-    [
-        lambda x, counts: x[:3].repeat_interleave(counts, 0),
-        lambda x, counts: torch.segment_reduce(x, "sum", lengths=counts, unsafe=True),
-        lambda x, counts: F.embedding_bag(torch.arange(4), x, F.pad(counts.cumsum(0), (1, 0)), mode="mean"),
-    ],
-    ids=["repeat", "segments", "bags"],
-)
-def test_a_negative_count_is_an_error_with_or_without_the_library(program, kernels):
-    x = randn(4, 2)
-    model = onnx_ops.export(program, (x, torch.tensor([1, 2, 1])), kernels=True).model_proto
-    session = runtime.session(model.SerializeToString(), kernels=kernels)
-    with pytest.raises(Exception, match=r"negative|must ascend"):
-        runtime.run(session, {"x": x.numpy(), "counts": np.array([3, -1, 2])})
-
-
 @pytest.mark.parametrize("target, joins", [("portable", {"Join_last_int64", "Join_first_float"}), ("cpu", set())])
 def test_self_loops_are_joined_by_a_kernel_where_a_gpu_may_run(target, joins, provider):
     def program(x, s, t, w):
@@ -188,78 +148,38 @@ def test_a_graph_network_holds_no_row_for_each_edge(name):
     assert largest_result(exported, inputs) <= inputs[0].numel()
 
 
-@pytest.mark.parametrize("kernels", BOTH_WAYS)
-def test_the_file_of_version_1_still_runs(kernels, provider):
-    model, random = onnx.load(Path(__file__).with_name("files") / "kernels_1.onnx"), np.random.default_rng(0)
-    calls = [(node.op_type, kernel_nodes.feed_for(model, node.op_type, random)) for node in model.graph.node]
-    feed = kernel_nodes.model_of(calls)[1]
-    assert_no_nan_in_spinning_scatters(model, feed)
-    session = runtime.session(model.SerializeToString(), provider, kernels=kernels)
-    for got, call in zip(runtime.run(session, feed), calls, strict=True):
-        np.testing.assert_allclose(got, kernel_nodes.expected(*call), rtol=1e-6)
+def messages(body, widths=(2, 1, 2)):
+    rows, factor, result = widths
+    return parse(f"""g (float[N,{rows}] x, int64[S] s, int64[E,1] t, float[E,{factor}] a, float[E,1] b,
+                        float[N,{result}] z) => (float[N,{result}] y) {{
+        r = Gather(x, s)  {body}  y = ScatterND<reduction="add">(z, t, m) }}""")
 
 
-def test_every_function_follows_the_specification():
-    random = np.random.default_rng(0)
-    calls = [(name, kernel_nodes.arguments(name, random)) for name in kernel_nodes.NAMES]
-    model, feed = kernel_nodes.model_of(calls, with_bodies=True)
-    assert not collections.Counter(op_types(model)) - collections.Counter(f.name for f in model.functions)
-    for got, call in zip(runtime.run(runtime.session(model.SerializeToString()), feed), calls, strict=True):
-        np.testing.assert_allclose(got, kernel_nodes.expected(*call), rtol=1e-6, err_msg=call[0])
-
-
-@NATIVE
-def test_every_kernel_follows_the_specification(provider):
-    kernel_nodes.check_sizes(kernel_nodes.NAMES, provider)
-
-
-@NATIVE
-def test_bad_indices_and_shapes_are_errors():
-    kernel_nodes.check_refusals()
-
-
-@NATIVE
-@pytest.mark.parametrize("spread", ["even", "hubs", "sorted"])
-@pytest.mark.parametrize("length, width", [(3000, 40), (6, 40), (3000, 1)])
-def test_any_number_of_threads_gives_the_same_bits(spread, length, width):
-    name, random = "ReduceRows_mean_onto_float_gathered_scaled", np.random.default_rng(0)
-    arrays = kernel_nodes.arguments(name, random, length, 150_000, width, spread)
-    arrays = [random.standard_normal(x.shape).astype(x.dtype) if x.dtype.kind == "f" else x for x in arrays]
-    assert len({kernel_nodes.run(name, arrays, threads=threads).tobytes() for threads in (1, 2, 3, 16)}) == 1
-
-
-@NATIVE
-def test_every_float16_is_read_exactly(provider):
-    rows = np.arange(2**16, dtype=np.uint16).view(np.float16)[None]
-    got = kernel_nodes.run("ReduceGroups_amax_float", [np.array(rows.shape), np.array([0, 1]), rows], provider)
-    np.testing.assert_array_equal(got, rows.astype(np.float32))
-
-
-@NATIVE
-def test_the_harness_would_notice_a_body_in_place_of_a_kernel():
-    name = "Sort_ascending_float"
-    model, feed = kernel_nodes.model_of([(name, [np.ones((2, 3), np.float32)])], with_bodies=True)
-    assert backends.cpu(model, feed)[1] == []
-    model.functions[0].name = model.graph.node[0].op_type = "Unknown"
-    assert backends.cpu(model, feed)[1] == ["a function's body ran in place of its kernel"]
-
-
-@NATIVE
-def test_verify_with_kernels():
-    program, (inputs,) = SPELLINGS["amax"][0], graphs((7, 90))
-    report = onnx_ops.verify(program, onnx_ops.export(program, inputs, kernels=True), [inputs], kernels=True)
-    assert report and "with kernels" in str(report) and isinstance(onnx_ops.kernels_path(), str)
-
-
-def test_without_the_library_the_message_says_how_to_get_it():
-    assert (
-        "pip install ./native" in python_without("onnx_ops_kernels", "import onnx_ops; onnx_ops.kernels_path()").stderr
-    )
+def feed(x, a, b=1.0, width=2):
+    numbers = {"x": x, "a": a, "b": np.full((2, 1), b), "z": np.zeros((2, width))}
+    return {name: np.array(given, "f") for name, given in numbers.items()} | {
+        "s": np.array([0, 1]),
+        "t": np.array([[0], [1]]),
+    }
 
 
 @pytest.mark.parametrize(
-    "options, cause", [({"target": "tensorrt"}, "for ONNX Runtime"), ({"opset_version": 17}, "18 or later")]
+    "body, inputs, ending",
+    [
+        ("m = Div(r, a)", feed([[0, 1e-39], [1e-39, 2e-39]], [[1e-39]] * 2), "float"),
+        ("m = Div(r, a)", feed(ramp(2, 2), [[49], [3]]), "float"),
+        ("p = Mul(r, a)  m = Mul(p, b)", feed([[0, 1e-30]] * 2, [[1e30]] * 2, 1e30), "float_scaled"),
+        ("p = Mul(a, b)  m = Mul(r, p)", feed([[0, 1e-30]] * 2, [[1e30]] * 2, 1e30), "float_gathered_scaled"),
+    ],
 )
-def test_kernels_are_refused_where_they_cannot_work(options, cause):
-    with pytest.raises(ValueError, match=cause):
-        onnx_ops.export(torch.relu, (randn(2),), kernels=True, **options)
+def test_the_arithmetic_keeps_its_written_order(body, inputs, ending):
+    assert kept(messages(body), inputs, kernels=True).functions[0].name.endswith(ending)
+
+
+def test_a_width_that_is_known_only_at_run_time_broadcasts_as_written():
+    kept(messages("m = Mul(r, a)", ("F", 3, 3)), feed(ramp(2, 1), ramp(2, 3), width=3), kernels=True)
+    model = kept(
+        messages("m = Mul(r, a)", (4, "K", 4)), *(feed(ramp(2, 4), ramp(2, k), width=4) for k in (1, 4)), kernels=True
+    )
+    with pytest.raises(Exception, match="ONNXRuntimeError"):  # two columns are not taken for heads
+        outputs(model, feed(ramp(2, 4), ramp(2, 2), width=4), KERNELS)

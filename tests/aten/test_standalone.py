@@ -1,5 +1,7 @@
 """The functions with no exporter. docs/functions.md holds an example of each way, which test_docs runs."""
 
+import inspect
+
 import ml_dtypes
 import numpy as np
 import onnx
@@ -104,3 +106,16 @@ def test_nodes_can_go_before_a_given_one():
     graph.append(last := ir.node("Neg", [x], outputs=[ir.val("y", ir.DataType.FLOAT, [2])]))
     last.replace_input_with(0, onnx_ops.aten_slice(x, 0, 2, before=last))
     assert run(finished(graph, last.outputs[0]), x=np.arange(4, dtype="f")).tolist() == [-2, -3]
+
+
+def test_eager_tensors_give_eager_tensors():
+    x, index = (onnxscript.tensor.Tensor(np.array(given)) for given in ([5, 7, 6], [2, 0]))
+    assert (onnx_ops.aten_index(x, [index]) + 1).value.tolist() == [7, 6]
+    assert [part.value.tolist() for part in onnx_ops.aten_sort(x)] == [[5, 6, 7], [0, 2, 1]]
+
+
+def test_the_signature_shows_the_shared_keywords():
+    parameters = inspect.signature(onnx_ops.aten_index_select).parameters
+    assert (
+        list(parameters) == ["self", "dim", "index", "target", "before"] and parameters["target"].default == "portable"
+    )

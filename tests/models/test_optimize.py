@@ -19,8 +19,9 @@ from onnx_ops.models.editable import Editable
 from onnx_ops.passes.finishing import opsets
 from onnx_ops.targets import TARGETS
 from opinfo.backends import BACKENDS
-from tests.helpers import ORT_TARGETS, TENSORRT, assert_matches, export, nodes, op_types, optimized, python_without
+from tests.helpers import ORT_TARGETS, TENSORRT, assert_matches, export, op_types, optimized, python_without
 from tests.programs import founding, reported
+from tests.texts import races
 from tools.models import detection_head
 from tools.workloads import WORKLOADS
 
@@ -46,10 +47,6 @@ def answers(model, feed=FEED):
 def assert_same(model, result):
     for got, want in zip(answers(result), answers(model), strict=True):
         np.testing.assert_allclose(got, want, rtol=1e-6)
-
-
-def races(model):
-    return [node for node in nodes(model.graph) if node.op_type == "ScatterND" and node.attribute]
 
 
 @pytest.mark.parametrize("target", ORT_TARGETS)
@@ -97,7 +94,7 @@ def test_onnx_own_node_tests(node_tests, target):
     cases = [case for case in node_tests if case.model.opset_import[0].version >= 11]
     assert len(cases) >= 20
     for case in cases:
-        model = optimized(case.model, target=target, kernels=target == "cpu")
+        model = optimized(case.model, "scatternd_" in case.name, target=target, kernels=target == "cpu")
         for inputs, outputs in case.data_sets:
             feed = {entry.name: x for entry, x in zip(model.graph.input, inputs, strict=True)}
             # They are written for the newest opset, which ONNX Runtime may not know yet.
@@ -119,7 +116,7 @@ def test_a_file_that_tensorrt_refused_builds():
 
 def test_a_model_with_nothing_to_mend_comes_back_as_it_is():
     model = parsed("unused = Neg (x)\n y = ScatterND (x, at, new)", opset=11)
-    assert optimized(model, kernels=True) == model
+    assert optimized(model, must_change=False, kernels=True) == model
 
 
 def test_subgraphs_functions_metadata_and_unknown_domains_survive():

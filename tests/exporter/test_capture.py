@@ -47,13 +47,6 @@ def test_a_size_from_int_is_taken_for_not_empty_and_that_is_checked():
         run(model, (torch.randn(3), T([-1, -1, -1])))
 
 
-def test_a_maximum_that_only_decides_a_branch_is_not_taken_for_an_index():
-    def program(x):
-        return x * 2 if int(x.max()) + 1 > 0 else x
-
-    assert "it branches on a value" in failure(program, T([1, 2]))
-
-
 def test_a_guard_on_a_size_that_holds_an_input_size():
     def program(x, mask):
         both = torch.cat([x[mask], x])

@@ -5,8 +5,9 @@ import torch
 
 from onnx_ops.exporter.arrays import to_array
 from onnx_ops.targets import TARGETS
-from tests.helpers import ALL, ORT_TARGETS, assign, export, nodes, op_types
+from tests.helpers import ALL, ORT_TARGETS, assign, check, export, nodes, op_types
 from tests.nan_safety import probed
+from tools.ordinary import ORDINARY
 from tools.workloads import WORKLOADS
 
 
@@ -91,3 +92,9 @@ def test_only_the_cpu_target_sorts(name):
 def test_no_type_is_widened_to_one_that_also_lacks_a_kernel(target):
     for operator, wider in TARGETS[target].widening.items():
         assert not wider.keys() & wider.values(), operator
+
+
+def test_a_small_table_is_read_by_rows_and_a_dense_write_by_origins():
+    (read, table), (write, image) = (ORDINARY[name](1) for name in ("read_small_table", "write_pixels"))
+    assert op_types(check(read, [table])) == ["Transpose", "Gather", "Transpose"]
+    assert op_types(check(write, [image], "cpu"))[-2:] == ["GatherElements", "Reshape"]

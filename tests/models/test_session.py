@@ -1,0 +1,130 @@
+"""`onnx_ops.session`."""
+
+import json
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+import torch
+
+import onnx_ops
+from onnx_ops import runtime
+from onnx_ops.kernels import library
+from tests.helpers import NATIVE, python_without
+
+ARGS = torch.randn(100, 64), torch.randint(100, (500,)), torch.randint(100, (500,))
+FEED = {name: x.numpy() for name, x in zip(("x", "source", "destination"), ARGS, strict=True)}
+
+
+class Layer(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear = torch.nn.Linear(64, 64)
+
+    def forward(self, x, source, destination):
+        return torch.zeros_like(x).index_add(0, destination, self.linear(x)[source])
+
+
+LAYER = Layer().eval()
+
+
+@pytest.fixture(scope="module")
+def programs():
+    return {
+        "kernels": onnx_ops.export(LAYER, ARGS, kernels=True, verbose=False),
+        "stock": torch.onnx.export(LAYER, ARGS, verbose=False),
+    }
+
+
+def profiling(folder):
+    options = runtime.onnxruntime().SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+    return options
+
+
+def assert_right(session):
+    np.testing.assert_allclose(session.run(None, FEED)[0], LAYER(*ARGS).detach(), atol=1e-4)
+
+
+def ran_a_kernel(session):
+    assert_right(session)
+    events = json.loads(Path(session.end_profiling()).read_text())
+    return any(event.get("args", {}).get("op_name", "").startswith("ReduceRows") for event in events)
+
+
+@NATIVE
+@pytest.mark.parametrize("form", ["program", "proto", "path"])
+@pytest.mark.parametrize("kind", ["kernels", "stock"])
+def test_each_form_of_a_model_runs_on_the_kernels(kind, form, programs, provider, tmp_path):
+    programs[kind].save(path := tmp_path / "modèle 1.onnx", external_data=True)
+    model, options = {"program": programs[kind], "proto": onnx.load(path), "path": path}[form], profiling(tmp_path)
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", UserWarning)
+        for _ in range(2):  # with the same options
+            session = onnx_ops.session(model, provider, options, optimize=kind == "stock")
+            assert type(session) is runtime.onnxruntime().InferenceSession and ran_a_kernel(session)
+    session.set_providers([runtime.PROVIDERS["cpu"]])  # which loads the model again
+    assert_right(session)
+
+
+@NATIVE
+def test_options_that_have_the_library_already_keep_their_settings(programs):
+    options = runtime.onnxruntime().SessionOptions()
+    options.intra_op_num_threads = 3
+    options.register_custom_ops_library(onnx_ops.kernels_path())
+    assert onnx_ops.session(programs["kernels"], options=options).get_session_options().intra_op_num_threads == 3
+
+
+def test_without_the_library_it_runs_and_warns_once(programs, monkeypatch):
+    monkeypatch.setitem(sys.modules, "onnx_ops_kernels", None)
+    with warnings.catch_warnings(record=True) as warned:
+        warnings.simplefilter("always")
+        assert_right(onnx_ops.session(programs["kernels"].model_proto))
+        onnx_ops.session(programs["stock"].model_proto)
+    assert [("`pip install ./native`" in str(x.message), x.filename) for x in warned] == [(True, __file__)]
+
+
+@NATIVE
+def test_a_library_without_cuda_names_the_command(monkeypatch):
+    monkeypatch.setattr("ctypes.CDLL", lambda path: object())
+    assert library.lack("cpu") is None and "-C cuda=pypi ./native" in library.lack("cuda")
+
+
+@NATIVE
+def test_a_model_that_the_runtime_saved_needs_the_library(programs, tmp_path, monkeypatch):
+    options = runtime.onnxruntime().SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    onnx_ops.session(programs["kernels"].model_proto, options=options)
+    assert_right(onnx_ops.session(tmp_path / "saved.onnx"))
+    monkeypatch.setitem(sys.modules, "onnx_ops_kernels", None)
+    with pytest.raises(ModuleNotFoundError, match=r"no standard bodies.*pip install"):
+        onnx_ops.session(tmp_path / "saved.onnx")
+
+
+def test_it_needs_no_torch(programs, tmp_path):
+    programs["stock"].save(path := tmp_path / "stock.onnx")
+    done = python_without("torch", f"import onnx_ops; onnx_ops.session({str(path)!r}, optimize=True)")
+    assert done.returncode == 0, done.stderr
+
+
+def test_an_old_cuda_provider_is_refused(programs, monkeypatch):
+    monkeypatch.setattr(runtime.onnxruntime(), "__version__", "1.24.1")
+    monkeypatch.setattr(runtime.onnxruntime(), "get_available_providers", lambda: list(runtime.PROVIDERS.values()))
+    with pytest.raises(RuntimeError, match=r"1\.24\.1 is older.*onnxruntime-gpu>=1\.30"):
+        onnx_ops.session(programs["stock"].model_proto, "cuda")
+
+
+@pytest.mark.parametrize(
+    "arguments, error, cause",
+    [
+        ((LAYER,), TypeError, "not Layer"),
+        (("none.onnx",), FileNotFoundError, "no ONNX file"),
+        (("", "gpu"), ValueError, "cpu, cuda"),
+    ],
+)
+def test_bad_arguments(arguments, error, cause):
+    with pytest.raises(error, match=cause):
+        onnx_ops.session(*arguments)
