@@ -81,22 +81,24 @@ def can_find(program: ExportedProgram, assumed: Iterable[Assumption]) -> bool:
     return not needed or needed <= set(_sources(program.graph))
 
 
-def _sources(graph: torch.fx.Graph) -> dict[str | None, tuple[Node, int]]:
+def _sources(graph: torch.fx.Graph) -> dict[str, tuple[Node, int]]:
     """By each symbol's name, the first tensor that has it as a size or as its only element."""
-    found: dict[str | None, tuple[Node, int]] = {}
+    found: dict[str, tuple[Node, int]] = {}
     for node in graph.nodes:
         value = node.meta.get("val")
-        if node.target in _ITEMS:
-            found.setdefault(internals.symbol_of(value), (node.all_input_nodes[0], _CONTENTS))
-        for axis, size in enumerate(value.shape if isinstance(value, torch.Tensor) else ()):
-            found.setdefault(internals.symbol_of(size), (node, axis))
+        numbers = [(value, (node.all_input_nodes[0], _CONTENTS))] if node.target in _ITEMS else []
+        if isinstance(value, torch.Tensor):
+            numbers += [(size, (node, axis)) for axis, size in enumerate(value.shape)]
+        for number, source in numbers:
+            for name in internals.names_of(number):
+                found.setdefault(name, source)
     return found
 
 
 def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
     translate = table.entry(calls.Op("onnx_ops::check", _lowered, broadcasts=True), target)
 
-    def marked(*args: Any) -> ir.Value:
+    def marked(*args: Any) -> Any:
         zero = translate(*args)
         zero.meta[_IS_A_CHECK] = True
         return zero

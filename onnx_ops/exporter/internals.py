@@ -1,4 +1,4 @@
-"""Every use of a private part of torch. tests/test_internals.py pins each, and keeps them out of other modules."""
+"""Every use of a private part of torch. A test pins each, and keeps them out of other modules."""
 
 from __future__ import annotations
 
@@ -306,9 +306,9 @@ def is_working_out_shapes() -> bool:
     return any(frame.f_globals.get("__name__") == "torch._subclasses.fake_tensor" for frame, _ in frames)
 
 
-def symbol_of(number: Any) -> str | None:
-    """The name of the symbol that an integer was given, even if capture has since merged it with another."""
-    return str(number.node._expr) if isinstance(number, torch.SymInt) else None
+def names_of(number: Any) -> set[str]:
+    """That of the symbol that an integer was given, and that of the one which capture may have put in its place."""
+    return {str(number.node._expr), str(number.node.expr)} if isinstance(number, torch.SymInt) else set()
 
 
 def decomposition(overload: Any) -> Callable[..., Any]:

@@ -1,4 +1,4 @@
-// This compiles only if native/src/ort_api.h agrees with ONNX Runtime's own header. .ci/run compiles it.
+// This compiles only if native/src/ort_api.h agrees with ONNX Runtime's own header. test_loading.py compiles it.
 #include <onnxruntime_c_api.h>
 
 #include <type_traits>

@@ -1,4 +1,4 @@
-"""The native library. .ci/run also builds it for CUDA and the sanitizers, and holds it against the real header."""
+"""The native library. .ci/run also builds it for CUDA and for the sanitizers."""
 
 import os
 import platform

@@ -11,11 +11,13 @@ from torch.overrides import TorchFunctionMode
 
 from onnx_ops.exporter.spellings import indexing, operators, sparse
 
-_RULES = indexing.RULES | operators.RULES | sparse.RULES
+_TABLES = (sparse.RULES, indexing.RULES, operators.RULES)
 
 
 class Respelling(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        rule = _RULES.get(func)
-        result = rule(*args, **(kwargs or {})) if rule else NotImplemented
-        return func(*args, **(kwargs or {})) if result is NotImplemented else result
+        for rules in _TABLES:
+            result = rules[func](*args, **(kwargs or {})) if func in rules else NotImplemented
+            if result is not NotImplemented:
+                return result
+        return func(*args, **(kwargs or {}))
