@@ -23,7 +23,7 @@ _FLAGS = [
     "-Wall",
     "-Wextra",
 ]
-_FLAGS += ["-ffp-contract=off", "-fno-trapping-math", "-fopenmp-simd"]
+_FLAGS += ["-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fopenmp-simd"]
 _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
 # Machine code for compute capability 7.5, 8.0 and 9.0. Later devices compile the PTX of 9.0 on loading.
 CUDA_ARCHITECTURES = "75-real;80-real;90"
@@ -67,7 +67,7 @@ def with_sanitizers(library: Path, scratch: Path) -> None:
 def with_nvcc(nvcc: Path, architectures: str, library: Path, scratch: Path) -> None:
     """nvcc needs the system's compiler anyway, so that compiles the CPU's kernels too."""
     command: Command = [nvcc, "-ccbin", _host_compiler(), *_code_for(architectures)]
-    on_the_device = [*command, "-std=c++17", "-O3", "-Xcompiler=-fPIC,-fvisibility=hidden"]
+    on_the_device = [*command, "-std=c++17", "-O3", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     commands = dict.fromkeys(_sources("*.cu"), on_the_device) | _on_the_host(["-DONNX_OPS_CUDA"])
     # PyPI's packages keep the static runtime in lib, where nvcc looks in lib64.
     _run([*command, "-shared", *_compiled(commands, scratch), f"-L{nvcc.parent.parent / 'lib'}", "-o", library])

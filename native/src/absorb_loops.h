@@ -2,7 +2,6 @@
 #pragma once
 
 #include <algorithm>
-#include <type_traits>
 
 #include "absorb.h"
 #include "vectors.h"
@@ -10,11 +9,6 @@
 namespace onnx_ops {
 
 enum class Scaling { kNone, kByHead, kByElement };
-
-constexpr int kLineBytes = 64;
-
-// Into the second-level cache, which can wait for several times as many lines as the first.
-ON_BOTH void fetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
 
 template <class Element>
 ON_BOTH void fetch(const Element* first, int64_t count) {
@@ -25,7 +19,7 @@ ON_BOTH void fetch(const Element* first, int64_t count) {
   }
 }
 
-// Cuts a row into tiles within its heads. A loop of fixed length becomes a few vector instructions, with no set-up.
+// Cuts a row into tiles of fixed lengths, within its heads.
 template <Scaling scaling>
 class Tiles {
  public:
@@ -52,9 +46,6 @@ class Tiles {
   }
 
  private:
-  template <int length>
-  using Length = std::integral_constant<int, length>;
-
   const int64_t heads_, run_;
 };
 

@@ -1,4 +1,4 @@
-// Join, as docs/kernels.md specifies it. Either input is seen as lines, which alternate in the result.
+// Join, as docs/nodes.md specifies it. Either input is seen as lines, which alternate in the result.
 #pragma once
 
 #include <algorithm>

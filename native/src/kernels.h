@@ -1,6 +1,7 @@
-// The list of kernels: one for each name in docs/kernels.md, on each device.
+// The list of kernels: one for each name in docs/nodes.md, on each device.
 #pragma once
 
+#include "call.h"
 #include "join.h"
 #include "order.h"
 #include "reduce.h"
@@ -22,6 +23,7 @@ struct Device {
   void (*search)(const Lines&, Context&);
   void (*repeat)(const Repeats&, Context&);
   void (*join)(const Parts&, Context&);
+  void (*run)(const Call&, Context&);
 };
 
 struct Kernel {
@@ -35,6 +37,9 @@ struct Kernel {
   // What its name says: the traits of a reduction, or the second of another family's two ways.
   Traits traits;
   bool is_second_way;
+
+  bool has_program = false;  // and then any number of further inputs and outputs
+  Program program = {};      // of the node in hand
 };
 
 std::vector<Kernel> all_kernels();

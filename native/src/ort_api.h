@@ -24,7 +24,7 @@ constexpr uint32_t kApiVersion = 23;
 constexpr int kFail = 1, kInvalidArgument = 2;
 constexpr int kDefaultMemory = 0, kHostMemory = -2;
 constexpr int kCpuDevice = 0;
-constexpr int kRequired = 0;
+constexpr int kRequired = 0, kVariadic = 2;
 
 // The API is a table of functions, which only ever grows at its end.
 using Api = void (*)();
@@ -51,7 +51,10 @@ struct CustomOp {
   int (*GetInputCharacteristic)(Self, size_t position);
   int (*GetOutputCharacteristic)(Self, size_t position);
   int (*GetInputMemoryType)(Self, size_t position);
-  void* unused_for_variadics[4];
+  int (*GetVariadicInputMinArity)(Self);
+  int (*GetVariadicInputHomogeneity)(Self);
+  int (*GetVariadicOutputMinArity)(Self);
+  int (*GetVariadicOutputHomogeneity)(Self);
   OrtStatus* (*CreateKernelV2)(Self, const Api*, const OrtKernelInfo*, void** kernel);
   OrtStatus* (*KernelComputeV2)(void* kernel, OrtKernelContext*);
   void* unused_shape_inference;
@@ -74,6 +77,9 @@ struct CustomOp {
   CALL(65, GetTensorTypeAndShape, OrtStatus*(const OrtValue*, OrtTensorTypeAndShapeInfo**))                            \
   CALL(75, AllocatorAlloc, OrtStatus*(OrtAllocator*, size_t, void**))                                                  \
   CALL(76, AllocatorFree, OrtStatus*(OrtAllocator*, void*))                                                            \
+  CALL(87, KernelInfoGetAttribute_string, OrtStatus*(const OrtKernelInfo*, const char*, char*, size_t*))               \
+  CALL(88, KernelContext_GetInputCount, OrtStatus*(const OrtKernelContext*, size_t*))                                  \
+  CALL(89, KernelContext_GetOutputCount, OrtStatus*(const OrtKernelContext*, size_t*))                                 \
   CALL(90, KernelContext_GetInput, OrtStatus*(const OrtKernelContext*, size_t, const OrtValue**))                      \
   CALL(91, KernelContext_GetOutput, OrtStatus*(OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**))         \
   CALL(93, ReleaseStatus, void(OrtStatus*))                                                                            \

@@ -2,19 +2,9 @@
 #include "reduce.h"
 
 namespace onnx_ops {
-namespace {
 
-void read_indices(Context& context, size_t position, Indices* indices, int64_t* count) {
-  const Input input(context, position);
-  REQUIRE(input.shape.size() == 1, "indices must be 1-d");
-  REQUIRE(input.type == kInt32 || input.type == kInt64, "indices must be int32 or int64");
-  *indices = {input.data, input.type == kInt64};
-  *count = input.shape[0];
-}
-
-}  // namespace
-
-Problem::Problem(Context& context, const Traits& traits) : Traits(traits) {
+Problem::Problem(Context& context, const Traits& traits)
+    : Reduction{traits.manner}, type(traits.type), is_gathered(traits.is_gathered), is_scaled(traits.is_scaled) {
   const Input first(context, 0);
   std::vector<int64_t> shape = first.shape;
   if (start == Start::kOnto || start == Start::kOver) {

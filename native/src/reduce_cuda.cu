@@ -1,77 +1,17 @@
 // ReduceRows and ReduceGroups on CUDA. A thread takes a few columns of a few neighbouring terms, reduces those that
 // share a destination, and hands each total over by an atomic instruction. A term with a bad index is left out.
-#include "launch.cuh"
 #include "reduce.h"
+#include "totals.cuh"
 
 namespace onnx_ops {
 namespace {
 
 constexpr int64_t kRun = 8;  // terms for each thread
 
-template <class T, int count>
-struct alignas(count * sizeof(T)) Pack {
-  T values[count];
-};
-
-template <class T>
-using Signed = std::conditional_t<sizeof(T) == 4, int, long long>;
-
-// Extremes are taken on a float's bits, with no loop that NaN could spin. This NaN's bits win every comparison.
-template <Operator op, class T>
-__device__ T with_winning_nan(T x) {
-  if (op == Operator::kSum || x == x) return x;
-  return bits_as<T>(~std::make_unsigned_t<Signed<T>>(0) >> (op == Operator::kMax));
-}
-
-template <Operator op, class T>
-__device__ void raise_or_lower(T* total, T value) {
-  using Bits = std::make_unsigned_t<Signed<T>>;
-  const auto bits = bits_as<Signed<T>>(with_winning_nan<op>(value));
-  auto* const rising = reinterpret_cast<Signed<T>*>(total);
-  auto* const falling = reinterpret_cast<Bits*>(total);  // the bits of negative floats order in reverse
-  if (bits >= 0) {
-    op == Operator::kMax ? atomicMax(rising, bits) : atomicMin(rising, bits);
-  } else {
-    op == Operator::kMax ? atomicMin(falling, Bits(bits)) : atomicMax(falling, Bits(bits));
-  }
-}
-
-template <Operator op, class T, int count>
-__device__ void hand_over(T* totals, const Pack<T, count>& pack) {
-  if constexpr (op == Operator::kSum) {
-#if __CUDA_ARCH__ >= 900
-    if constexpr (count == 4) {
-      atomicAdd(reinterpret_cast<float4*>(totals), bits_as<float4>(pack));
-    } else
-#endif
-      for (int at = 0; at < count; ++at) atomicAdd(totals + at, pack.values[at]);
-  } else {
-    // Most terms lose, and a look costs far less than an atomic. An extreme only advances, so a stale look is safe.
-    const auto seen = *reinterpret_cast<const Pack<T, count>*>(totals);
-    for (int at = 0; at < count; ++at) {
-      const T value = pack.values[at];
-      const bool loses = op == Operator::kMax ? value <= seen.values[at] : value >= seen.values[at];
-      if (!loses) raise_or_lower<op>(totals + at, value);
-    }
-  }
-}
-
-template <Operator op, class T>
-struct Begin {
-  Problem p;
-  unsigned long long* counts;
-
-  __device__ void operator()(int64_t element) const {
-    static_cast<T*>(p.result)[element] =
-        p.start == Start::kOnto ? with_winning_nan<op>(static_cast<const T*>(p.initial)[element]) : identity<op, T>();
-    if (counts && element < p.length) counts[element] = 0;
-  }
-};
-
 template <Operator op, class T, class Row, int columns>
 struct Accumulate {
   Problem p;
-  unsigned long long* counts;
+  Count* counts;
 
   __device__ void operator()(int64_t number) const {
     const int64_t packs = p.width / columns, first = number / packs * kRun, column = number % packs * columns;
@@ -81,8 +21,7 @@ struct Accumulate {
     auto release = [&] {
       if (!count) return;
       hand_over<op>(static_cast<T*>(p.result) + held * p.width + column, total);
-      if (!counts || column) return;
-      if (p.is_mean || !counts[held]) atomicAdd(counts + held, static_cast<unsigned long long>(count));
+      if (!column) count_terms(p, counts, held, count);
     };
     for (int64_t term = first; term < first + kRun && term < p.terms; ++term) {
       if (p.has_groups() && p.keys[group + 1] <= term) group = p.group_of(term);
@@ -105,22 +44,11 @@ struct Accumulate {
   }
 };
 
-template <class T>
-struct Finish {
-  Problem p;
-  const unsigned long long* counts;
-
-  __device__ void operator()(int64_t element) const {
-    T& total = static_cast<T*>(p.result)[element];
-    total = p.finished(total, counts[element / p.width], element);
-  }
-};
-
 template <Operator op, class T, class Row>
 struct Reducer {
   static void run(const Problem& p, Context& context) {
-    Scratch<unsigned long long> counts(context, p.device, p.needs_counts() ? p.length : 0);
-    launch(context, p.length * p.width, Begin<op, T>{p, counts.data()});
+    Scratch<Count> counts(context, p.device, p.needs_counts() ? p.length : 0);
+    launch(context, p.length * p.width, Begin<T>{p, counts.data()});
 
     constexpr int kColumns = 16 / sizeof(T);
     const int64_t runs = divided_up(p.terms, kRun);

@@ -1,4 +1,4 @@
-// The library's entry points. The main one offers ONNX Runtime a kernel for each name in docs/kernels.md.
+// The library's entry points. The main one offers ONNX Runtime a kernel for each name in docs/nodes.md.
 #include <cstdio>
 
 #include "kernels.h"
@@ -22,6 +22,22 @@ namespace {
 constexpr int kOldestForCuda = 30;  // the runtime's minor version
 int runtime_minor = 0;
 
+OrtStatus* read_program(const OrtKernelInfo* node, Kernel& kernel) {
+  size_t size = 0;  // with a final zero
+  RETURN_IF_FAILED(ort::KernelInfoGetAttribute_string(node, "program", nullptr, &size));
+  const char* fault = "the text is too long";
+  if (size <= kLongestText) {
+    std::vector<char> text(size);
+    RETURN_IF_FAILED(ort::KernelInfoGetAttribute_string(node, "program", text.data(), &size));
+    fault = kernel.program.read(text.data(), size - 1);
+  }
+  if (!fault) return nullptr;
+  char message[200];
+  snprintf(message, sizeof message, "the program of %s is malformed at step %d: %s", kernel.name,
+           int(kernel.program.steps.size()), fault);
+  return ort::CreateStatus(ort::kInvalidArgument, message);
+}
+
 // A kernel, as the runtime asks about it.
 struct Offer : ort::CustomOp {
   explicit Offer(const Kernel& kernel) : ort::CustomOp{}, kernel(kernel) {
@@ -35,20 +51,27 @@ struct Offer : ort::CustomOp {
     };
     GetOutputTypeCount = [](Self) { return size_t(1); };
     GetOutputType = [](Self op, size_t) { return of(op).output; };
-    GetInputCharacteristic = GetOutputCharacteristic = [](Self, size_t) { return ort::kRequired; };
+    GetInputCharacteristic = [](Self op, size_t position) {
+      return of(op).has_program && position ? ort::kVariadic : ort::kRequired;
+    };
+    GetOutputCharacteristic = [](Self op, size_t) { return of(op).has_program ? ort::kVariadic : ort::kRequired; };
+    GetVariadicInputMinArity = GetVariadicOutputMinArity = GetVariadicOutputHomogeneity = [](Self) { return 1; };
+    GetVariadicInputHomogeneity = [](Self) { return 0; };
     GetStartVersion = GetEndVersion = [](Self) { return 1; };
     CreateKernelV2 = create;
     KernelComputeV2 = compute;
-    KernelDestroy = [](void*) {};
+    KernelDestroy = [](void* state) { delete static_cast<Kernel*>(state); };
   }
 
   static const Kernel& of(Self op) { return static_cast<const Offer*>(op)->kernel; }
 
-  static OrtStatus* create(Self op, const ort::Api*, const OrtKernelInfo*, void** state) {
+  static OrtStatus* create(Self op, const ort::Api*, const OrtKernelInfo* node, void** state) {
     if (!strcmp(of(op).device->provider, kCuda) && runtime_minor < kOldestForCuda) {
       return ort::CreateStatus(ort::kFail, "the CUDA kernels of onnx_ops need onnxruntime-gpu 1.30 or later");
     }
-    *state = const_cast<Kernel*>(&of(op));  // a kernel keeps nothing between runs
+    Kernel made = of(op);
+    if (made.has_program) RETURN_IF_FAILED(read_program(node, made));
+    *state = new Kernel(std::move(made));
     return nullptr;
   }
 

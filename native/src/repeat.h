@@ -1,4 +1,4 @@
-// RepeatRows, as docs/kernels.md specifies it: what both devices share.
+// RepeatRows, as docs/nodes.md specifies it: what both devices share.
 #pragma once
 
 #include "runtime.h"

@@ -5,6 +5,7 @@ namespace onnx_ops {
 Input::Input(Context& context, size_t position) {
   const OrtValue* value = nullptr;
   int is_tensor = 0;
+  REQUIRE(position < input_count(context), "there are too few inputs");
   context.succeeds(ort::KernelContext_GetInput(context.handle, position, &value));
   if (value) context.succeeds(ort::IsTensor(value, &is_tensor));
   REQUIRE(is_tensor, "every input must be a tensor");
@@ -20,9 +21,23 @@ Input::Input(Context& context, size_t position) {
   ort::ReleaseTensorTypeAndShapeInfo(info);
 }
 
-Output::Output(Context& context, const std::vector<int64_t>& shape) {
+size_t input_count(Context& context) {
+  size_t count = 0;
+  context.succeeds(ort::KernelContext_GetInputCount(context.handle, &count));
+  return count;
+}
+
+size_t output_count(Context& context) {
+  size_t count = 0;
+  context.succeeds(ort::KernelContext_GetOutputCount(context.handle, &count));
+  return count;
+}
+
+Output::Output(Context& context, const std::vector<int64_t>& shape, size_t position) {
   OrtValue* value;
-  if (!context.succeeds(ort::KernelContext_GetOutput(context.handle, 0, shape.data(), shape.size(), &value))) return;
+  if (!context.succeeds(ort::KernelContext_GetOutput(context.handle, position, shape.data(), shape.size(), &value)))
+    return;
+  REQUIRE(value, "no output may be left out");
   context.succeeds(ort::GetTensorMutableData(value, &data));
   context.succeeds(ort::GetTensorMemoryInfo(value, &device));
 }

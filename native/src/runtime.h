@@ -13,8 +13,10 @@
 
 #ifdef __CUDACC__
 #define ON_BOTH __host__ __device__ __forceinline__
+#define ON_DEVICE __device__ __forceinline__  // whichever this file is compiled for
 #else
 #define ON_BOTH inline __attribute__((always_inline))
+#define ON_DEVICE inline
 #endif
 
 // Unless the condition holds, fails the run of `context` and leaves the function.
@@ -29,7 +31,7 @@
 namespace onnx_ops {
 
 using Type = int;  // as ONNX numbers them
-constexpr Type kAny = 0, kFloat = 1, kInt32 = 6, kInt64 = 7, kHalf = 10, kDouble = 11;
+constexpr Type kAny = 0, kFloat = 1, kInt32 = 6, kInt64 = 7, kBool = 9, kHalf = 10, kDouble = 11;
 
 // Of the types that are only moved, these have 8 bytes and the others 4.
 inline bool has_wide_elements(Type type) { return type == kDouble || type == kInt64; }
@@ -75,9 +77,12 @@ struct Input {
   std::vector<int64_t> shape;
 };
 
-// A node's one output, which this allocates.
+size_t input_count(Context& context);
+size_t output_count(Context& context);
+
+// An output of a node, which this allocates.
 struct Output {
-  Output(Context& context, const std::vector<int64_t>& shape);
+  Output(Context& context, const std::vector<int64_t>& shape, size_t position = 0);
 
   void* data = nullptr;
   const OrtMemoryInfo* device = nullptr;

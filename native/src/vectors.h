@@ -1,6 +1,9 @@
 // Running a loop with the widest vector instructions that the processor has.
 #pragma once
 
+#include <cstdint>
+#include <type_traits>
+
 #define INLINED __attribute__((always_inline))
 
 // For a loop around vector instructions, which Clang would otherwise spend long on unrolling.
@@ -44,6 +47,24 @@ void with_widest_vectors(Body body) {
   if (widest_vectors() == Vectors::kAvx2) return with_avx2(body);
 #endif
   body();
+}
+
+constexpr int kLineBytes = 64;
+
+// Into the second-level cache, which can wait for several times as many lines as the first.
+inline INLINED void fetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
+
+// A loop of fixed length becomes a few vector instructions, with no set-up.
+template <int length>
+using Length = std::integral_constant<int, length>;
+
+// Calls `visit` with a length from 1 to 4 as a type, and for any other with 0.
+template <int longest = 4, class Visit>
+void with_short_length(int64_t length, Visit visit) {
+  if constexpr (longest > 0) {
+    if (length != longest) return with_short_length<longest - 1>(length, visit);
+  }
+  visit(Length<longest>());
 }
 
 }  // namespace onnx_ops

@@ -1,4 +1,4 @@
-"""Every use of a part of onnxscript that it does not promise to keep. tests/test_internals.py pins each."""
+"""Every use of a part of onnxscript that it does not promise to keep. tests/exporter/test_internals.py pins each."""
 
 from __future__ import annotations
 

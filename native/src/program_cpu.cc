@@ -1,0 +1,244 @@
+// EdgeProgram on the CPU. A task takes its edges in tiles, whose registers stay in the first-level cache.
+#include <optional>
+
+#include "tile.h"
+
+namespace onnx_ops {
+namespace {
+
+constexpr int64_t kRegisterBytes = 1 << 14, kLongestTile = 256;
+constexpr int64_t kMostStoringTasks = 256;
+// Results stay whole, with a copy for each task, if the work is this many times their size. They must fit in a cache.
+constexpr int64_t kWorkForCopies = 64, kWholeBytes = 1 << 19;
+
+constexpr struct InOrder {
+  constexpr InOrder() : positions() {
+    for (int edge = 0; edge < kLongestTile + kEdgesAhead; ++edge) positions[edge] = edge < kLongestTile ? edge : 0;
+  }
+  uint32_t positions[kLongestTile + kEdgesAhead];
+} kInOrder;
+
+// An edge's record holds the position that each of the plan's lookups gives for it.
+void write_records(Context& context, const Plan& plan, int64_t first, int64_t count, uint32_t* records) {
+  const int64_t fields = plan.lookups.size();
+  for (int64_t field = 0; field < fields; ++field) {
+    const Lookup lookup = plan.lookups[field];
+    for (int64_t at = 0; at < count; ++at) {
+      records[at * fields + field] = checked(context, "index", lookup[first + at], lookup.length);
+    }
+  }
+}
+
+// The registers of one task.
+template <class T>
+class Machine {
+ public:
+  Machine(Context& context, const Plan& plan, int64_t edges, const Totals<T>* totals)
+      : context_(context),
+        plan_(plan),
+        totals_(totals),
+        fields_(plan.lookups.size()),
+        tile_(std::clamp<int64_t>(kRegisterBytes / sizeof(T) / plan.footprint(), 1,
+                                  std::clamp<int64_t>(edges, 1, kLongestTile))),
+        places_(plan.places(tile_, kLanes<T>)),
+        registers_(context, plan.results[0].device, places_.back()) {
+    if (context.has_failed()) return;
+    std::fill_n(registers_.data(), places_.back(), T(0));  // the slack is computed on too, and some numbers are slow
+    for (const Instruction& step : plan.instructions) {
+      if (step.action == Action::kNumber)
+        std::fill_n(filled_by(step), kLanes<T>, number_at<T>(step.data, step.type, 0));
+    }
+  }
+
+  // For edges in their own order.
+  void run(int64_t first, int64_t last) {
+    const int64_t stretch = kLongestTile / tile_ * tile_;
+    std::vector<uint32_t> records((stretch + kEdgesAhead) * fields_);
+    for (; first < last && !context_.has_failed(); first += stretch) {
+      write_records(context_, plan_, first, std::min(stretch + kEdgesAhead, last - first), records.data());
+      run(records.data(), first, std::min(first + stretch, last));
+    }
+  }
+
+  // The records start with that of `first`, and go on for `kEdgesAhead` past `last`.
+  void run(const uint32_t* records, int64_t first, int64_t last) {
+    for (records_ = records; first < last && !context_.has_failed(); first += tile_, records_ += tile_ * fields_) {
+      for (const Instruction& step : plan_.instructions) execute(step, first, std::min(tile_, last - first));
+    }
+  }
+
+ private:
+  T* filled_by(const Instruction& step) const { return registers_.data() + places_[step.slot]; }
+
+  template <class Element>
+  Rows<Element> looked_up(const Instruction& step) const {
+    return {static_cast<const Element*>(step.data), records_ + step.lookup, fields_, step.width, -1};
+  }
+
+  Rows<T> rows_of(const Instruction& step) const {
+    if (step.slot < 0) return looked_up<T>(step);
+    return {filled_by(step), kInOrder.positions, 1, step.width, step.action == Action::kNumber ? 0 : -1};
+  }
+
+  void execute(const Instruction& step, int64_t first, int64_t edges) const {
+    if (!step.width || (step.slot < 0 && step.result < 0)) return;
+    Rows<T> operands[3];
+    bool is_flat = true;  // the tile can be taken as one long row
+    for (int place = 0; place < 3 && step.operands[place] >= 0; ++place) {
+      const Instruction& operand = plan_.instructions[step.operands[place]];
+      operands[place] = rows_of(operand), is_flat &= operand.slot >= 0;
+    }
+    switch (step.action) {
+      case Action::kNumber:
+        return;
+      case Action::kLoad:
+        return Loops<T>::load(step, looked_up<char>(step), filled_by(step), edges);
+      case Action::kApply:
+        return Loops<T>::apply(step.function, operands, filled_by(step), is_flat ? 1 : edges,
+                               step.width * (is_flat ? edges : 1));
+      case Action::kSpread:
+        return Loops<T>::spread(step, operands[0], filled_by(step), edges);
+      case Action::kSum:
+        return Loops<T>::sum(step, operands, filled_by(step), edges);
+      case Action::kSlice:
+      case Action::kJoin:
+        return cut_or_join(step, operands, edges);
+      case Action::kStore:
+        return store(operands[0], is_flat, first, edges);
+      case Action::kReduce:
+        return Loops<T>::reduce(step, plan_.results[step.result].op, operands, looked_up<char>(step),
+                                totals_[step.result], edges);
+    }
+  }
+
+  void cut_or_join(const Instruction& step, const Rows<T>* operands, int64_t edges) const {
+    const int64_t length = step.width / step.outer;
+    for (int64_t part = 0; part < step.outer; ++part) {
+      T* const lines = filled_by(step) + part * length;
+      if (step.action == Action::kSlice) {
+        Loops<T>::copy(operands[0], part * step.count + step.inner, length, lines, step.width, edges);
+      } else {
+        Loops<T>::copy(operands[0], part * step.count, step.count, lines, step.width, edges);
+        Loops<T>::copy(operands[1], part * step.inner, step.inner, lines + step.count, step.width, edges);
+      }
+    }
+  }
+
+  void store(Rows<T> rows, bool is_flat, int64_t first, int64_t edges) const {
+    const int64_t width = plan_.results[0].width;
+    T* const lines = static_cast<T*>(plan_.results[0].result) + first * width;
+    Loops<T>::copy(rows, 0, width * (is_flat ? edges : 1), lines, width, is_flat ? 1 : edges);
+  }
+
+  Context& context_;
+  const Plan& plan_;
+  const Totals<T>* const totals_;
+  const int64_t fields_, tile_;
+  const std::vector<int64_t> places_;
+  const Scratch<T> registers_;
+  const uint32_t* records_ = nullptr;  // of the tile in hand
+};
+
+template <class T>
+void store(const Call& call, Context& context) {
+  const Plan plan(call, call.results, kLanes<T>);
+  const int64_t share = std::max(divided_up(4 * kSmallestTask, plan.work()), divided_up(plan.edges, kMostStoringTasks));
+  in_parallel(context, divided_up(plan.edges, share), [&](int64_t task) {
+    const int64_t first = task * share, last = std::min(first + share, plan.edges);
+    Machine<T>(context, plan, last - first, nullptr).run(first, last);
+  });
+}
+
+template <class T>
+struct Reducer {
+  static void accumulate(const void* self, const Task& task, const Totals<T>* totals) {
+    const auto& [context, plan, dealt] = *static_cast<const Reducer*>(self);
+    if (task.first == task.last) return;
+    Machine<T> machine(context, plan, task.last - task.first, totals);
+    dealt ? machine.run(dealt + task.first * plan.lookups.size(), task.first, task.last)
+          : machine.run(task.first, task.last);
+  }
+
+  Context& context;
+  const Plan& plan;
+  uint32_t* dealt;
+};
+
+struct Sizes {
+  explicit Sizes(const Plan& plan) {
+    for (const Reduction& result : plan.results) length = std::max(length, result.length), width += result.width;
+  }
+  int64_t length = 0, width = 0;
+};
+
+template <class T>
+bool stays_whole(const Plan& plan) {
+  const Sizes sizes(plan);
+  const double elements = double(sizes.length) * sizes.width, work = double(plan.edges) * plan.work();
+  return work < 4 * kSmallestTask || (elements * sizeof(T) <= kWholeBytes && elements * kWorkForCopies <= work);
+}
+
+// Unless the results stay whole, they must share their destinations.
+template <class T>
+void reduce(const Plan& plan, bool whole, Context& context) {
+  const Sizes sizes(plan);
+  const Indices destinations = plan.lookups[plan.instructions.back().lookup].indices;
+  const int64_t fields = plan.lookups.size();
+  Schedule schedule(sizes.length, sizes.width * sizeof(T), whole);
+  const bool needs_dealing = schedule.count(context, destinations, plan.edges);
+  const Scratch<uint32_t> dealt(context, plan.results[0].device, needs_dealing * (plan.edges + kEdgesAhead) * fields);
+  if (context.has_failed()) return;
+  if (needs_dealing) {
+    std::fill_n(dealt.data() + plan.edges * fields, kEdgesAhead * fields, 0);
+    const auto write = [&context, fields, lookups = plan.lookups.data(), records = dealt.data()](
+                           int64_t edge, int64_t place, int64_t) {
+      uint32_t* const record = records + place * fields;
+      __builtin_prefetch(record + 16, 1);
+      for (int64_t field = 0; field < fields; ++field) {
+        record[field] = checked(context, "index", lookups[field][edge], lookups[field].length);
+      }
+    };
+    schedule.deal(context, destinations, plan.edges, write);
+  }
+  schedule.cut(plan.work(), sizes.width);
+  const Reducer<T> reducer = {context, plan, dealt.data()};
+  run_tasks<T>(context, schedule, plan.results, reducer.accumulate, &reducer);
+}
+
+bool share_destinations(const Call& call, int one, int other) {
+  const Value &ours = call.operand(one, 1), &theirs = call.operand(other, 1);
+  if (call.edges(one) != call.edges(other) || call.values[one].result.length != call.values[other].result.length)
+    return false;
+  const size_t bytes = call.edges(one) * (ours.type == kInt64 ? 8 : 4);
+  return ours.type == theirs.type && (!bytes || ours.data == theirs.data || !memcmp(ours.data, theirs.data, bytes));
+}
+
+template <class T>
+void run_as(const Call& call, Context& context) {
+  if (call.steps[call.results[0]].verb == Verb::kStore) return store<T>(call, context);
+  if (passes(call, [&](int one, int other) { return call.edges(one) == call.edges(other); }).size() == 1) {
+    const Plan plan(call, call.results, kLanes<T>);
+    if (stays_whole<T>(plan)) return reduce<T>(plan, true, context);
+  }
+  for (const auto& results : passes(call, [&](int one, int other) { return share_destinations(call, one, other); })) {
+    const Plan plan(call, results, kLanes<T>);
+    reduce<T>(plan, stays_whole<T>(plan), context);
+  }
+}
+
+// An index is checked as each edge uses it. A single one may serve no edge at all.
+void check_single_indices(const Call& call, Context& context) {
+  for (size_t step = 0; step < call.steps.size(); ++step) {
+    if (call.steps[step].verb != Verb::kGather || call.values[step].extent.count() != 1) continue;
+    checked(context, "index", call.operand(step, 1).indices()[0], call.operand(step, 0).extent.count());
+  }
+}
+
+}  // namespace
+
+void run_on_cpu(const Call& call, Context& context) {
+  check_single_indices(call, context);
+  call.type == kDouble ? run_as<double>(call, context) : run_as<float>(call, context);
+}
+
+}  // namespace onnx_ops

@@ -1,0 +1,44 @@
+// The CPU's loops over the rows of a tile of edges, one for each kind of instruction.
+#pragma once
+
+#include "plan.h"
+#include "schedule.h"
+
+namespace onnx_ops {
+
+template <class T>
+constexpr int kLanes = 64 / sizeof(T);  // the elements that a loop takes at a time, and a register's slack
+
+// Rows come in random order, which no processor foresees. So each is asked for this many edges before its turn.
+constexpr int kEdgesAhead = 16;
+
+// The rows of a tile, in a register or where they lie. `positions` goes on for `kEdgesAhead` edges past the tile.
+template <class T>
+struct Rows {
+  const T* first;
+  const uint32_t* positions;
+  int64_t gap;   // between positions
+  int64_t step;  // between rows
+  int64_t mask;  // for a column: 0 makes every one the first
+
+  ON_BOTH const T* operator[](int64_t edge) const { return first + positions[edge * gap] * step; }
+};
+
+template <class T>
+struct Loops {
+  // Each fills the `width` elements that the instruction has for each edge.
+  static void load(const Instruction& step, Rows<char> source, T* filled, int64_t edges);
+  static void spread(const Instruction& step, Rows<T> source, T* filled, int64_t edges);
+  static void sum(const Instruction& step, const Rows<T>* operands, T* filled, int64_t edges);
+
+  // It may overrun a line that is shorter than `kLanes`.
+  static void apply(Function function, const Rows<T>* operands, T* filled, int64_t lines, int64_t length);
+
+  // Part of each row, to lines that are `step` apart.
+  static void copy(Rows<T> source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges);
+
+  static void reduce(const Instruction& step, Operator op, const Rows<T>* operands, Rows<char> destinations,
+                     Totals<T> totals, int64_t edges);
+};
+
+}  // namespace onnx_ops

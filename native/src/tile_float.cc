@@ -1,0 +1,3 @@
+#include "tile_loops.h"
+
+template struct onnx_ops::Loops<float>;

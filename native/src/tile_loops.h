@@ -1,0 +1,235 @@
+// The loops of tile.h. Each type has a file that compiles them, so that the cores can share that work.
+#pragma once
+
+#include "tile.h"
+#include "vectors.h"
+
+namespace onnx_ops {
+
+// Calls `visit` with the longest of some lengths that is not above `length`, as a type.
+template <int longest, class Visit>
+ON_BOTH void with_piece(int64_t length, Visit visit) {
+  if constexpr (longest > 1) {
+    if (length < longest) return with_piece<longest / 2>(length, visit);
+  }
+  visit(Length<longest>());
+}
+
+// In pieces, of which the last overlaps the one before it.
+template <class T, class Stored>
+void copy_rows(Rows<Stored> source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges) {
+  if (!length) return;
+  with_piece<kLanes<T>>(length, [&](auto piece) INLINED {
+    with_widest_vectors([=]() INLINED {
+      ONE_AT_A_TIME
+      for (int64_t edge = 0; edge < edges; ++edge) {
+        const Stored* __restrict const row = source[edge] + column, * const coming =
+                                                                        source[edge + kEdgesAhead] + column;
+        T* __restrict const line = lines + edge * step;
+        auto copy_from = [&](int64_t first) INLINED {
+#pragma omp simd
+          for (int64_t at = 0; at < decltype(piece)::value; ++at) line[first + at] = row[first + at];
+        };
+        __builtin_prefetch(coming);
+        copy_from(0);
+        if constexpr (decltype(piece)::value == kLanes<T>) {
+          ONE_AT_A_TIME
+          for (int64_t first = piece; first + piece < length; first += piece)
+            fetch_line(coming + first), copy_from(first);
+        }
+        if (length > piece) copy_from(length - piece);
+      }
+    });
+  });
+}
+
+template <class T>
+void Loops<T>::copy(Rows<T> source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges) {
+  copy_rows(source, column, length, lines, step, edges);
+}
+
+template <class T>
+void Loops<T>::load(const Instruction& step, Rows<char> source, T* filled, int64_t edges) {
+  auto load_as = [&](auto* first) {
+    const Rows<std::decay_t<decltype(*first)>> rows = {first, source.positions, source.gap, source.step, -1};
+    copy_rows(rows, 0, source.step, filled, source.step, edges);
+  };
+  if (step.type == kHalf) return load_as(static_cast<const Half*>(step.data));
+  if (step.type == kBool) return load_as(static_cast<const Flag*>(step.data));
+  load_as(static_cast<const T*>(step.data));
+}
+
+template <class T>
+void Loops<T>::apply(Function function, const Rows<T>* operands, T* filled, int64_t lines, int64_t length) {
+  with_formula(function, [&](auto formula) {
+    using F = decltype(formula);
+    const Rows<T> a = operands[0], b = operands[F::kOperands > 1], c = operands[F::kOperands - 1];
+    const int64_t last = std::max<int64_t>(length - kLanes<T>, 0);
+    with_widest_vectors([=]() INLINED {
+      for (int64_t line = 0; line < lines; ++line) {
+        const T *const x = a[line], *const y = b[line], *const z = c[line];
+        const T *const next_x = a[line + kEdgesAhead], *const next_y = b[line + kEdgesAhead];
+        ONE_AT_A_TIME
+        for (int64_t column = 0; column < length; column += kLanes<T>) {
+          const int64_t first = std::min(column, last);
+          fetch_line(next_x + first);
+          if (F::kOperands > 1) fetch_line(next_y + first);
+          const T *const p = x + (first & a.mask), *const q = y + (first & b.mask), *const r = z + (first & c.mask);
+          T* __restrict const result = filled + line * length + first;
+#pragma omp simd
+          for (int64_t at = 0; at < kLanes<T>; ++at) result[at] = F::of(p[at], q[at], r[at]);
+        }
+      }
+    });
+  });
+}
+
+template <class T>
+void Loops<T>::spread(const Instruction& step, Rows<T> source, T* filled, int64_t edges) {
+  const int64_t outer = step.outer, count = step.count, inner = step.inner;
+  if (inner > 1) {
+    for (int64_t run = 0; run < outer * count; ++run) {
+      copy(source, run / count * inner, inner, filled + run * inner, step.width, edges);
+    }
+    return;
+  }
+  // Each run overruns into the next, which is filled later.
+  auto fill_by = [&](auto piece) {
+    with_widest_vectors([=]() INLINED {
+      T* run = filled;
+      for (int64_t edge = 0; edge < edges; ++edge) {
+        const T* const row = source[edge];
+        ONE_AT_A_TIME
+        for (int64_t column = 0; column < outer; ++column, run += count) {
+          const T value = row[column];
+          ONE_AT_A_TIME
+          for (int64_t first = 0; first < (piece < kLanes<T> ? 1 : count); first += piece) {
+#pragma omp simd
+            for (int64_t at = 0; at < decltype(piece)::value; ++at) run[first + at] = value;
+          }
+        }
+      }
+    });
+  };
+  count <= 4 ? fill_by(Length<4>()) : fill_by(Length<kLanes<T>>());
+}
+
+// Of a long run. Its terms meet in the same order whatever the processor's vectors.
+template <bool is_dot, class T>
+ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int64_t count) {
+  typedef T Quarter __attribute__((vector_size(16)));
+  typedef T Pack __attribute__((vector_size(32)));
+  constexpr int kHalf = kLanes<T> / 2, kQuarter = kLanes<T> / 4;
+  Pack even = {}, odd = {};
+  auto absorb = [&](Pack& total, int64_t first) INLINED {
+    Pack term, factor;
+    memcpy(&term, x + first, sizeof term), memcpy(&factor, y + first, sizeof factor);
+    total += is_dot ? term * factor : term;
+  };
+  int64_t at = 0;
+  ONE_AT_A_TIME
+  for (; at + kLanes<T> <= count; at += kLanes<T>) {
+    fetch_line(next_x + at);
+    if (is_dot) fetch_line(next_y + at);
+    absorb(even, at), absorb(odd, at + kHalf);
+  }
+  if (at + kHalf <= count) absorb(even, at), at += kHalf;
+  even += odd;
+  Quarter quarters[2];
+  memcpy(quarters, &even, sizeof even);
+  const Quarter folded = quarters[0] + quarters[1];
+  T total = folded[0] + folded[kQuarter / 2];
+  if constexpr (kQuarter == 4) total += folded[1] + folded[3];
+  ONE_AT_A_TIME
+  for (; at < count; ++at) total += is_dot ? x[at] * y[at] : x[at];
+  return total;
+}
+
+// `known` is the count if that is short, and otherwise 0.
+template <bool is_dot, int known, class T>
+void sum_runs(Rows<T> a, Rows<T> b, int64_t outer, int64_t count, T* filled, int64_t edges) {
+  with_widest_vectors([=]() INLINED {
+    T* __restrict total = filled;
+    for (int64_t edge = 0; edge < edges; ++edge) {
+      const T *const x = a[edge], *const y = b[edge], *const next_x = a[edge + kEdgesAhead],
+                     *const next_y = b[edge + kEdgesAhead];
+      ONE_AT_A_TIME
+      for (int64_t run = 0, first = 0; run < outer; ++run, first += count) {
+        T sum = known ? 0 : long_sum<is_dot>(x + first, y + first, next_x + first, next_y + first, count);
+        for (int at = 0; at < known; ++at) sum += is_dot ? x[first + at] * y[first + at] : x[first + at];
+        *total++ = sum;
+      }
+    }
+  });
+}
+
+template <class T>
+void Loops<T>::sum(const Instruction& step, const Rows<T>* operands, T* filled, int64_t edges) {
+  const int64_t outer = step.outer, count = step.count, inner = step.inner;
+  if (inner == 1) {
+    return with_short_length(count, [&](auto known) {
+      if (step.operands[1] < 0) return sum_runs<false, known>(operands[0], operands[0], outer, count, filled, edges);
+      sum_runs<true, known>(operands[0], operands[1], outer, count, filled, edges);
+    });
+  }
+  const Rows<T> source = operands[0];
+  std::fill_n(filled, edges * step.width, T(0));
+  with_widest_vectors([=]() INLINED {
+    for (int64_t line = 0; line < edges * outer; ++line) {
+      const T* term = source[line / outer] + line % outer * count * inner;
+      for (int64_t number = 0; number < count; ++number, term += inner) {
+#pragma omp simd
+        for (int64_t at = 0; at < inner; ++at) filled[line * inner + at] += term[at];
+      }
+    }
+  });
+}
+
+// `known` is the width if that is short, and otherwise 0.
+template <Operator op, bool is_scaled, int known, class T>
+void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Rows<char> destinations, Totals<T> totals,
+                 int64_t edges) {
+  const int64_t width = known ? known : step.width, heads = is_scaled ? step.outer : 1,
+                run = known ? known : step.inner;
+  with_widest_vectors([=]() INLINED {
+    for (int64_t edge = 0; edge < edges; ++edge) {
+      const int64_t row = destinations.positions[edge * destinations.gap] - totals.base;
+      if (totals.counts) ++totals.counts[row];
+      T* __restrict const total = totals.sums + row * width;
+      const T *const term = terms[edge], *const coming = terms[edge + kEdgesAhead];
+      for (int64_t head = 0, column = 0; head < heads; ++head) {
+        const T factor = is_scaled ? scales[edge][head] : 1;
+        auto absorb = [&](auto length) INLINED {
+#pragma omp simd
+          for (int64_t at = 0; at < decltype(length)::value; ++at) {
+            const T value = term[column + at];
+            total[column + at] = combined<op>(total[column + at], is_scaled ? value * factor : value);
+          }
+          column += length;
+        };
+        const int64_t end = column + run;
+        ONE_AT_A_TIME
+        while (column + kLanes<T> <= end) fetch_line(coming + column), absorb(Length<kLanes<T>>());
+        if (column == end) continue;
+        if (kLanes<T> > 8 && run & 8) absorb(Length<8>());
+        if (run & 4) absorb(Length<4>());
+        if (run & 2) absorb(Length<2>());
+        if (run & 1) absorb(Length<1>());
+      }
+    }
+  });
+}
+
+template <class T>
+void Loops<T>::reduce(const Instruction& step, Operator op, const Rows<T>* operands, Rows<char> destinations,
+                      Totals<T> totals, int64_t edges) {
+  if (step.operands[1] >= 0)
+    return reduce_rows<Operator::kSum, true, 0>(step, operands[0], operands[1], destinations, totals, edges);
+  with_operator(op, [&](auto by) {
+    with_short_length(step.width, [&](auto known) {
+      reduce_rows<decltype(by)::kOp, false, known>(step, operands[0], operands[0], destinations, totals, edges);
+    });
+  });
+}
+
+}  // namespace onnx_ops
