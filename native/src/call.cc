@@ -89,6 +89,7 @@ void Call::read_sources(Context& context) {
       taken += value.extent.rank;
     }
   }
+  REQUIRE(!taken || taken == sizes.shape[0], "there are too many sizes");
   REQUIRE(position == input_count(context), "there must be one input for each that the program takes");
 }
 

@@ -7,13 +7,16 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+from collections.abc import Callable, Sequence
 
 from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.graph import control, emit, guards, record
 from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Size, Tensor, cast, constant, larger, measure, vector
+from onnx_ops.kernels import programs, steps
 from onnx_ops.kernels.families import FLOAT, Join, Kernel, Reduce, Repeat, Search, Sort
+from onnx_ops.kernels.programs import Program, Step
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.ordering import search, sort
@@ -27,17 +30,59 @@ Inputs = dict[str, Tensor]
 
 
 def function(kernel: Kernel, target: targets.Target, opset: int) -> ir.Function:
-    values = [ir.Value(name=name) for name in kernel.inputs]
+    return _function(kernel.name, kernel.inputs, lambda inputs: [_body(kernel, inputs)], target, opset)
+
+
+def of_program(name: str, program: Program, target: targets.Target, opset: int) -> ir.Function:
+    names = [f"{step.word}_{place}" for place, step in enumerate(program.steps) if step.word in ("input", "index")]
+    made = _function(name, ["sizes", *names], functools.partial(_results, program), target, opset)
+    made.attributes[programs.ATTRIBUTE] = ir.Attr(programs.ATTRIBUTE, ir.AttributeType.STRING, None)
+    return made
+
+
+def _function(
+    name: str, input_names: Sequence[str], body: Callable[[Inputs], list[Tensor]], target: targets.Target, opset: int
+) -> ir.Function:
+    values = [ir.Value(name=input_name) for input_name in input_names]
     graph = ir.Graph(values, [], nodes=[], name="body", opset_imports={"": opset})
     # The inputs' types are left open, so every `cast` of one is emitted.
     inputs = {str(value.name): Tensor(ir.DataType.UNDEFINED, (), value=value) for value in values}
     with targets.selected(dataclasses.replace(target, has_kernels=False)), guards.collected() as zeros:
-        result = _body(kernel, inputs)
-        waiting = guards.threaded([result], list(zeros.values()))
-        (output,) = record.record(kernel.name, [result], waiting, record.into_host(values, None))
-    output.type = output.shape = None
-    graph.outputs.append(output)
-    return ir.Function(DOMAIN, kernel.name, graph=graph, attributes=[])
+        results = body(inputs)
+        waiting = guards.threaded(results, list(zeros.values()))
+        outputs = record.record(name, results, waiting, record.into_host(values, None))
+    for output in outputs:
+        output.type = output.shape = None
+    graph.outputs.extend(outputs)
+    return ir.Function(DOMAIN, name, graph=graph, attributes=[])
+
+
+def _results(program: Program, inputs: Inputs) -> list[Tensor]:
+    ranks = [step.numbers[0] for step in program.steps if step.word == "shape"]
+    sizes = dataclasses.replace(inputs["sizes"], dtype=INT64, shape=(sum(ranks),))
+    shapes = iter(emit.split(sizes, 0, constant(ranks)) if len(ranks) > 1 else [sizes])
+    found: list[Tensor] = []
+    results = []
+    for place, step in enumerate(program.steps):
+        operands = [found[operand] for operand in step.operands]
+        if step.word == "input":
+            found.append(cast(inputs[f"input_{place}"], program.dtype))
+        elif step.word == "index":
+            found.append(inputs[f"index_{place}"])
+        elif step.word == "shape":
+            found.append(next(shapes))
+        elif step.is_result:
+            found.append(operands[0] if step.word == "store" else _reduction_step(step, program.dtype, *operands))
+            results.append(found[-1])
+        else:
+            found.append(steps.computed(step, operands))
+    return results
+
+
+def _reduction_step(step: Step, dtype: ir.DataType, start: Tensor, keys: Tensor, rows: Tensor) -> Tensor:
+    reduction, _, manner = step.word.partition("_")
+    kernel = Reduce(dtype, reduction, manner)
+    return _reduced(kernel, dict(zip(kernel.inputs, (start, keys, rows), strict=True)))
 
 
 def _sized(x: Tensor, dtype: ir.DataType, rank: int) -> Tensor:

@@ -1,4 +1,4 @@
-"""One record for each family of nodes in docs/kernels.md. Nothing else in Python builds or reads their names.
+"""One record for each family of nodes in docs/nodes.md. Nothing else in Python builds or reads their names.
 
 A name never changes its meaning. Older runtimes tell functions apart by name alone, so it says all that a body
 depends on.
@@ -171,14 +171,42 @@ class Join(Kernel):
         return replaced(front, axis, front[axis] + back[axis])
 
 
+@dataclasses.dataclass(frozen=True)
+class Edges(Kernel):
+    """EdgeProgram. Its inputs and results are those of its program, and its number only tells bodies apart."""
+
+    number: int
+    types = (FLOAT, DOUBLE)
+    inputs = ()
+    COUNT: ClassVar[int] = 64
+
+    @classmethod
+    def members(cls) -> Iterator[Kernel]:
+        return itertools.starmap(cls, itertools.product(cls.types, range(cls.COUNT)))
+
+    @property
+    def name(self) -> str:
+        return f"EdgeProgram_{_TYPE_NAMES[self.dtype]}_{self.number}"
+
+    def result_shape(self, shapes: dict[str, Shape]) -> Shape:
+        raise KeyError("only its program tells")
+
+
 @functools.cache
 def by_name() -> dict[str, Kernel]:
-    return {kernel.name: kernel for family in (Reduce, Sort, Search, Repeat, Join) for kernel in family.members()}
+    all_families = Reduce, Sort, Search, Repeat, Join, Edges
+    return {kernel.name: kernel for family in all_families for kernel in family.members()}
 
 
 def kernel_of(node: ir.Node) -> Kernel | None:
     """None for any other node of the domain: users' functions from `to_function` share it."""
     return by_name().get(node.op_type) if node.domain == DOMAIN else None
+
+
+def is_bare_reduction(node: ir.Node) -> bool:
+    """Whether it is as lowering makes it, with nothing fused."""
+    kernel = kernel_of(node)
+    return isinstance(kernel, Reduce) and not (kernel.is_gathered or kernel.is_scaled or kernel.start == "zeros")
 
 
 def can_reduce(dtype: ir.DataType, reduction: str) -> bool:

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from onnxscript import ir
 
 from onnx_ops.graph import emit, nodes, record
-from onnx_ops.graph.expression import DOMAIN, INT64, Shape, Size, Tensor, vector
+from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Shape, Size, Tensor, vector
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_standard, is_typed
 from onnx_ops.kernels.families import kernel_of
 from onnx_ops.passes.analysis import shapes
@@ -15,7 +15,11 @@ from onnx_ops.passes.analysis.inference import DECLARED, leaf
 
 
 def emitted(x: Tensor, before: ir.Node) -> ir.Value:
-    return record.record(DOMAIN, [x], {}, record.into_host([], before))[0]
+    return all_emitted([x], before)[0]
+
+
+def all_emitted(results: Sequence[Tensor], before: ir.Node) -> list[ir.Value]:
+    return record.record(DOMAIN, results, {}, record.into_host([], before))
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:
@@ -61,27 +65,38 @@ def _remove(node: ir.Node) -> list[ir.Value]:
 
 
 def _measure_inputs_instead(node: ir.Node) -> None:
-    """If only the shape of its result is read, compute that from the shapes of its inputs."""
-    value = node.outputs[0]
-    is_only_measured = value.uses() and all(is_op(use.node, "Shape") for use in value.uses())
-    if not is_only_measured or value.is_graph_output() or (shape := _without_computing(node)) is None:
+    """If only the shapes of its results are read, compute those from the shapes of its inputs."""
+    if any(x.is_graph_output() or not all(is_op(use.node, "Shape") for use in x.uses()) for x in node.outputs):
         return
-    for reader in value.consumers():
-        sizes = vector(shape[attribute(reader, "start", 0) : attribute(reader, "end")])
-        replace(reader.outputs[0], emitted(sizes, reader))
-        _remove(reader)
+    for value in node.outputs:
+        shape = shape_from_inputs(value) if value.uses() else None
+        for reader in value.consumers() if shape is not None else ():
+            assert shape is not None
+            sizes = vector(shape[attribute(reader, "start", 0) : attribute(reader, "end")])
+            replace(reader.outputs[0], emitted(sizes, reader))
+            _remove(reader)
 
 
-def _without_computing(node: ir.Node) -> Shape | None:
-    result = node.outputs[0]
-    if not (is_standard(node) and is_typed(result)):
+def shape_from_inputs(value: ir.Value) -> Shape | None:
+    """Its sizes under their own names, but measured on the inputs of the node that makes it."""
+    node = value.producer()
+    if node is None or not (is_standard(node) and is_typed(value)):
         return None
-    known = [dim if isinstance(dim, int) else None for dim in leaf(result).shape]
-    found = shapes.of_result(shapes.Call(node, leaf, _sizes_in, known)) if None in known else known
-    if found is None or len(found) != len(known):
-        return None
-    best = [own if number is None else number for number, own in zip(known, found, strict=True)]
-    return None if None in best else tuple(dim for dim in best if dim is not None)
+    shape = leaf(value).shape
+    at_hand = {dim: dim for x in reversed(inputs(node)) if is_typed(x) for dim in leaf(x).shape}
+    found = [dim if isinstance(dim, int) else at_hand.get(dim) for dim in shape]
+    if None in found and value is node.outputs[0]:
+        numbers = [dim if isinstance(dim, int) else None for dim in shape]
+        by_rule = shapes.of_result(shapes.Call(node, leaf, _sizes_in, numbers))
+        if by_rule is not None and len(by_rule) == len(shape):
+            found = [
+                _named(*sizes) if known is None else known for known, *sizes in zip(found, shape, by_rule, strict=True)
+            ]
+    return None if None in found else tuple(dim for dim in found if dim is not None)
+
+
+def _named(like: Dim | None, size: Dim | None) -> Dim | None:
+    return Size(like.name, size.vector) if isinstance(like, Size) and isinstance(size, Size) else size
 
 
 def _sizes_in(value: ir.Value) -> Shape | None:

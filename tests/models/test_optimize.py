@@ -94,7 +94,8 @@ def test_onnx_own_node_tests(node_tests, target):
     cases = [case for case in node_tests if case.model.opset_import[0].version >= 11]
     assert len(cases) >= 20
     for case in cases:
-        model = optimized(case.model, "scatternd_" in case.name, target=target, kernels=target == "cpu")
+        reduces = case.name.startswith(("test_scatternd_add", "test_scatternd_mul", "test_scatternd_max"))
+        model = optimized(case.model, reduces, target=target, kernels=target == "cpu")
         for inputs, outputs in case.data_sets:
             feed = {entry.name: x for entry, x in zip(model.graph.input, inputs, strict=True)}
             # They are written for the newest opset, which ONNX Runtime may not know yet.

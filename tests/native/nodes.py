@@ -13,6 +13,7 @@ import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.passes.finishing.finish import complete_kernels
 from onnx_ops.targets import TARGETS
+from tests.native import programs
 
 TYPES = {"float": np.float32, "double": np.float64, "int32": np.int32, "int64": np.int64}
 _ENDINGS = [
@@ -263,6 +264,11 @@ def digest():
         arrays = arguments(name, random, 300, 5000, 127)
         arrays = [random.random(x.shape).astype(x.dtype) if x.dtype.kind == "f" else x for x in arrays]
         total.update(run(name, arrays).tobytes())
+    for seed in range(8):
+        draft = programs.with_fractions(programs.Author(seed, [(300, 2000, 37)]).written())
+        total.update(b"".join(x.tobytes() for x in programs.run(draft)))
+    for word in ("exp", "log", "tanh", "softplus"):
+        total.update(programs.run(programs.of_one_function(word, random.random(999, np.float32)))[0].tobytes())
     return total.hexdigest()[:12]
 
 
@@ -270,4 +276,8 @@ if __name__ == "__main__":
     runtime.onnxruntime().set_default_logger_severity(4)
     check_sizes(NAMES if "--all" in sys.argv else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5])
     check_refusals()
+    programs.check_random(range(400 if "--all" in sys.argv else 48))
+    programs.check_damage(range(600 if "--all" in sys.argv else 40))
+    programs.check_functions(np.float32)
+    programs.check_functions(np.float64)
     print(f"the kernels passed with {vectors()} on ONNX Runtime {runtime.onnxruntime().__version__}; sums {digest()}")

@@ -20,7 +20,8 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_specification_and_the_families_have_the_same_names():
-    assert sorted(nodes.NAMES) == sorted(families.by_name())
+    numbered = [f"EdgeProgram_{dtype}_{number}" for dtype in ("float", "double") for number in range(64)]
+    assert sorted(nodes.NAMES + numbered) == sorted(families.by_name())
 
 
 def test_both_packages_have_one_version():

@@ -141,7 +141,8 @@ def _unless_copied(before: Shape, asked: Partial, axis: int) -> Dim | None:
 
 
 _RULES: dict[str, Callable[[Call], Partial | None]] = {
-    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Max", "Min", "Where"), _broadcast),
+    **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Where", "And", "Or", "Xor"), _broadcast),
+    **dict.fromkeys(("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"), _broadcast),
     **dict.fromkeys(("Identity", "Cast", *nodes.SCATTERS), _as_the_data),
     **dict.fromkeys(nodes.RESHAPING, _regrouped),
     "Gather": _gathered,

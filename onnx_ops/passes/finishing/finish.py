@@ -8,15 +8,17 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.graph import guards, nodes, record
-from onnx_ops.graph.expression import DOMAIN, Tensor
-from onnx_ops.kernels import bodies
-from onnx_ops.kernels.families import VERSION, kernel_of
+from onnx_ops.graph.expression import Tensor
+from onnx_ops.graph.nodes import is_op
+from onnx_ops.kernels.families import kernel_of
 from onnx_ops.passes import editing
-from onnx_ops.passes.analysis.inference import inferred, opset
+from onnx_ops.passes.analysis.inference import inferred
 from onnx_ops.passes.finishing import ordering
-from onnx_ops.passes.rules import empties, fusion, joins, reshapes, rule
+from onnx_ops.passes.finishing.functions import Functions
+from onnx_ops.passes.fusion.fuse import fuse
+from onnx_ops.passes.rules import activations, empties, joins, linears, reshapes, rule
 
-_FIRST_IR_WITH_FUNCTIONS = 8
+_WORTH_FUSING = ("Gather", "GatherElements", "Softplus")
 
 
 def finish(model: ir.Model, target: targets.Target, is_ours: bool = False) -> None:
@@ -25,34 +27,41 @@ def finish(model: ir.Model, target: targets.Target, is_ours: bool = False) -> No
     Inference is most of the cost, so each step first looks whether it has anything to do.
     """
     record.start_pass(model.graph)
+
+    def apply_inferred(replacement: Callable[[ir.Node], Tensor], found: list[ir.Node]) -> None:
+        if found:
+            with inferred(model, is_ours):
+                _apply(replacement, found)
+
     with targets.selected(target):
         if is_ours:
-            _apply(empties.mend_an_empty_reduction, filter(empties.may_reduce_nothing, nodes.all_nodes(model.graph)))
-        if found := reshapes.candidates(model.graph):
-            with inferred(model, is_ours):
-                _apply(reshapes.write_to_the_input, found)
+            _apply(empties.mend_an_empty_reduction, _found(model, empties.may_reduce_nothing))
+        apply_inferred(reshapes.write_to_the_input, reshapes.candidates(model.graph))
+        apply_inferred(linears.move_to_the_nodes, _found(model, linears.may_read_gathered_rows))
+        apply_inferred(activations.drop_the_threshold, _found(model, activations.may_be_a_threshold))
         if ordering.may_be_needed(model.graph):
             with inferred(model, is_ours):
                 ordering.put_reads_first(model.graph)
-    if target.has_kernels:
-        complete_kernels(model, target, is_ours)
+        if target.has_kernels:
+            complete_kernels(model, target, is_ours)
+        apply_inferred(activations.spell_softplus, _found(model, lambda node: is_op(node, "Softplus")))
 
 
 def complete_kernels(model: ir.Model, target: targets.Target, is_ours: bool = False) -> None:
     """Fuse what can be into the kernels' nodes, and give each of those its function."""
-    found = [node for node in nodes.all_nodes(model.graph) if kernel_of(node)]
-    if not found:
+    if not any(kernel_of(node) or is_op(node, *_WORTH_FUSING) for node in nodes.all_nodes(model.graph)):
         return
     record.start_pass(model.graph)
-    with targets.selected(target), inferred(model, is_ours):
-        _apply(fusion.fuse, found)
-        if target.minds_gpu:
-            _apply(joins.join_by_kernel, [node for node in nodes.all_nodes(model.graph) if nodes.is_op(node, "Concat")])
-    for node in nodes.all_nodes(model.graph):
-        if (kernel := kernel_of(node)) and node.op_identifier() not in model.functions:
-            model.functions[node.op_identifier()] = bodies.function(kernel, target, opset(model))
-            model.opset_imports[DOMAIN] = VERSION
-            model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)
+    functions = Functions(model, target)
+    with targets.selected(target), inferred(model, is_ours) as knowledge:
+        fuse(model.graph, knowledge, functions.name_of)
+        if target.minds_gpu and _found(model, kernel_of):
+            _apply(joins.join_by_kernel, _found(model, lambda node: is_op(node, "Concat")))
+    functions.add_missing()
+
+
+def _found(model: ir.Model, is_candidate: Callable[[ir.Node], object]) -> list[ir.Node]:
+    return [node for node in nodes.all_nodes(model.graph) if is_candidate(node)]
 
 
 def _apply(replacement: Callable[[ir.Node], Tensor], found: Iterable[ir.Node]) -> None:

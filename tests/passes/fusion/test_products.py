@@ -1,4 +1,4 @@
-"""What is fused into the kernels' nodes."""
+"""A gather times a factor, which a reduction takes without a program."""
 
 import numpy as np
 import pytest
@@ -29,7 +29,7 @@ def reduced(how, include_self):
     return program
 
 
-SUM = "ReduceRows_sum_zeros_float_gathered_scaled"
+PROGRAM, SUM = "EdgeProgram_float_0", "ReduceRows_sum_zeros_float_gathered_scaled"
 # Each takes nodes x 12 features, sources, targets, and edges x 12 weights.
 SPELLINGS = {
     "by edge": (lambda x, s, t, w: summed(x[s] * w[:, 0, None], t, x), SUM),

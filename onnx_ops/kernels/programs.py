@@ -1,0 +1,117 @@
+"""What an EdgeProgram computes for each edge: as a tree of terms, and as the list of steps in docs/nodes.md."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Iterable, Iterator, Sequence
+
+from onnxscript import ir
+
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import BOOL, INT64, OWN, Shape, Tensor, broadcast, constant
+
+MOST_STEPS, MOST_RESULTS, MOST_AXES = 128, 8, 5
+LARGEST_NUMBER = 2**31 - 1
+ATTRIBUTE = "program"
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
+class Term:
+    """A step, with the steps that it reads."""
+
+    word: str
+    operands: tuple[Term, ...] = ()
+    numbers: tuple[int, ...] = ()
+    row: Shape = ()  # its shape for one edge
+    source: Tensor | float | None = None  # of "input", "index" and "shape"
+    is_short: bool = False  # it may have a single row, where the value that it stands for repeats that
+
+
+def given(x: Tensor) -> Term:
+    """A tensor with a row for each edge or one for all, or a table to gather from."""
+    return Term("input", numbers=(x.rank,), row=x.shape[1:], source=x)
+
+
+def number(x: float) -> Term:
+    return Term("input", numbers=(0,), source=x)
+
+
+def index(positions: Tensor) -> Term:
+    return Term("index", source=positions)
+
+
+def gathered(table: Tensor, positions: Term) -> Term:
+    return Term("gather", (given(table), positions), row=table.shape[1:])
+
+
+def applied(function: str, *operands: Term | float) -> Term:
+    terms = tuple(x if isinstance(x, Term) else number(x) for x in operands)
+    return Term(function, terms, row=broadcast(*(term.row for term in terms)))
+
+
+def unshaped(term: Term) -> Term:
+    """The same elements, before any reshaping."""
+    while term.word == "reshape":
+        term = term.operands[0]
+    return term
+
+
+def in_order(results: Iterable[Term]) -> Iterator[Term]:
+    """Each term once, after its operands."""
+    seen: set[Term] = set()
+
+    def visit(term: Term) -> Iterator[Term]:
+        if term not in seen:
+            seen.add(term)
+            for operand in term.operands:
+                yield from visit(operand)
+            yield term
+
+    for result in results:
+        yield from visit(result)
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    word: str
+    operands: tuple[int, ...]  # earlier steps
+    numbers: tuple[int, ...]
+
+    @property
+    def is_result(self) -> bool:
+        return self.word == "store" or self.word.endswith(("_zeros", "_onto", "_over"))
+
+    def __str__(self) -> str:
+        return " ".join(map(str, (self.word, *self.operands, *self.numbers)))
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """Equal programs may share a name, and so a body."""
+
+    dtype: ir.DataType
+    steps: tuple[Step, ...]
+    inputs: tuple[Tensor, ...] = dataclasses.field(default=(), compare=False)
+
+    @staticmethod
+    def of(results: Sequence[Term], dtype: ir.DataType) -> Program:
+        terms = list(in_order(results))
+        places = {term: place for place, term in enumerate(terms)}
+        steps = (Step(term.word, tuple(places[x] for x in term.operands), term.numbers) for term in terms)
+        shapes = [_source(term, dtype) for term in terms if term.word == "shape"]
+        sizes = emit.concat(shapes, 0) if shapes else constant([0], INT64)
+        others = (_source(term, dtype) for term in terms if term.word in ("input", "index"))
+        return Program(dtype, tuple(steps), (sizes, *others))
+
+    @property
+    def text(self) -> str:
+        return "\n".join(map(str, self.steps))
+
+    def call(self, name: str, shapes: Sequence[Shape]) -> tuple[Tensor, ...]:
+        """The results of a node of this name, which have these shapes."""
+        node = Tensor(BOOL, (), OWN + name, self.inputs, {ATTRIBUTE: self.text})
+        return emit.outputs(node, [Tensor(self.dtype, shape) for shape in shapes])
+
+
+def _source(term: Term, dtype: ir.DataType) -> Tensor:
+    return term.source if isinstance(term.source, Tensor) else constant(term.source, dtype)

@@ -1,0 +1,141 @@
+"""What one new node is to compute, and the values that it replaces."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+from onnxscript import ir
+
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import INT64, Shape, Tensor, cast, product, vector
+from onnx_ops.graph.nodes import inputs, is_typed, made_by
+from onnx_ops.kernels import programs
+from onnx_ops.kernels.families import Reduce
+from onnx_ops.kernels.programs import Program, Term
+from onnx_ops.passes.analysis import patterns
+from onnx_ops.passes.analysis.inference import dims, leaf
+from onnx_ops.passes.rules.rule import decline, decline_unless
+
+Namer = Callable[[Program], str]  # which gives the name of a program's node, or declines
+Replacements = dict[ir.Value, Tensor]
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """A bare reduction, with its rows traced."""
+
+    node: ir.Node
+    kernel: Reduce
+    keys: Term
+    terms: Term
+
+    @property
+    def start(self) -> ir.Value:
+        return inputs(self.node)[0]
+
+    @property
+    def result(self) -> ir.Value:
+        return self.node.outputs[0]
+
+    @property
+    def is_a_plain_sum(self) -> bool:
+        return (self.kernel.start, self.kernel.reduction) == ("onto", "sum")
+
+    @property
+    def starts_from_zeros(self) -> bool:
+        return (self.kernel.start == "over" or self.is_a_plain_sum) and patterns.is_zero(self.start)
+
+
+def by_program(members: list[Reduction], name_of: Namer) -> Replacements:
+    """All in one node. A sum onto the result of another starts from nothing, and is added to that afterwards."""
+    shapes: dict[ir.Value, Shape] = {}
+    results = []
+    for member in members:
+        is_chained = member.start in shapes
+        shapes[member.result] = shapes[member.start] if is_chained else leaf(member.start).shape
+        word = f"{member.kernel.reduction}_{'zeros' if member.starts_from_zeros else member.kernel.start}"
+        if member.starts_from_zeros:
+            start = Term("shape", numbers=(len(dims(member.start)),), source=_sizes_of(member.start))
+        elif is_chained:  # -0.0 changes no number
+            start = programs.given(emit.full(shapes[member.result], -0.0, member.kernel.dtype))
+        else:
+            start = programs.given(leaf(member.start))
+        results.append(Term(word, (start, member.keys, programs.unshaped(member.terms))))
+    program = _checked(results, members[0].kernel.dtype)
+    found: Replacements = {}
+    for member, result in zip(members, program.call(name_of(program), list(shapes.values())), strict=True):
+        found[member.result] = found[member.start] + result if member.start in found else result
+    return found
+
+
+def stored(value: ir.Value, term: Term, shape: Shape, dtype: ir.DataType, name_of: Namer) -> Replacements:
+    """A value whose first axes count the edges. Its `shape` must not be measured on itself."""
+    decline_unless(not term.is_short, "one row may stand for all its edges")
+    program = _checked([Term("store", (term,))], dtype)
+    depth = len(shape) - len(term.row)
+    (rows,) = program.call(name_of(program), [(product(shape[:depth]), *shape[depth:])])
+    return {value: cast(emit.reshape(rows, shape), leaf(value).dtype)}
+
+
+def _checked(results: list[Term], dtype: ir.DataType) -> Program:
+    program = Program.of(results, dtype)
+    decline_unless(len(program.steps) <= programs.MOST_STEPS, "its program would be too long")
+    numbers = [number for step in program.steps for number in step.numbers]
+    decline_unless(max(numbers) <= programs.LARGEST_NUMBER, "its rows are too wide")
+    ranks = [step.numbers[0] for step in program.steps if step.word in ("input", "shape")]
+    decline_unless(max(ranks) <= programs.MOST_AXES, "its tensors have too many axes")
+    return program
+
+
+def without_a_program(member: Reduction) -> Replacements:
+    """ReduceRows and ReduceGroups themselves take a gather, and one factor for each head."""
+    kernel, terms = member.kernel, programs.unshaped(member.terms)
+    decline_unless(kernel.start or not member.terms.is_short, "one row may stand for all its terms")
+    rows, scale = _rows_and_scale(terms, is_scale_open=not kernel.start)
+    table, sources = rows.operands if rows.word == "gather" else (rows, None)
+    if not (table.word == "input" and isinstance(table.source, Tensor) and table.source.dtype.is_floating_point()):
+        decline("its rows are computed")
+    start = "zeros" if member.starts_from_zeros else kernel.start
+    fused = dataclasses.replace(kernel, start=start, is_gathered=sources is not None, is_scaled=scale is not None)
+    if fused == kernel and table.source.value is member.node.inputs[2]:
+        return {}
+    first = _sizes_of(member.start) if member.starts_from_zeros else leaf(member.start)
+    given = [first, member.keys.source, table.source, sources and sources.source]
+    given.append(None if scale is None else cast(scale, kernel.dtype))
+    return {member.result: fused.call(leaf(member.result).shape, [x for x in given if isinstance(x, Tensor)])}
+
+
+def _rows_and_scale(terms: Term, is_scale_open: bool) -> tuple[Term, Tensor | None]:
+    """If the scale is open it may be gathered too, by a node of its own. Rows that are gathered are preferred."""
+    if terms.word != "mul":
+        return terms, None
+    for rows, factor in sorted((terms.operands, terms.operands[::-1]), key=lambda way: _word(way[0]) != "gather"):
+        is_whole = rows.row == terms.row and isinstance(programs.unshaped(rows).source, Tensor | None)
+        if is_whole and (scale := _as_a_scale(factor, terms.row, is_scale_open)) is not None:
+            return programs.unshaped(rows), scale
+    decline("its factor is not one number for each head")
+
+
+def _word(term: Term) -> str:
+    return programs.unshaped(term).word
+
+
+def _as_a_scale(factor: Term, row: Shape, may_gather: bool) -> Tensor | None:
+    """A matrix with a row for each term or one for all, and a column for each head."""
+    varying = max((place + 1 for place, dim in enumerate(factor.row) if dim != 1), default=0)
+    term = programs.unshaped(factor)
+    sources = [x.source for x in term.operands] if term.word == "gather" and may_gather else [term.source]
+    tensors = [x for x in sources if isinstance(x, Tensor)]
+    if factor.row[:varying] != row[:varying] or not tensors:
+        return None
+    matrix = emit.gather(tensors[0], 0, tensors[1]) if term.word == "gather" else tensors[0]
+    return emit.reshape(matrix, (matrix.shape[0], product(row[:varying])))
+
+
+def _sizes_of(zeros: ir.Value) -> Tensor:
+    """Those that it was filled to, if they are at hand. That spares nodes, which a small graph feels."""
+    node = made_by(zeros, "ConstantOfShape", "Expand")
+    if node and is_typed(*node.inputs) and (node.op_type == "ConstantOfShape" or not dims(inputs(node)[0])):
+        return Tensor(INT64, (len(dims(zeros)),), value=inputs(node)[-1], holds_sizes=True)
+    return vector(leaf(zeros).shape)

@@ -1,0 +1,81 @@
+"""Which values are stored, and so read by a program. The others are computed again by each program that needs them."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+
+from onnxscript import ir
+
+from onnx_ops.graph.nodes import inputs, is_op
+from onnx_ops.kernels.families import is_bare_reduction
+from onnx_ops.passes.analysis.inference import dims
+from onnx_ops.passes.fusion.tracing import is_traceable, looks_up
+
+_MOST_NODES = 40  # before one value, so that a program stays within its steps
+_UNKNOWN_LENGTH = 1024  # what a dynamic size counts as
+_NARROW = 4  # a value is narrow if it is this many times smaller than one that it is computed from
+
+
+@dataclasses.dataclass(frozen=True)
+class Cone:
+    """The nodes that lead from stored values to another, and the size of the largest result among them."""
+
+    nodes: frozenset[ir.Node] = frozenset()
+    largest: int = 0
+
+
+@dataclasses.dataclass(frozen=True)
+class Keeping:
+    kept: set[ir.Value]
+    cones: dict[ir.Value, Cone]  # of each value that a traceable node makes
+
+
+def size(lengths: tuple[object, ...]) -> int:
+    return math.prod(length if isinstance(length, int) else _UNKNOWN_LENGTH for length in lengths)
+
+
+def keeping(graph: ir.Graph) -> Keeping:
+    traceable = {node: None for node in graph if is_traceable(node)}
+    ends = _ends(traceable)
+    found = Keeping({value for value in ends if ends[value] == [value]}, {})
+    for node in traceable:
+        before = [found.cones[x] for x in _operands(node) if x in found.cones and x not in found.kept]
+        members = frozenset({node}).union(*(cone.nodes for cone in before))
+        for value in node.outputs:
+            cone = found.cones[value] = Cone(members, max([size(dims(value)), *(cone.largest for cone in before)]))
+            is_a_shared_score = len(ends[value]) > 1 and _NARROW * size(dims(value)) <= cone.largest
+            if (is_a_shared_score and _forks(value)) or len(members) >= _MOST_NODES:
+                found.kept.add(value)
+    return found
+
+
+def _operands(node: ir.Node) -> list[ir.Value]:
+    """Of a traceable node: the inputs that a program may compute. A table must be stored."""
+    return [] if looks_up(node) else inputs(node)
+
+
+def _readers(value: ir.Value) -> list[ir.Usage]:
+    return [use for use in value.uses() if not is_op(use.node, "Shape")]
+
+
+def _forks(value: ir.Value) -> bool:
+    return len({use.node for use in _readers(value)}) > 1
+
+
+def _ends(traceable: dict[ir.Node, None]) -> dict[ir.Value, list[ir.Value]]:
+    """For each of their results, up to two of the stored values that it goes into. A stored one has itself."""
+    ends: dict[ir.Value, list[ir.Value]] = {}
+    for node in reversed(traceable):
+        for value in node.outputs:
+            found: dict[ir.Value, None] = {}
+            is_stored = value.is_graph_output()
+            for reader, position in _readers(value):
+                if reader in traceable and value in _operands(reader):
+                    found |= dict.fromkeys(end for result in reader.outputs for end in ends[result])
+                elif is_bare_reduction(reader) and position == 2 and reader.graph is node.graph:
+                    found[reader.outputs[0]] = None
+                else:
+                    is_stored = True
+            ends[value] = [value] if is_stored else list(found)[:2]
+    return ends
