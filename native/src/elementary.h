@@ -1,6 +1,6 @@
 // Exponentials, logarithms and their kin, within a few units in the last place.
 //
-// The CPU's have no branches, so that a loop over one vectorises, and give the same bits on every system.
+// The CPU's have no branches, so that a loop over one vectorises.
 #pragma once
 
 #include <cmath>
@@ -52,6 +52,15 @@ template <class T> ON_BOTH T error_function(T x) { return erf(x); }
 // clang-format on
 #else
 
+// One instruction where the processor has it. So these functions, unlike sums, differ a little between processors.
+template <class T>
+ON_BOTH T multiply_add(T a, T b, T c) {
+#ifdef __clang__
+#pragma clang fp contract(on)
+#endif
+  return a * b + c;
+}
+
 // ln 2 in two parts. The first has so few digits that its product with any exponent is exact.
 constexpr double kLn2Head = 0.693359375, kLn2Tail = -2.1219444005469058e-4;
 
@@ -76,7 +85,7 @@ ON_BOTH T series(T x) {
   if constexpr (first + 1 == terms) {
     return kCoefficient;
   } else {
-    return kCoefficient + x * series<Series, terms, first + 1>(x);
+    return multiply_add(x, series<Series, terms, first + 1>(x), kCoefficient);
   }
 }
 
@@ -88,8 +97,8 @@ struct Exponential {
     constexpr T kLimit = (F::kBias + F::kFraction + 2) * kLn2Head, kRounder = T(1.5) * F::kWhole;
     x = x > kLimit ? kLimit : x;
     x = x < -kLimit ? -kLimit : x;
-    const T shifted = x * T(1.4426950408889634) + kRounder, twos = shifted - kRounder;
-    const T small = x - twos * T(kLn2Head) - twos * T(kLn2Tail);
+    const T shifted = multiply_add(x, T(1.4426950408889634), kRounder), twos = shifted - kRounder;
+    const T small = multiply_add(twos, T(-kLn2Tail), multiply_add(twos, T(-kLn2Head), x));
     const auto exponents = bits_of(shifted) - bits_of(kRounder) + 2 * F::kBias;
     rest = small * series<OfExponential, F::kIsWide ? 13 : 7>(small);
     one = bits_as<T>(exponents / 2 << F::kFraction);
@@ -102,7 +111,7 @@ struct Exponential {
 template <class T>
 ON_BOTH T exponential(T x) {
   const Exponential<T> e(x);
-  return (1 + e.rest) * e.one * e.other;
+  return multiply_add(e.rest, e.one, e.one) * e.other;
 }
 
 // For x up to 0.

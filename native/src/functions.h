@@ -44,6 +44,9 @@ enum class Function : uint8_t {
 #undef ONNX_OPS_NAME
 };
 
+// Those that take a series.
+constexpr bool is_long(Function f) { return f == Function::elu || (f >= Function::exp && f <= Function::softplus); }
+
 template <Function>
 struct Formula;
 
@@ -51,6 +54,7 @@ struct Formula;
   template <>                                                              \
   struct Formula<Function::name> {                                         \
     static constexpr int kOperands = operands;                             \
+    static constexpr bool kIsLong = is_long(Function::name);               \
     template <class T>                                                     \
     static ON_BOTH T of(T a, [[maybe_unused]] T b, [[maybe_unused]] T c) { \
       return value;                                                        \

@@ -6,27 +6,36 @@
 namespace onnx_ops {
 namespace {
 
-constexpr int64_t kRegisterBytes = 1 << 14, kLongestTile = 256;
+constexpr int64_t kRegisterBytes = 1 << 15, kShortestTile = 16, kLongestTile = 256;
 constexpr int64_t kMostStoringTasks = 256;
 // Results stay whole, with a copy for each task, if the work is this many times their size. They must fit in a cache.
 constexpr int64_t kWorkForCopies = 64, kWholeBytes = 1 << 19;
-
-constexpr struct InOrder {
-  constexpr InOrder() : positions() {
-    for (int edge = 0; edge < kLongestTile + kEdgesAhead; ++edge) positions[edge] = edge < kLongestTile ? edge : 0;
-  }
-  uint32_t positions[kLongestTile + kEdgesAhead];
-} kInOrder;
 
 // An edge's record holds the position that each of the plan's lookups gives for it.
 void write_records(Context& context, const Plan& plan, int64_t first, int64_t count, uint32_t* records) {
   const int64_t fields = plan.lookups.size();
   for (int64_t field = 0; field < fields; ++field) {
     const Lookup lookup = plan.lookups[field];
-    for (int64_t at = 0; at < count; ++at) {
-      records[at * fields + field] = checked(context, "index", lookup[first + at], lookup.length);
+    auto write = [&](auto position_of) {
+      for (int64_t at = 0; at < count; ++at) {
+        records[at * fields + field] =
+            checked(context, "index", position_of((first + at) * lookup.step), lookup.length);
+      }
+    };
+    if (!lookup.indices.data) {
+      write([](int64_t edge) { return edge; });
+    } else if (lookup.indices.is_wide) {
+      write([&](int64_t edge) { return static_cast<const int64_t*>(lookup.indices.data)[edge]; });
+    } else {
+      write([&](int64_t edge) { return static_cast<const int32_t*>(lookup.indices.data)[edge]; });
     }
   }
+}
+
+// Each instruction costs some time to start, so a very short tile is worse than one in the second-level cache.
+int64_t longest_tile(int64_t bytes_for_an_edge) {
+  const int64_t shortest = std::clamp<int64_t>(kBlockBytes / bytes_for_an_edge, 1, kShortestTile);
+  return std::clamp(kRegisterBytes / bytes_for_an_edge, shortest, kLongestTile);
 }
 
 // The registers of one task.
@@ -38,13 +47,16 @@ class Machine {
         plan_(plan),
         totals_(totals),
         fields_(plan.lookups.size()),
-        tile_(std::clamp<int64_t>(kRegisterBytes / sizeof(T) / plan.footprint(), 1,
-                                  std::clamp<int64_t>(edges, 1, kLongestTile))),
-        places_(plan.places(tile_, kLanes<T>)),
-        registers_(context, plan.results[0].device, places_.back()) {
+        tile_(std::clamp<int64_t>(edges, 1, longest_tile(plan.footprint() * sizeof(T)))),
+        places_(plan.places(tile_, kSlack<T>)),
+        registers_(context, plan.results[0].device, places_.back()),
+        starts_((places_.size() + plan.instructions.size()) * (tile_ + kEdgesAhead)) {
     if (context.has_failed()) return;
     std::fill_n(registers_.data(), places_.back(), T(0));  // the slack is computed on too, and some numbers are slow
     for (const Instruction& step : plan.instructions) {
+      if (step.slot < 0) continue;
+      const T** const starts = starts_of(step);
+      for (int64_t edge = 0; edge < tile_; ++edge) starts[edge] = filled_by(step) + edge * step.width;
       if (step.action == Action::kNumber)
         std::fill_n(filled_by(step), kLanes<T>, number_at<T>(step.data, step.type, 0));
     }
@@ -70,18 +82,29 @@ class Machine {
  private:
   T* filled_by(const Instruction& step) const { return registers_.data() + places_[step.slot]; }
 
-  template <class Element>
-  Rows<Element> looked_up(const Instruction& step) const {
-    return {static_cast<const Element*>(step.data), records_ + step.lookup, fields_, step.width, -1};
+  Positions positions_of(const Instruction& step) const { return {records_ + step.lookup, fields_}; }
+
+  // Each register has its own, and so has each load that leaves its rows in place.
+  const T** starts_of(const Instruction& step) const {
+    const int64_t number = step.slot < 0 ? places_.size() + (&step - plan_.instructions.data()) : step.slot;
+    return starts_.data() + number * (tile_ + kEdgesAhead);
   }
 
   Rows<T> rows_of(const Instruction& step) const {
-    if (step.slot < 0) return looked_up<T>(step);
-    return {filled_by(step), kInOrder.positions, 1, step.width, step.action == Action::kNumber ? 0 : -1};
+    const T* const* const starts = starts_of(step);
+    return {starts, starts + (step.slot < 0) * kEdgesAhead, step.action == Action::kNumber ? 0 : -1};
+  }
+
+  void find_rows(const Instruction& step, int64_t edges) const {
+    const T** __restrict const starts = starts_of(step);
+    const T* const table = static_cast<const T*>(step.data);
+    const Positions positions = positions_of(step);
+    const int64_t width = step.width;
+    for (int64_t edge = 0; edge < edges + kEdgesAhead; ++edge) starts[edge] = table + positions[edge] * width;
   }
 
   void execute(const Instruction& step, int64_t first, int64_t edges) const {
-    if (!step.width || (step.slot < 0 && step.result < 0)) return;
+    if (!step.width) return;
     Rows<T> operands[3];
     bool is_flat = true;  // the tile can be taken as one long row
     for (int place = 0; place < 3 && step.operands[place] >= 0; ++place) {
@@ -92,7 +115,8 @@ class Machine {
       case Action::kNumber:
         return;
       case Action::kLoad:
-        return Loops<T>::load(step, looked_up<char>(step), filled_by(step), edges);
+        if (step.slot < 0) return find_rows(step, edges);
+        return Loops<T>::load(step, positions_of(step), filled_by(step), edges);
       case Action::kApply:
         return Loops<T>::apply(step.function, operands, filled_by(step), is_flat ? 1 : edges,
                                step.width * (is_flat ? edges : 1));
@@ -106,8 +130,8 @@ class Machine {
       case Action::kStore:
         return store(operands[0], is_flat, first, edges);
       case Action::kReduce:
-        return Loops<T>::reduce(step, plan_.results[step.result].op, operands, looked_up<char>(step),
-                                totals_[step.result], edges);
+        return Loops<T>::reduce(step, plan_.results[step.result].op, operands, positions_of(step), totals_[step.result],
+                                edges);
     }
   }
 
@@ -136,7 +160,8 @@ class Machine {
   const int64_t fields_, tile_;
   const std::vector<int64_t> places_;
   const Scratch<T> registers_;
-  const uint32_t* records_ = nullptr;  // of the tile in hand
+  mutable std::vector<const T*> starts_;  // of the rows of a tile
+  const uint32_t* records_ = nullptr;     // of the tile in hand
 };
 
 template <class T>

@@ -148,7 +148,7 @@ EXPORTED OrtStatus* RegisterCustomOps(OrtSessionOptions* options, const ort::Api
 }
 
 // The vector instructions that the CPU's kernels use in this process.
-EXPORTED const char* OnnxOpsVectors() { return kVectorNames[static_cast<int>(widest_vectors())]; }
+EXPORTED const char* OnnxOpsVectors() { return kVectorNames[static_cast<int>(kWidestVectors)]; }
 
 #ifdef ONNX_OPS_CUDA
 // That this exists is how Python tells a build with CUDA.

@@ -7,27 +7,37 @@
 namespace onnx_ops {
 
 template <class T>
-constexpr int kLanes = 64 / sizeof(T);  // the elements that a loop takes at a time, and a register's slack
+constexpr int kLanes = 64 / sizeof(T);  // the elements that a loop takes at a time
+
+template <class T>
+constexpr int kSlack = 4 * kLanes<T>;  // at the end of a register, which a loop may overrun
 
 // Rows come in random order, which no processor foresees. So each is asked for this many edges before its turn.
-constexpr int kEdgesAhead = 16;
+constexpr int kEdgesAhead = 12;
 
-// The rows of a tile, in a register or where they lie. `positions` goes on for `kEdgesAhead` edges past the tile.
+// Which row of a tensor each edge of a tile takes. They go on for `kEdgesAhead` edges past the tile.
+struct Positions {
+  const uint32_t* first;
+  int64_t gap;
+
+  ON_BOTH int64_t operator[](int64_t edge) const { return first[edge * gap]; }
+};
+
+// The rows of a tile, in a register or where they lie.
 template <class T>
 struct Rows {
-  const T* first;
-  const uint32_t* positions;
-  int64_t gap;   // between positions
-  int64_t step;  // between rows
-  int64_t mask;  // for a column: 0 makes every one the first
+  const T* const* starts;
+  const T* const* later_starts;  // in a register, the same: to ask for what lies beyond would rob another thread
+  int64_t mask;                  // for a column: 0 makes every one the first
 
-  ON_BOTH const T* operator[](int64_t edge) const { return first + positions[edge * gap] * step; }
+  ON_BOTH const T* operator[](int64_t edge) const { return starts[edge]; }
+  ON_BOTH const T* coming(int64_t edge) const { return later_starts[edge]; }
 };
 
 template <class T>
 struct Loops {
   // Each fills the `width` elements that the instruction has for each edge.
-  static void load(const Instruction& step, Rows<char> source, T* filled, int64_t edges);
+  static void load(const Instruction& step, Positions positions, T* filled, int64_t edges);
   static void spread(const Instruction& step, Rows<T> source, T* filled, int64_t edges);
   static void sum(const Instruction& step, const Rows<T>* operands, T* filled, int64_t edges);
 
@@ -37,7 +47,7 @@ struct Loops {
   // Part of each row, to lines that are `step` apart.
   static void copy(Rows<T> source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges);
 
-  static void reduce(const Instruction& step, Operator op, const Rows<T>* operands, Rows<char> destinations,
+  static void reduce(const Instruction& step, Operator op, const Rows<T>* operands, Positions destinations,
                      Totals<T> totals, int64_t edges);
 };
 

@@ -15,22 +15,38 @@ ON_BOTH void with_piece(int64_t length, Visit visit) {
   visit(Length<longest>());
 }
 
+// These take a fixed number of elements. Only parameters tell the compiler that their tensors do not overlap.
+template <int length, class T, class Stored>
+ON_BOTH void copy_piece(const Stored* __restrict source, T* __restrict filled) {
+#pragma omp simd
+  for (int at = 0; at < length; ++at) filled[at] = source[at];
+}
+
+template <class F, class T>
+ON_BOTH void apply_piece(const T* __restrict a, const T* __restrict b, const T* __restrict c, T* __restrict filled) {
+#pragma omp simd
+  for (int at = 0; at < kLanes<T>; ++at) filled[at] = F::of(a[at], b[at], c[at]);
+}
+
+template <Operator op, bool is_scaled, int length, class T>
+ON_BOTH void reduce_piece(const T* __restrict terms, T factor, T* __restrict totals) {
+#pragma omp simd
+  for (int at = 0; at < length; ++at) totals[at] = combined<op>(totals[at], is_scaled ? terms[at] * factor : terms[at]);
+}
+
 // In pieces, of which the last overlaps the one before it.
-template <class T, class Stored>
-void copy_rows(Rows<Stored> source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges) {
+template <class T, class Source>
+void copy_rows(Source source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges) {
   if (!length) return;
   with_piece<kLanes<T>>(length, [&](auto piece) INLINED {
     with_widest_vectors([=]() INLINED {
       ONE_AT_A_TIME
       for (int64_t edge = 0; edge < edges; ++edge) {
-        const Stored* __restrict const row = source[edge] + column, * const coming =
-                                                                        source[edge + kEdgesAhead] + column;
-        T* __restrict const line = lines + edge * step;
-        auto copy_from = [&](int64_t first) INLINED {
-#pragma omp simd
-          for (int64_t at = 0; at < decltype(piece)::value; ++at) line[first + at] = row[first + at];
-        };
-        __builtin_prefetch(coming);
+        const auto* const row = source[edge] + column;
+        const auto* const coming = source.coming(edge) + column;
+        T* const line = lines + edge * step;
+        auto copy_from = [&](int64_t first) INLINED { copy_piece<decltype(piece)::value>(row + first, line + first); };
+        if (piece > 4) __builtin_prefetch(coming);
         copy_from(0);
         if constexpr (decltype(piece)::value == kLanes<T>) {
           ONE_AT_A_TIME
@@ -48,39 +64,64 @@ void Loops<T>::copy(Rows<T> source, int64_t column, int64_t length, T* lines, in
   copy_rows(source, column, length, lines, step, edges);
 }
 
+// Like Rows, for an input of any type.
+template <class Stored>
+struct Table {
+  const Stored* first;
+  Positions positions;
+  int64_t width;
+
+  ON_BOTH const Stored* operator[](int64_t edge) const { return first + positions[edge] * width; }
+  ON_BOTH const Stored* coming(int64_t edge) const { return (*this)[edge + kEdgesAhead]; }
+};
+
 template <class T>
-void Loops<T>::load(const Instruction& step, Rows<char> source, T* filled, int64_t edges) {
+void Loops<T>::load(const Instruction& step, Positions positions, T* filled, int64_t edges) {
   auto load_as = [&](auto* first) {
-    const Rows<std::decay_t<decltype(*first)>> rows = {first, source.positions, source.gap, source.step, -1};
-    copy_rows(rows, 0, source.step, filled, source.step, edges);
+    const Table<std::decay_t<decltype(*first)>> table = {first, positions, step.width};
+    copy_rows(table, 0, step.width, filled, step.width, edges);
   };
   if (step.type == kHalf) return load_as(static_cast<const Half*>(step.data));
   if (step.type == kBool) return load_as(static_cast<const Flag*>(step.data));
   load_as(static_cast<const T*>(step.data));
 }
 
+// Each step of such a function waits for the one before. So several vectors go through it side by side.
+template <class F, class T>
+void apply_in_place(T* elements, int64_t count) {
+  with_widest_vectors([=]() INLINED {
+    const int64_t padded = divided_up(count, kSlack<T>) * kSlack<T>;
+    SIDE_BY_SIDE
+    for (int64_t at = 0; at < padded; ++at) elements[at] = F::of(elements[at], T(), T());
+  });
+}
+
 template <class T>
 void Loops<T>::apply(Function function, const Rows<T>* operands, T* filled, int64_t lines, int64_t length) {
   with_formula(function, [&](auto formula) {
     using F = decltype(formula);
-    const Rows<T> a = operands[0], b = operands[F::kOperands > 1], c = operands[F::kOperands - 1];
-    const int64_t last = std::max<int64_t>(length - kLanes<T>, 0);
-    with_widest_vectors([=]() INLINED {
-      for (int64_t line = 0; line < lines; ++line) {
-        const T *const x = a[line], *const y = b[line], *const z = c[line];
-        const T *const next_x = a[line + kEdgesAhead], *const next_y = b[line + kEdgesAhead];
-        ONE_AT_A_TIME
-        for (int64_t column = 0; column < length; column += kLanes<T>) {
-          const int64_t first = std::min(column, last);
-          fetch_line(next_x + first);
-          if (F::kOperands > 1) fetch_line(next_y + first);
-          const T *const p = x + (first & a.mask), *const q = y + (first & b.mask), *const r = z + (first & c.mask);
-          T* __restrict const result = filled + line * length + first;
-#pragma omp simd
-          for (int64_t at = 0; at < kLanes<T>; ++at) result[at] = F::of(p[at], q[at], r[at]);
+    if constexpr (F::kIsLong) {
+      copy(operands[0], 0, operands[0].mask ? length : 1, filled, length, lines);
+      if (!operands[0].mask) std::fill_n(filled, lines * length, *filled);
+      return apply_in_place<F>(filled, lines * length);
+    } else {
+      const Rows<T> a = operands[0], b = operands[F::kOperands > 1], c = operands[F::kOperands - 1];
+      const int64_t last = std::max<int64_t>(length - kLanes<T>, 0);
+      with_widest_vectors([=]() INLINED {
+        for (int64_t line = 0; line < lines; ++line) {
+          const T *const x = a[line], *const y = b[line], *const z = c[line];
+          const T *const next_x = a.coming(line), *const next_y = b.coming(line);
+          ONE_AT_A_TIME
+          for (int64_t column = 0; column < length; column += kLanes<T>) {
+            const int64_t first = std::min(column, last);
+            fetch_line(next_x + (first & a.mask));
+            if (F::kOperands > 1) fetch_line(next_y + (first & b.mask));
+            apply_piece<F>(x + (first & a.mask), y + (first & b.mask), z + (first & c.mask),
+                           filled + line * length + first);
+          }
         }
-      }
-    });
+      });
+    }
   });
 }
 
@@ -151,8 +192,7 @@ void sum_runs(Rows<T> a, Rows<T> b, int64_t outer, int64_t count, T* filled, int
   with_widest_vectors([=]() INLINED {
     T* __restrict total = filled;
     for (int64_t edge = 0; edge < edges; ++edge) {
-      const T *const x = a[edge], *const y = b[edge], *const next_x = a[edge + kEdgesAhead],
-                     *const next_y = b[edge + kEdgesAhead];
+      const T *const x = a[edge], *const y = b[edge], *const next_x = a.coming(edge), *const next_y = b.coming(edge);
       ONE_AT_A_TIME
       for (int64_t run = 0, first = 0; run < outer; ++run, first += count) {
         T sum = known ? 0 : long_sum<is_dot>(x + first, y + first, next_x + first, next_y + first, count);
@@ -187,24 +227,20 @@ void Loops<T>::sum(const Instruction& step, const Rows<T>* operands, T* filled, 
 
 // `known` is the width if that is short, and otherwise 0.
 template <Operator op, bool is_scaled, int known, class T>
-void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Rows<char> destinations, Totals<T> totals,
+void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positions destinations, Totals<T> totals,
                  int64_t edges) {
   const int64_t width = known ? known : step.width, heads = is_scaled ? step.outer : 1,
                 run = known ? known : step.inner;
   with_widest_vectors([=]() INLINED {
     for (int64_t edge = 0; edge < edges; ++edge) {
-      const int64_t row = destinations.positions[edge * destinations.gap] - totals.base;
+      const int64_t row = destinations[edge] - totals.base;
       if (totals.counts) ++totals.counts[row];
-      T* __restrict const total = totals.sums + row * width;
-      const T *const term = terms[edge], *const coming = terms[edge + kEdgesAhead];
+      T* const total = totals.sums + row * width;
+      const T *const term = terms[edge], *const coming = terms.coming(edge);
       for (int64_t head = 0, column = 0; head < heads; ++head) {
         const T factor = is_scaled ? scales[edge][head] : 1;
         auto absorb = [&](auto length) INLINED {
-#pragma omp simd
-          for (int64_t at = 0; at < decltype(length)::value; ++at) {
-            const T value = term[column + at];
-            total[column + at] = combined<op>(total[column + at], is_scaled ? value * factor : value);
-          }
+          reduce_piece<op, is_scaled, decltype(length)::value>(term + column, factor, total + column);
           column += length;
         };
         const int64_t end = column + run;
@@ -221,7 +257,7 @@ void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Rows<ch
 }
 
 template <class T>
-void Loops<T>::reduce(const Instruction& step, Operator op, const Rows<T>* operands, Rows<char> destinations,
+void Loops<T>::reduce(const Instruction& step, Operator op, const Rows<T>* operands, Positions destinations,
                       Totals<T> totals, int64_t edges) {
   if (step.operands[1] >= 0)
     return reduce_rows<Operator::kSum, true, 0>(step, operands[0], operands[1], destinations, totals, edges);

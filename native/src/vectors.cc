@@ -17,10 +17,11 @@ Vectors supported() {
   constexpr unsigned kAvxRegisters = 0x06, kAvx512Registers = 0xe6;
   unsigned a, b, c, d, saved;
   if (!__get_cpuid(1, &a, &b, &c, &d) || !(c & bit_OSXSAVE)) return Vectors::kBaseline;
+  const bool has_fma = c & bit_FMA;
   __asm__ volatile("xgetbv" : "=a"(saved), "=d"(d) : "c"(0));
   if (!__get_cpuid_count(7, 0, &a, &b, &c, &d)) return Vectors::kBaseline;
   if (b & bit_AVX512F && b & bit_AVX512BW && (saved & kAvx512Registers) == kAvx512Registers) return Vectors::kAvx512;
-  if (b & bit_AVX2 && (saved & kAvxRegisters) == kAvxRegisters) return Vectors::kAvx2;
+  if (b & bit_AVX2 && has_fma && (saved & kAvxRegisters) == kAvxRegisters) return Vectors::kAvx2;
 #endif
   return Vectors::kBaseline;
 }
@@ -34,10 +35,8 @@ Vectors chosen() {
   return widest;
 }
 
-const Vectors kWidest = chosen();
-
 }  // namespace
 
-Vectors widest_vectors() { return kWidest; }
+const Vectors kWidestVectors = chosen();
 
 }  // namespace onnx_ops

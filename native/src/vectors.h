@@ -9,7 +9,9 @@
 // For a loop around vector instructions, which Clang would otherwise spend long on unrolling.
 #ifdef __clang__
 #define ONE_AT_A_TIME _Pragma("clang loop unroll(disable) vectorize(disable)")
+#define SIDE_BY_SIDE _Pragma("clang loop interleave_count(4) unroll(disable)")
 #else
+#define SIDE_BY_SIDE _Pragma("omp simd")
 #define ONE_AT_A_TIME
 #endif
 
@@ -25,7 +27,7 @@ constexpr const char* kVectorNames[] = {"neon"};
 #endif
 
 // The environment variable ONNX_OPS_VECTORS may name narrower ones, so that each kind can be tested.
-Vectors widest_vectors();
+extern const Vectors kWidestVectors;
 
 #ifdef __x86_64__
 template <class Body>
@@ -34,7 +36,7 @@ __attribute__((target("avx512f,avx512bw"))) void with_avx512(Body body) {
 }
 
 template <class Body>
-__attribute__((target("avx2"))) void with_avx2(Body body) {
+__attribute__((target("avx2,fma"))) void with_avx2(Body body) {
   body();
 }
 #endif
@@ -43,8 +45,8 @@ __attribute__((target("avx2"))) void with_avx2(Body body) {
 template <class Body>
 void with_widest_vectors(Body body) {
 #ifdef __x86_64__
-  if (widest_vectors() == Vectors::kAvx512) return with_avx512(body);
-  if (widest_vectors() == Vectors::kAvx2) return with_avx2(body);
+  if (kWidestVectors == Vectors::kAvx512) return with_avx512(body);
+  if (kWidestVectors == Vectors::kAvx2) return with_avx2(body);
 #endif
   body();
 }

@@ -181,13 +181,23 @@ def before_optimization(prepare: Callable[[Any], None]) -> Iterator[None]:
     """Have the exporter call `prepare` on its ONNX model as soon as every node is translated."""
     translate = _core._exported_program_to_onnx_program
 
-    def translated(*args: Any, **kwargs: Any) -> Any:
-        program = translate(*args, **kwargs)
+    def translated(captured: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
+        _name_the_true_results(captured)
+        program = translate(captured, *args, **kwargs)
         prepare(program.model)
         return program
 
     with mock.patch.object(_core, "_exported_program_to_onnx_program", translated):
         yield
+
+
+def _name_the_true_results(program: ExportedProgram) -> None:
+    """The exporter widens a sum in float16 and casts it back, but then takes the wide one for the result, by name."""
+    results = pytree.tree_leaves(program.graph.output_node().args)
+    for spec, result in zip(program.graph_signature.output_specs, results, strict=False):
+        wide = result.args[0] if isinstance(result, Node) and result.args else None
+        if isinstance(wide, Node) and wide.name == spec.arg.name != result.name:
+            wide.name, result.name = result.name, wide.name
 
 
 @contextlib.contextmanager

@@ -17,7 +17,7 @@ aten = torch.ops.aten
 ROOT = Path(__file__).parents[2]
 # aten's own op names may start with an underscore, and messages name `torch._check`.
 PRIVATE = re.compile(
-    r"\b(torch|onnxscript)(?!\.ops\.)(\.\w+)*(\.| import )_(?!_|check[._])|f_locals|shape_env|\._schema"
+    r"\b(torch|onnxscript)(?!\.ops\.)(\.\w+)*(\.| import )_(?!_|check[._])|f_locals|shape_env|\._schema\b"
 )
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import export, run
+from tests.helpers import check, export, run
 
 PROGRAMS = {
     "arithmetic": lambda x: (x * 1e12 - 1e11, 0.7 / x, x**0.1, 0.3**x, x % 0.07, x * 16777217, x + 1e300),
@@ -22,3 +22,11 @@ def test_the_answer_has_all_its_digits(name, provider):
     inputs = (torch.tensor([0.1, 0.3, 1e-13], dtype=torch.float64),)
     got = run(export(PROGRAMS[name], [inputs], route="export"), inputs, provider)
     torch.testing.assert_close(got, list(PROGRAMS[name](*inputs)), rtol=1e-14, atol=0)
+
+
+def test_a_reduction_in_float16_stays_in_float16():
+    def program(x):
+        total = x.sum(1)
+        return total, x.amax(1), total * 2, x.cumsum(0), total
+
+    check(program, [(torch.randn(3, 4).half(),)], route="export")

@@ -267,8 +267,6 @@ def digest():
     for seed in range(8):
         draft = programs.with_fractions(programs.Author(seed, [(300, 2000, 37)]).written())
         total.update(b"".join(x.tobytes() for x in programs.run(draft)))
-    for word in ("exp", "log", "tanh", "softplus"):
-        total.update(programs.run(programs.of_one_function(word, random.random(999, np.float32)))[0].tobytes())
     return total.hexdigest()[:12]
 
 

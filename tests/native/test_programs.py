@@ -77,7 +77,7 @@ def test_a_bad_index_is_an_error(size, by_body):
         draft = programs.Author(seed, [size]).written()
         for place in (place for place in draft.arrays if draft.steps[place].word == "index"):
             bad = np.append(draft.arrays[place][:-1], size[0])
-            with pytest.raises(Exception, match=r"out of data bounds|invalid indice"):
+            with pytest.raises(Exception, match=r"out of data bounds|invalid indice|Out of range"):
                 programs.run(dataclasses.replace(draft, arrays=draft.arrays | {place: bad}), by_body=by_body)
 
 
@@ -89,18 +89,9 @@ def test_any_number_of_threads_gives_the_same_bits(size):
         assert len({b"".join(x.tobytes() for x in programs.run(draft, threads=n)) for n in (1, 2, 3, 16)}) == 1
 
 
-def stored_drafts():
-    """Those of the stored file, which has every word between them."""
-    drafts = [programs.Author(seed, [(5, 9, 3)]).written() for seed in range(20)]
-    x = np.array([0.5, 1, 2], np.float32)
-    for word, function in programs.ROUNDED.items():
-        drafts.append(programs.of_one_function(word, *[x] * programs.arity(function)))
-        drafts[-1].values[-1] = function(*[x] * programs.arity(function))
-    return drafts
-
-
 @pytest.mark.parametrize("by_body", BOTH_WAYS)
 def test_the_file_of_version_2_still_runs(by_body, provider):
+    """It has every word. Its inputs and results are stored beside it."""
     model, arrays = onnx.load(STORED), dict(np.load(STORED.with_suffix(".npz")))
     feed = {entry.name: arrays[entry.name] for entry in model.graph.input}
     assert_no_nan_in_spinning_scatters(model, feed)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Iterator
 
 from onnxscript import ir
 
 from onnx_ops.graph import nodes
-from onnx_ops.graph.expression import BOOL, Tensor, ancestors
+from onnx_ops.graph.expression import BOOL, Shape, Tensor, ancestors
 from onnx_ops.graph.nodes import RESHAPING, inputs, is_op, is_typed
 from onnx_ops.kernels import programs
 from onnx_ops.kernels.families import DOUBLE, FLOAT, Reduce, is_bare_reduction, kernel_of
@@ -27,7 +27,7 @@ from onnx_ops.passes.rules.rule import Declined, decline, decline_unless
 _FIRST_AXIS = View(0, 1)
 _DEEPEST_GRID = 3  # axes that count edges
 _WIDEST_STORED = 2**14  # beyond this a row is rather an image, of which there are too few to share among threads
-_MOVING = ("input", "index", "gather", "reshape", "expand")  # the steps that are no work to save
+_FREE = ("input", "index", "gather", "reshape")  # the steps that are no work to save
 _VIEWING = ("Identity", "Cast", "Transpose", *RESHAPING)
 
 
@@ -66,7 +66,7 @@ class _Planner:
         needed = set(self._graph.outputs)
         for node in reversed(self._graph):
             wanted = [value for value in node.outputs if value in needed and value not in replaced]
-            if len(wanted) == 1 and node not in after_readers and self._may_gain(wanted[0]):
+            if len(wanted) == 1 and wanted[0] in self._keeping.cones and node not in after_readers:
                 with rule.attempt(node, "store"):
                     planned[node], wanted = self._store(wanted[0]), []
             needed.update(_values_read(planned.get(node, {}).values()))
@@ -114,8 +114,10 @@ class _Planner:
         last = nodes.through(inputs(member.node)[2], *_VIEWING)[-1]
 
         def is_open(product: ir.Value | None, value: ir.Value) -> bool:
-            is_simple = is_op(value.producer(), *_VIEWING, "Gather") or value is product
-            return is_simple and self._is_open(value)
+            node = value.producer()
+            if node is None or not self._is_open(value):
+                return False
+            return is_op(node, *_VIEWING) or looks_up(node) or value is product
 
         for product in (last if nodes.made_by(last, "Mul") else None, None):
             tracer = Tracer(member.kernel.dtype, self._knowledge, functools.partial(is_open, product))
@@ -123,34 +125,43 @@ class _Planner:
                 return jobs.without_a_program(self._traced(member.node, tracer))
         decline("its rows are neither gathered nor scaled")
 
-    def _may_gain(self, value: ir.Value) -> bool:
-        cone = self._keeping.cones.get(value)
-        has_cause = cone is not None and any(looks_up(node) or node.op_type == "Softplus" for node in cone.nodes)
-        return has_cause and value.dtype != BOOL and bool(dims(value))
-
     def _store(self, value: ir.Value) -> Replacements:
-        """The edges' axes are those of a gather's index. Softplus gains on any rows."""
-        tracer, shape = self._tracers[DOUBLE if value.dtype == DOUBLE else FLOAT], leaf(value).shape
-        measurable = editing.shape_from_inputs(value)
-        depths = range(1, min(len(shape), _DEEPEST_GRID if measurable else 1) + 1)
-        for is_worthwhile in (functools.partial(_computes_on_a_gather, tracer), _has_softplus):
-            for depth in depths:
-                with contextlib.suppress(Declined):
-                    view = View.of(measurable or shape, 0, depth)
-                    decline_unless(len(shape) - depth < programs.MOST_AXES, "its rows have too many axes")
-                    term = tracer.opened(value, view)
-                    terms = list(programs.in_order([term]))
-                    if is_worthwhile(terms) and all(keeping.size(x.row) <= _WIDEST_STORED for x in terms):
-                        return jobs.stored(value, term, measurable or shape, tracer.dtype, self._name_of)
+        """The edges' axes are those of a gather's index. Work on nodes, and Softplus, gain on any rows."""
+        decline_unless(value.dtype != BOOL and dims(value), "it has no rows of numbers")
+        cone, tracer = self._keeping.cones[value], self._tracers[DOUBLE if value.dtype == DOUBLE else FLOAT]
+        causes: list[tuple[bool, Callable[[list[Term]], bool]]] = [
+            (cone.has_a_lookup, functools.partial(_computes_on_a_gather, tracer)),
+            (any(node.op_type == "Softplus" for node in cone.nodes), _has_softplus),
+            (cone.follows_a_kernel, _has_several_passes),
+        ]
+        for is_worthwhile in (test for may_hold, test in causes if may_hold):
+            for term, shape in _as_rows(value, tracer):
+                terms = list(programs.in_order([term]))
+                if is_worthwhile(terms) and all(keeping.size(x.row) <= _WIDEST_STORED for x in terms):
+                    return jobs.stored(value, term, shape, tracer.dtype, self._name_of)
         decline("a program would save it no work")
 
 
+def _as_rows(value: ir.Value, tracer: Tracer) -> Iterator[tuple[Term, Shape]]:
+    """Its term for each number of leading axes that may count the edges, and its shape."""
+    measurable = editing.shape_from_inputs(value)
+    shape = measurable or leaf(value).shape
+    deepest = min(len(shape), _DEEPEST_GRID if measurable else 1)
+    for depth in range(max(len(shape) - programs.MOST_AXES + 1, 1), deepest + 1):
+        with contextlib.suppress(Declined):
+            yield tracer.opened(value, View.of(shape, 0, depth)), shape
+
+
 def _computes_on_a_gather(tracer: Tracer, terms: list[Term]) -> bool:
-    return not tracer.lookups.isdisjoint(terms) and any(term.word not in _MOVING for term in terms)
+    return not tracer.lookups.isdisjoint(terms) and any(term.word not in (*_FREE, "expand") for term in terms)
 
 
 def _has_softplus(terms: list[Term]) -> bool:
     return any(term.word == "softplus" for term in terms)
+
+
+def _has_several_passes(terms: list[Term]) -> bool:
+    return sum(term.word not in (*_FREE, "half") for term in terms) > 1
 
 
 def _values_read(results: Iterable[Tensor]) -> list[ir.Value]:

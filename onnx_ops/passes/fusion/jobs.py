@@ -130,7 +130,7 @@ def _as_a_scale(factor: Term, row: Shape, may_gather: bool) -> Tensor | None:
     if factor.row[:varying] != row[:varying] or not tensors:
         return None
     matrix = emit.gather(tensors[0], 0, tensors[1]) if term.word == "gather" else tensors[0]
-    return emit.reshape(matrix, (matrix.shape[0], product(row[:varying])))
+    return emit.reshape(matrix, (product(matrix.shape[:1]), product(row[:varying])))
 
 
 def _sizes_of(zeros: ir.Value) -> Tensor:

@@ -23,6 +23,11 @@ class Cone:
 
     nodes: frozenset[ir.Node] = frozenset()
     largest: int = 0
+    follows_a_kernel: bool = False  # a reduction, or a program that would have grown too long
+
+    @property
+    def has_a_lookup(self) -> bool:
+        return any(map(looks_up, self.nodes))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -39,15 +44,25 @@ def keeping(graph: ir.Graph) -> Keeping:
     traceable = {node: None for node in graph if is_traceable(node)}
     ends = _ends(traceable)
     found = Keeping({value for value in ends if ends[value] == [value]}, {})
+    by_kernels = {node.outputs[0] for node in graph if is_bare_reduction(node)}
     for node in traceable:
         before = [found.cones[x] for x in _operands(node) if x in found.cones and x not in found.kept]
         members = frozenset({node}).union(*(cone.nodes for cone in before))
+        follows = not by_kernels.isdisjoint(_operands(node)) or any(cone.follows_a_kernel for cone in before)
         for value in node.outputs:
-            cone = found.cones[value] = Cone(members, max([size(dims(value)), *(cone.largest for cone in before)]))
-            is_a_shared_score = len(ends[value]) > 1 and _NARROW * size(dims(value)) <= cone.largest
-            if (is_a_shared_score and _forks(value)) or len(members) >= _MOST_NODES:
+            largest = max([size(dims(value)), *(cone.largest for cone in before)])
+            cone = found.cones[value] = Cone(members, largest, follows)
+            if len(members) >= _MOST_NODES:
+                found.kept.add(value)
+                by_kernels.update([value] if follows or cone.has_a_lookup else [])
+            elif len(ends[value]) > 1 and _forks(value) and _is_cheaper_to_store(value, cone):
                 found.kept.add(value)
     return found
+
+
+def _is_cheaper_to_store(value: ir.Value, cone: Cone) -> bool:
+    """Than to compute twice. That holds for a score, and for what has a row only for each node."""
+    return _NARROW * size(dims(value)) <= cone.largest or (cone.follows_a_kernel and not cone.has_a_lookup)
 
 
 def _operands(node: ir.Node) -> list[ir.Value]:
@@ -55,12 +70,12 @@ def _operands(node: ir.Node) -> list[ir.Value]:
     return [] if looks_up(node) else inputs(node)
 
 
-def _readers(value: ir.Value) -> list[ir.Usage]:
+def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
     return [use for use in value.uses() if not is_op(use.node, "Shape")]
 
 
 def _forks(value: ir.Value) -> bool:
-    return len({use.node for use in _readers(value)}) > 1
+    return len({reader for reader, _ in _readers(value)}) > 1
 
 
 def _ends(traceable: dict[ir.Node, None]) -> dict[ir.Value, list[ir.Value]]:

@@ -120,7 +120,7 @@ def _elementwise(tracer: Tracer, value: ir.Value, view: View) -> Term:
     node, shape = _maker(value), leaf(value).shape
     decline_unless(inputs(node)[0].dtype in _TYPES[tracer.dtype], "it converts from another type")
     operands = {x: _argument(tracer, x, view, len(shape)) for x in inputs(node)}
-    term = formulas.FORMULAS[node.op_type](node, *(operands.get(x) for x in node.inputs))
+    term = formulas.FORMULAS[node.op_type](node, *(x and operands[x] for x in node.inputs))
     is_exact = node.op_type in formulas.EXACT and all(x.dtype != FLOAT for x in operands)
     term = term if is_exact else _rounded(term, value)
     is_full = any(

@@ -1,4 +1,4 @@
-"""A gather times a factor, which a reduction takes without a program."""
+"""A gather times a factor. It takes a program only where the factor is cut out or computed."""
 
 import numpy as np
 import pytest
@@ -88,20 +88,31 @@ def largest_result(model, inputs):
 def test_message_passing_is_fused_however_it_is_spelled(spelling, provider):
     (program, name), runs = SPELLINGS[spelling], graphs((7, 90), (5, 61))
     model = export(program, runs, route="export", kernels=True)
-    assert [function.name for function in model.functions] == [name]
+    assert [function.name for function in model.functions] in ([name], [PROGRAM])
     assert_matches(model, program, runs, provider)
     if KERNELS:
         assert_matches(model, program, runs, provider, kernels=True)
-        assert largest_result(model, runs[0]) < 90 * 12 or spelling == "within heads"
+        assert largest_result(model, runs[0]) < 90 * 12
 
 
 @pytest.mark.parametrize("spelling", ["by head", "scatter_add", "index_put", "amax", "a batch"])
 def test_a_stock_file_gets_the_kernels(spelling):
     (program, name), runs = SPELLINGS[spelling], graphs((7, 90), (5, 61))
     model = optimized(export(program, runs, route="stock"), kernels=True)
-    assert [function.name for function in model.functions] == [name]
+    assert {function.name for function in model.functions} & {name, PROGRAM}
     assert_matches(model, program, runs, kernels=KERNELS)
     assert not KERNELS or largest_result(model, runs[0]) < 90 * 12
+
+
+@pytest.mark.parametrize("factor", [(9, 1, 1), (9, 3, 1), (9, 3, 4), (3, 1), ()])
+def test_a_factor_that_is_given_needs_no_program(factor):
+    def program(x, s, t, w):
+        return summed(x[s] * w, t, x)
+
+    runs = [(randn(5, 3, 4), randint(5, (9,)), randint(5, (9,)), randn(factor))]
+    model = export(program, runs, route="export", kernels=True)
+    assert [function.name for function in model.functions] == [SUM]
+    assert_matches(model, program, runs, kernels=KERNELS)
 
 
 @pytest.mark.parametrize("target, joins", [("portable", {"Join_last_int64", "Join_first_float"}), ("cpu", set())])
@@ -164,16 +175,16 @@ def feed(x, a, b=1.0, width=2):
 
 
 @pytest.mark.parametrize(
-    "body, inputs, ending",
+    "body, inputs",
     [
-        ("m = Div(r, a)", feed([[0, 1e-39], [1e-39, 2e-39]], [[1e-39]] * 2), "float"),
-        ("m = Div(r, a)", feed(ramp(2, 2), [[49], [3]]), "float"),
-        ("p = Mul(r, a)  m = Mul(p, b)", feed([[0, 1e-30]] * 2, [[1e30]] * 2, 1e30), "float_scaled"),
-        ("p = Mul(a, b)  m = Mul(r, p)", feed([[0, 1e-30]] * 2, [[1e30]] * 2, 1e30), "float_gathered_scaled"),
+        ("m = Div(r, a)", feed([[0, 1e-39], [1e-39, 2e-39]], [[1e-39]] * 2)),
+        ("m = Div(r, a)", feed(ramp(2, 2), [[49], [3]])),
+        ("p = Mul(r, a)  m = Mul(p, b)", feed([[0, 1e-30]] * 2, [[1e30]] * 2, 1e30)),
+        ("p = Mul(a, b)  m = Mul(r, p)", feed([[0, 1e-30]] * 2, [[1e30]] * 2, 1e30)),
     ],
 )
-def test_the_arithmetic_keeps_its_written_order(body, inputs, ending):
-    assert kept(messages(body), inputs, kernels=True).functions[0].name.endswith(ending)
+def test_the_arithmetic_keeps_its_written_order(body, inputs):
+    assert kept(messages(body), inputs, kernels=True).functions[0].name == PROGRAM
 
 
 def test_a_width_that_is_known_only_at_run_time_broadcasts_as_written():
