@@ -21,7 +21,7 @@ from onnx_ops.exporter.internals import remember_torchlib
 from onnx_ops.targets import TARGETS
 from opinfo import results
 from tools.caches import CACHES
-from tools.layers import DENSE_LAYERS, EDGE_LAYERS, MOLECULES
+from tools.layers import DENSE_LAYERS, EDGE_LAYERS, MOLECULES, OTHER_LAYERS, WIDE_MESSAGES
 from tools.measure import WITHOUT_LIBRARY, Figures, Rival, exported, keep_freed_pages, measure
 from tools.models import EXPERTS, MODELS
 from tools.ordinary import ORDINARY
@@ -74,6 +74,8 @@ VARIANTS = {
     "other_graphs": Variant(OTHER_GRAPHS, with_torchlib=False),
     "edge_layers": Variant(EDGE_LAYERS),
     "dense_layers": Variant(DENSE_LAYERS),
+    "other_layers": Variant(OTHER_LAYERS),
+    "layers_large": Variant(WIDE_MESSAGES, scale=10, with_torchlib=False),
     "molecules": Variant(MOLECULES, dynamic="lengths"),
     "in_place": Variant(CACHES, in_place=True),
     "in_place_short": Variant(CACHES, scale=0.1, with_torchlib=False, in_place=True),

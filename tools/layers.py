@@ -88,6 +88,48 @@ def dense_continuous_filter(scale: float) -> Case:
     return InteractionBlock(128, 50, 128, 5.0), (randn(nodes, 128), pairs, rand(edges) * 5, rand(edges, 50))
 
 
+def _library_layer(name: str, scale: float, *widths: int, **options: Any) -> Case:
+    import torch_geometric.nn
+
+    nodes, pairs = _graph(scale)
+    return getattr(torch_geometric.nn, name)(64, *widths, **options), (randn(nodes, 64), pairs)
+
+
+def edge_transformer(scale: float) -> Case:
+    return _library_layer("TransformerConv", scale, 32, heads=4)
+
+
+def softmax_aggregation(scale: float) -> Case:
+    return _library_layer("GENConv", scale, 64, aggr="softmax")
+
+
+def maxima_of_differences(scale: float) -> Case:
+    def program(x: Tensor, pairs: Tensor) -> Tensor:
+        apart = x[pairs[0]] - x[pairs[1]]
+        destinations = pairs[1][:, None].expand_as(apart)
+        return torch.zeros_like(x).scatter_reduce(0, destinations, apart, "amax", include_self=False)
+
+    nodes, pairs = _graph(scale)
+    return program, (randn(nodes, 64), pairs)
+
+
+def products_into_a_grid(scale: float) -> Case:
+    def program(depths: Tensor, features: Tensor, cells: Tensor) -> Tensor:
+        points = (depths.softmax(1)[:, :, None] * features[:, None]).flatten(0, 1)
+        return features.new_zeros(4096, 64).index_add(0, cells.flatten(), points)
+
+    (pixels,) = scaled(scale, 4000)
+    return program, (randn(pixels, 40), randn(pixels, 64), randint(4096, (pixels, 40)))
+
+
+def translation_distances(scale: float) -> Case:
+    def program(entities: Tensor, relations: Tensor, pairs: Tensor, kinds: Tensor) -> Tensor:
+        return (entities[pairs[0]] + relations[kinds] - entities[pairs[1]]).norm(p=1, dim=1)
+
+    nodes, pairs = _graph(scale)
+    return program, (randn(nodes, 100), randn(50, 100), pairs, randint(50, pairs.shape[1:]))
+
+
 class _PlainNetwork(nn.Module):
     """Message passing as it is written without a library."""
 
@@ -111,6 +153,10 @@ def _on_a_molecule(name: str | None, scale: float, **options: Any) -> Case:
 
 EDGE_LAYERS = named(edge_features_added, edge_attention, edge_dot_products, edge_gates, edge_pair_forces)
 DENSE_LAYERS = named(dense_mesh_message, dense_principal_neighbourhood, dense_continuous_filter)
+OTHER_LAYERS = named(
+    edge_transformer, softmax_aggregation, maxima_of_differences, products_into_a_grid, translation_distances
+)
+WIDE_MESSAGES = named(edge_features_added, edge_attention, edge_transformer)
 MOLECULES: dict[str, Workload] = {
     "GCN": functools.partial(_on_a_molecule, "GCN"),
     "GIN": functools.partial(_on_a_molecule, "GIN"),

@@ -30,6 +30,8 @@ from tools.workloads import Case
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
 _SECONDS_A_CASE = 3
 _SECONDS_A_TURN = {"cpu": 0.03, "cuda": 0.008}
+# PyTorch's OpenMP threads spin for a while after their work. They would take cores from the next contender.
+_SECONDS_TO_SETTLE = {"cpu": 0.025, "cuda": 0}
 
 WITHOUT_LIBRARY = "bodies"  # the contender whose file has the kernels' nodes, in a session that lacks them
 
@@ -216,12 +218,12 @@ def measure(
             continue
         runs[name] = loaded
         row.profile = _profile(load) if profile else None
-    for name, ms in _interleaved(runs, _SECONDS_A_TURN[device]).items():
+    for name, ms in _interleaved(runs, device).items():
         figures[name].ms = ms
     return figures
 
 
-def _interleaved(runs: Mapping[str, Callable[[], Any]], turn_seconds: float) -> dict[str, float]:
+def _interleaved(runs: Mapping[str, Callable[[], Any]], device: str) -> dict[str, float]:
     """Median milliseconds. The contenders take turns, so that noise reaches them all."""
     times = collections.defaultdict(list)
     enough = time.perf_counter() + _SECONDS_A_CASE
@@ -229,7 +231,8 @@ def _interleaved(runs: Mapping[str, Callable[[], Any]], turn_seconds: float) -> 
         if done >= _FEWEST_ROUNDS and time.perf_counter() > enough:
             break
         for name, run in runs.items():
-            turn_ends, turn = time.perf_counter() + turn_seconds, []
+            time.sleep(_SECONDS_TO_SETTLE[device])
+            turn_ends, turn = time.perf_counter() + _SECONDS_A_TURN[device], []
             while (start := time.perf_counter()) < turn_ends:
                 run()
                 turn.append(time.perf_counter() - start)

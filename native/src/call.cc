@@ -79,9 +79,7 @@ void Call::read_sources(Context& context) {
     if (steps[step].verb == Verb::kInput) {
       read_input(context, position++, step);
     } else if (steps[step].verb == Verb::kIndex) {
-      Indices indices = {};
-      read_indices(context, position++, &indices, &value.extent.sizes[0]);
-      value.extent.rank = 1, value.data = indices.data, value.type = indices.is_wide ? kInt64 : kInt32;
+      read_index(context, position++, step);
     } else if (steps[step].verb == Verb::kShape) {
       value.extent.rank = steps[step].numbers[0];
       REQUIRE(taken + value.extent.rank <= sizes.shape[0], "there are too few sizes");
@@ -100,6 +98,19 @@ void Call::read_input(Context& context, size_t position, int step) {
   Value& value = values[step];
   value.data = given.data, value.type = given.type, value.extent.rank = given.shape.size();
   std::copy(given.shape.begin(), given.shape.end(), value.extent.sizes);
+}
+
+// A list of positions, or one row of a matrix of them.
+void Call::read_index(Context& context, size_t position, int step) {
+  const Input given(context, position);
+  const bool is_a_row = steps[step].number_count;
+  const int64_t row = steps[step].numbers[0];
+  REQUIRE(given.shape.size() == size_t(1 + is_a_row), "indices must be 1-d, or 2-d where a step takes one row");
+  REQUIRE(given.type == kInt32 || given.type == kInt64, "indices must be int32 or int64");
+  REQUIRE(!is_a_row || row < given.shape[0], "a row of indices is out of data bounds");
+  Value& value = values[step];
+  value.type = given.type, value.extent.rank = 1, value.extent.sizes[0] = given.shape.back();
+  value.data = static_cast<const char*>(given.data) + row * given.shape.back() * (given.type == kInt64 ? 8 : 4);
 }
 
 void Call::work_out(Context& context, int number) {

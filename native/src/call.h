@@ -49,6 +49,7 @@ class Call {
  private:
   void read_sources(Context& context);
   void read_input(Context& context, size_t position, int step);
+  void read_index(Context& context, size_t position, int step);
   void work_out(Context& context, int step);
   void check_reduction(Context& context, int step);
   void allocate(Context& context);

@@ -16,13 +16,13 @@ int64_t scaled_run(const Extent& factor, const Extent& whole) {
 
 }  // namespace
 
-Plan::Plan(const Call& call, const std::vector<int>& wanted, int64_t in_place_width)
+Plan::Plan(const Call& call, const std::vector<int>& wanted, Habits habits)
     : edges(call.edges(wanted[0])), call_(call), made_(call.steps.size(), -1), readers_(call.steps.size()) {
   for (const Step& step : call.steps) {
     for (int place = 0; place < step.operand_count; ++place) ++readers_[step.operands[place]];
   }
   for (const int step : wanted) finish(step);
-  assign_registers(in_place_width);
+  assign_registers(habits);
 }
 
 int64_t Plan::footprint() const {
@@ -182,7 +182,7 @@ void Plan::finish(int number) {
 }
 
 // A register is used again for rows of its width, once its last reader has run. A number keeps its own.
-void Plan::assign_registers(int64_t in_place_width) {
+void Plan::assign_registers(Habits habits) {
   std::vector<int> last_reader(instructions.size()), busy_until;
   for (size_t number = 0; number < instructions.size(); ++number) {
     for (const int operand : instructions[number].operands) {
@@ -191,11 +191,13 @@ void Plan::assign_registers(int64_t in_place_width) {
   }
   for (int number = 0; number < int(instructions.size()); ++number) {
     Instruction& made = instructions[number];
-    const bool is_in_place = made.action == Action::kLoad && made.type == call_.type && made.width >= in_place_width;
+    const bool is_in_place =
+        made.action == Action::kLoad && made.type == call_.type && made.width >= habits.in_place_width;
     if (is_in_place || made.result >= 0) continue;
     const bool is_number = made.action == Action::kNumber;
+    const int free_from = number + (habits.overwrites && made.action == Action::kApply);
     size_t slot = is_number ? widths_.size() : 0;
-    while (slot < widths_.size() && (widths_[slot] != made.width || busy_until[slot] >= number)) ++slot;
+    while (slot < widths_.size() && (widths_[slot] != made.width || busy_until[slot] >= free_from)) ++slot;
     if (slot == widths_.size()) widths_.push_back(made.width), busy_until.push_back(0);
     made.slot = slot, busy_until[slot] = is_number ? INT32_MAX : last_reader[number];
   }

@@ -56,8 +56,14 @@ struct Instruction {
 
 class Plan {
  public:
-  // For some results of a call, which have equally many edges. Rows from `in_place_width` on are read where they lie.
-  Plan(const Call& call, const std::vector<int>& results, int64_t in_place_width);
+  // Of a device.
+  struct Habits {
+    int64_t in_place_width;  // rows from this width on are read where they lie
+    bool overwrites;         // a function may fill the register of an operand that is then done with
+  };
+
+  // For some results of a call, which have equally many edges.
+  Plan(const Call& call, const std::vector<int>& results, Habits habits);
 
   // The elements of all registers together, for one edge.
   int64_t footprint() const;
@@ -83,7 +89,7 @@ class Plan {
   int along_an_axis(int step);
   bool is_lone_product(int step) const;
   void finish(int step);
-  void assign_registers(int64_t in_place_width);
+  void assign_registers(Habits habits);
 
   const Call& call_;
   std::vector<int> made_;     // the instruction of each step

@@ -13,7 +13,7 @@ struct Grammar {
 };
 
 constexpr Grammar kGrammar[] = {{"input", Verb::kInput, 0, 1, 1},
-                                {"index", Verb::kIndex, 0, 0, 0},
+                                {"index", Verb::kIndex, 0, 0, 1},
                                 {"shape", Verb::kShape, 0, 1, 1},
                                 {"gather", Verb::kGather, 2, 0, 0},
                                 {"reshape", Verb::kReshape, 1, 0, kMostAxes - 1},
@@ -92,6 +92,8 @@ bool has_valid_numbers(const Step& step) {
   switch (step.verb) {
     case Verb::kInput:
       return numbers[0] >= 0 && numbers[0] <= kMostAxes;
+    case Verb::kIndex:
+      return numbers[0] >= 0;
     case Verb::kShape:
       return numbers[0] >= 1 && numbers[0] <= kMostAxes;
     case Verb::kReshape:

@@ -11,6 +11,9 @@ constexpr int64_t kMostStoringTasks = 256;
 // Results stay whole, with a copy for each task, if the work is this many times their size. They must fit in a cache.
 constexpr int64_t kWorkForCopies = 64, kWholeBytes = 1 << 19;
 
+template <class T>
+constexpr Plan::Habits kOnCpu = {kLanes<T>, false};
+
 // An edge's record holds the position that each of the plan's lookups gives for it.
 void write_records(Context& context, const Plan& plan, int64_t first, int64_t count, uint32_t* records) {
   const int64_t fields = plan.lookups.size();
@@ -166,7 +169,7 @@ class Machine {
 
 template <class T>
 void store(const Call& call, Context& context) {
-  const Plan plan(call, call.results, kLanes<T>);
+  const Plan plan(call, call.results, kOnCpu<T>);
   const int64_t share = std::max(divided_up(4 * kSmallestTask, plan.work()), divided_up(plan.edges, kMostStoringTasks));
   in_parallel(context, divided_up(plan.edges, share), [&](int64_t task) {
     const int64_t first = task * share, last = std::min(first + share, plan.edges);
@@ -242,11 +245,11 @@ template <class T>
 void run_as(const Call& call, Context& context) {
   if (call.steps[call.results[0]].verb == Verb::kStore) return store<T>(call, context);
   if (passes(call, [&](int one, int other) { return call.edges(one) == call.edges(other); }).size() == 1) {
-    const Plan plan(call, call.results, kLanes<T>);
+    const Plan plan(call, call.results, kOnCpu<T>);
     if (stays_whole<T>(plan)) return reduce<T>(plan, true, context);
   }
   for (const auto& results : passes(call, [&](int one, int other) { return share_destinations(call, one, other); })) {
-    const Plan plan(call, results, kLanes<T>);
+    const Plan plan(call, results, kOnCpu<T>);
     reduce<T>(plan, stays_whole<T>(plan), context);
   }
 }

@@ -2,28 +2,37 @@
 // A bad index reads zeros, and its term is left out.
 #include <cuda_pipeline.h>
 
+#include <utility>
+
 #include "plan.h"
 #include "totals.cuh"
 
 namespace onnx_ops {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int64_t kRegisterBytes = 20 << 10, kSharedBytes = 48 << 10;
-constexpr int64_t kEnoughBlocks = 1024;     // to fill a large device
+constexpr int kThreads = 64;
+constexpr int64_t kRegisterBytes = 12 << 10, kSharedBytes = 48 << 10;
+constexpr int64_t kEnoughBlocks = 2048;  // to fill a large device
+constexpr int64_t kShortestTile = 32;
 constexpr int64_t kSpilledBytes = 1 << 26;  // for rows that are too wide for shared memory
-constexpr int kOrdersAtOnce = 24;
+constexpr int kOrdersAtOnce = 28;
+constexpr uint32_t kBadRow = UINT32_MAX;
 
-// An instruction, with all that it refers to at hand.
+// An instruction, with all that it refers to at hand. The first orders have none, and each note a lookup's rows.
 struct Order {
   Instruction step;
   Lookup lookup;
-  int filled, operands[3], masks[3];  // places in the registers
+  int filled, rows, operands[3];  // places in the registers
+  bool is_number[3];
+  bool looks_up, waits;  // for the orders before it, in all threads
+  uint8_t pack;          // the elements that a thread takes at a time
 };
 
 struct Orders {
   Order orders[kOrdersAtOnce];
 };
+
+constexpr Plan::Habits kOnCuda = {INT64_MAX, true};
 
 struct Job {
   Orders first;
@@ -43,6 +52,20 @@ struct Upload {
   __device__ void operator()(int64_t number) const { all[number] = some.orders[number]; }
 };
 
+// To shared memory, through the first-level cache. Past it, all blocks would queue for a weight's row, or a hub's.
+template <class Moved>
+__device__ void start_copying(Moved* filled, const Moved* source) {
+#if __CUDA_ARCH__ >= 800
+  const unsigned place = __cvta_generic_to_shared(filled);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], %2;" ::"r"(place), "l"(source), "n"(sizeof(Moved)) : "memory");
+#else
+  *filled = *source;
+#endif
+}
+
+template <int length>
+using Length = std::integral_constant<int, length>;
+
 template <class T>
 struct Tile {
   static constexpr int kPack = 16 / sizeof(T);
@@ -54,49 +77,64 @@ struct Tile {
 
   __device__ static bool is_aligned(const void* data) { return reinterpret_cast<uintptr_t>(data) % 16 == 0; }
 
-  __device__ int64_t row_of(const Order& order, unsigned edge) const {
-    return from_front(order.lookup[first + edge], order.lookup.length);
+  __device__ uint32_t* rows_of(const Order& order) const { return reinterpret_cast<uint32_t*>(registers + order.rows); }
+
+  // Calls `visit` with the order's pack as a type.
+  template <class Visit>
+  __device__ static void with_pack(const Order& order, Visit visit) {
+    if (order.pack == kPack) return visit(Length<kPack>());
+    if (order.pack == 2) return visit(Length<2>());
+    visit(Length<1>());
   }
 
-  // `may_go_on` while the rows are on their way to shared memory.
+  __device__ void look_up(const Order& order) const {
+    for (unsigned edge = threadIdx.x; edge < edges; edge += kThreads) {
+      const int64_t row = from_front(order.lookup[first + edge], order.lookup.length);
+      rows_of(order)[edge] = row < 0 ? kBadRow : row;
+    }
+  }
+
+  // With shared memory, the threads go on while the rows are on their way.
   template <int pack>
-  __device__ void load_packs(const Order& order, bool may_go_on) const {
+  __device__ void load_packs(const Order& order, bool is_shared) const {
     using Moved = Pack<T, pack>;
     const unsigned packs = order.step.width / pack;
+    const Moved* const table = static_cast<const Moved*>(order.step.data);
+    const uint32_t* const rows = rows_of(order);
     Moved* const filled = reinterpret_cast<Moved*>(registers + order.filled);
-#pragma unroll 4
+#pragma unroll 2
     for (unsigned at = threadIdx.x; at < edges * packs; at += kThreads) {
-      const int64_t row = row_of(order, at / packs);
-      const Moved* const source = static_cast<const Moved*>(order.step.data) + row * packs + at % packs;
-      if (row >= 0 && may_go_on) {
-        __pipeline_memcpy_async(filled + at, source, sizeof(Moved));
+      const uint32_t row = rows[at / packs];
+      const Moved* const source = table + uint64_t(row) * packs + at % packs;
+      if (row != kBadRow && is_shared) {
+        start_copying(filled + at, source);
       } else {
-        filled[at] = row < 0 ? Moved{} : *source;
+        filled[at] = row == kBadRow ? Moved{} : *source;
       }
     }
   }
 
-  __device__ void load(const Order& order, bool may_go_on) const {
+  __device__ void load(const Order& order, bool is_shared) const {
     const unsigned width = order.step.width;
     if (order.step.type != kHalf && order.step.type != kBool) {
-      const bool has_packs = width % kPack == 0 && is_aligned(order.step.data);
-      return has_packs ? load_packs<kPack>(order, may_go_on) : load_packs<1>(order, may_go_on);
+      return with_pack(order, [&](auto pack) { load_packs<decltype(pack)::value>(order, is_shared); });
     }
 #pragma unroll 4
     for (unsigned at = threadIdx.x; at < edges * width; at += kThreads) {
-      const int64_t row = row_of(order, at / width);
-      registers[order.filled + at] =
-          row < 0 ? 0 : number_at<T>(order.step.data, order.step.type, row * width + at % width);
+      const uint32_t row = rows_of(order)[at / width];
+      const int64_t element = int64_t(row) * width + at % width;
+      registers[order.filled + at] = row == kBadRow ? 0 : number_at<T>(order.step.data, order.step.type, element);
     }
   }
 
   __device__ void apply(const Order& order) const {
     with_formula(order.step.function, [&](auto formula) {
       using F = decltype(formula);
+      const unsigned size = edges * order.step.width;
 #pragma unroll 1
-      for (unsigned at = threadIdx.x * kPack; at < edges * order.step.width; at += kThreads * kPack) {
+      for (unsigned at = threadIdx.x * kPack; at < size; at += kThreads * kPack) {
         auto operand = [&](int place) {
-          return *reinterpret_cast<const Wide*>(registers + order.operands[place] + (at & order.masks[place]));
+          return *reinterpret_cast<const Wide*>(registers + order.operands[place] + (order.is_number[place] ? 0 : at));
         };
         Wide a = operand(0);
         const Wide b = F::kOperands > 1 ? operand(1) : a, c = F::kOperands > 2 ? operand(2) : a;
@@ -107,17 +145,28 @@ struct Tile {
   }
 
   // Spreads, slices and joins.
-  __device__ void move(const Order& order) const {
+  template <int pack>
+  __device__ void move_packs(const Order& order) const {
+    using Moved = Pack<T, pack>;
     const Instruction& step = order.step;
-    const unsigned count = step.count, inner = step.inner, length = step.width / step.outer;
-    const T *const front = registers + order.operands[0], *const back = registers + order.operands[1];
-    for (unsigned at = threadIdx.x; at < edges * step.width; at += kThreads) {
+    const unsigned packs = step.width / pack, length = packs / step.outer;
+    const unsigned count = step.count / pack, inner = step.inner / pack;
+    const T* const single = registers + order.operands[0];
+    const Moved* const front = reinterpret_cast<const Moved*>(single);
+    const Moved* const back = reinterpret_cast<const Moved*>(registers + order.operands[1]);
+    for (unsigned at = threadIdx.x; at < edges * packs; at += kThreads) {
       const unsigned line = at / length, column = at % length;
-      registers[order.filled + at] = step.action == Action::kSpread
-                                         ? front[inner == 1 ? line : line * inner + column % inner]
-                                     : step.action == Action::kSlice ? front[line * count + inner + column]
-                                     : column < count                ? front[line * count + column]
-                                                                     : back[line * inner + column - count];
+      Moved moved;
+      if (step.action == Action::kJoin) {
+        moved = column < count ? front[line * count + column] : back[line * inner + column - count];
+      } else if (step.action == Action::kSlice) {
+        moved = front[line * count + inner + column];
+      } else if (step.inner > 1) {
+        moved = front[line * inner + column % inner];
+      } else {
+        for (int lane = 0; lane < pack; ++lane) moved.values[lane] = single[line];
+      }
+      reinterpret_cast<Moved*>(registers + order.filled)[at] = moved;
     }
   }
 
@@ -164,19 +213,19 @@ struct Tile {
   template <Operator op, int pack>
   __device__ void reduce_packs(const Order& order, const Reduction& result, Count* counts) const {
     using Term = Pack<T, pack>;
-    const unsigned packs = order.step.width / pack, run = max(1u, edges * packs / kThreads);
+    const unsigned packs = order.step.width / pack, run = (edges - 1) / max(1u, kThreads / packs) + 1;
     const Term* const terms = reinterpret_cast<const Term*>(registers + order.operands[0]);
     for (unsigned at = threadIdx.x; at < (edges + run - 1) / run * packs; at += kThreads) {
       const unsigned start = at / packs * run, column = at % packs, head = column * pack / order.step.inner;
       Term total;
-      int64_t held = -1, count = 0;
+      uint32_t held = kBadRow, count = 0;
       auto release = [&] {
-        if (held < 0) return;
-        hand_over<op>(static_cast<T*>(result.result) + (held * packs + column) * pack, total);
+        if (held == kBadRow) return;
+        hand_over<op>(static_cast<T*>(result.result) + (uint64_t(held) * packs + column) * pack, total);
         if (!column) count_terms(result, counts, held, count);
       };
       for (unsigned edge = start; edge < min(start + run, edges); ++edge, ++count) {
-        const int64_t destination = row_of(order, edge);
+        const uint32_t destination = rows_of(order)[edge];
         if (destination != held) release(), held = destination, count = 0;
         const Term term = terms[edge * packs + column];
         const bool is_scaled = op == Operator::kSum && order.step.operands[1] >= 0;
@@ -193,12 +242,12 @@ struct Tile {
   __device__ void reduce(const Order& order, const Reduction& result, Count* counts) const {
     with_operator(result.op, [&](auto by) {
       constexpr Operator op = decltype(by)::kOp;
-      const bool has_packs = order.step.inner % kPack == 0 && is_aligned(result.result);
-      has_packs ? reduce_packs<op, kPack>(order, result, counts) : reduce_packs<op, 1>(order, result, counts);
+      with_pack(order, [&](auto pack) { reduce_packs<op, decltype(pack)::value>(order, result, counts); });
     });
   }
 
   __device__ void execute(const Order& order, const Job& job, bool is_shared) const {
+    if (order.looks_up) return look_up(order);
     switch (order.step.action) {
       case Action::kNumber:
         if (threadIdx.x < kPack)
@@ -209,20 +258,20 @@ struct Tile {
       case Action::kApply:
         return apply(order);
       case Action::kSum:
-        return order.step.inner == 1 && order.step.count % kPack == 0 ? sum_packs<kPack>(order) : sum_packs<1>(order);
+        return with_pack(order, [&](auto pack) { sum_packs<decltype(pack)::value>(order); });
       case Action::kStore:
         return store(order, static_cast<T*>(job.results[0].result));
       case Action::kReduce:
         return reduce(order, job.results[order.step.result], job.counts[order.step.result]);
       default:
-        return move(order);
+        return with_pack(order, [&](auto pack) { move_packs<decltype(pack)::value>(order); });
     }
   }
 };
 
 // A plain job has few orders, and registers in shared memory. Knowing so lets the compiler use quicker instructions.
 template <class T, bool is_plain>
-__global__ void __launch_bounds__(kThreads, 8) run_tiles(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kThreads) run_tiles(const __grid_constant__ Job job) {
   extern __shared__ __align__(16) char shared[];
   const bool is_shared = is_plain || !job.spilled;
   T* const registers =
@@ -231,24 +280,48 @@ __global__ void __launch_bounds__(kThreads, 8) run_tiles(const __grid_constant__
     const Tile<T> tile = {registers, first, static_cast<unsigned>(min(int64_t(job.tile), job.edges - first))};
     for (int number = 0; number < job.count; ++number) {
       const Order& order = is_plain ? job.first.orders[number] : job.all[number];
-      const bool loads = order.step.action == Action::kLoad || order.step.action == Action::kNumber;
-      if (!loads) __pipeline_commit(), __pipeline_wait_prior(0), __syncthreads();
+      if (order.waits) __pipeline_commit(), __pipeline_wait_prior(0), __syncthreads();
       tile.execute(order, job, is_shared);
-      const Order& next = is_plain ? job.first.orders[(number + 1) % job.count] : job.all[(number + 1) % job.count];
-      if (!loads && (next.step.action == Action::kLoad || next.step.action == Action::kNumber)) __syncthreads();
     }
   }
 }
 
-std::vector<Order> orders_of(const Plan& plan, const std::vector<int64_t>& places) {
+// The longest pack that divides a run of elements, and that a tensor's address allows.
+template <class T>
+int longest_pack(int64_t run, const void* data = nullptr) {
+  int pack = Tile<T>::kPack;
+  while (pack > 1 && (run % pack || reinterpret_cast<uintptr_t>(data) % (pack * sizeof(T)))) pack /= 2;
+  return pack;
+}
+
+template <class T>
+int pack_of(const Instruction& step, const Plan& plan) {
+  if (step.action == Action::kLoad) return longest_pack<T>(step.width, step.data);
+  if (step.action == Action::kReduce) return longest_pack<T>(step.inner, plan.results[step.result].result);
+  if (step.action == Action::kSum) return longest_pack<T>(step.inner == 1 ? step.count : 1);
+  if (step.action == Action::kSpread) return longest_pack<T>(step.inner == 1 ? step.count : step.inner);
+  return longest_pack<T>(step.count | step.inner | step.width / std::max(step.outer, 1));
+}
+
+// Each lookup notes a tile's rows after the registers. Loads follow one another without waiting.
+template <class T>
+std::vector<Order> orders_of(const Plan& plan, const std::vector<int64_t>& places, int64_t tile) {
   std::vector<Order> orders;
+  for (const Lookup& lookup : plan.lookups) {
+    Order order = {{}, lookup};
+    order.looks_up = true, order.waits = orders.empty(), order.rows = places.back() + orders.size() * tile;
+    orders.push_back(order);
+  }
+  bool is_loading = false;
   for (const Instruction& step : plan.instructions) {
     if (!step.width && step.action != Action::kNumber) continue;
-    Order order = {step, step.lookup < 0 ? Lookup{} : plan.lookups[step.lookup],
-                   int(step.slot < 0 ? 0 : places[step.slot])};
+    const bool loads = step.action == Action::kLoad || step.action == Action::kNumber;
+    Order order = {step};
+    order.filled = step.slot < 0 ? 0 : places[step.slot], order.rows = places.back() + step.lookup * tile;
+    order.waits = !(std::exchange(is_loading, loads) && loads), order.pack = pack_of<T>(step, plan);
     for (int place = 0; place < 3 && step.operands[place] >= 0; ++place) {
       const Instruction& operand = plan.instructions[step.operands[place]];
-      order.operands[place] = places[operand.slot], order.masks[place] = operand.action == Action::kNumber ? 0 : -1;
+      order.operands[place] = places[operand.slot], order.is_number[place] = operand.action == Action::kNumber;
     }
     orders.push_back(order);
   }
@@ -258,19 +331,19 @@ std::vector<Order> orders_of(const Plan& plan, const std::vector<int64_t>& place
 template <class T>
 void run_edges(const Plan& plan, Job& job, Context& context) {
   const OrtMemoryInfo* const device = plan.results[0].device;
-  const int64_t fitting = kRegisterBytes / sizeof(T) / plan.footprint();
-  int64_t tile = 1;  // a power of two keeps all threads busy
-  while (2 * tile <= fitting && 2 * tile * kEnoughBlocks <= std::max(plan.edges, 32 * kEnoughBlocks)) tile *= 2;
+  const int64_t lookups = plan.lookups.size(), fitting = kRegisterBytes / sizeof(T) / (plan.footprint() + lookups);
+  const int64_t tile = std::clamp<int64_t>(fitting, 1, std::max(divided_up(plan.edges, kEnoughBlocks), kShortestTile));
   const std::vector<int64_t> places = plan.places(tile, Tile<T>::kPack);
-  REQUIRE(places.back() <= INT32_MAX, "the rows are too wide");
-  const std::vector<Order> orders = orders_of(plan, places);
-  if (!plan.edges || orders.empty()) return;
-  job.count = orders.size(), job.tile = tile, job.footprint = places.back(), job.edges = plan.edges;
+  const int64_t footprint = places.back() + divided_up(lookups * tile, Tile<T>::kPack) * Tile<T>::kPack;
+  REQUIRE(footprint <= INT32_MAX, "the rows are too wide");
+  if (!plan.edges) return;
+  const std::vector<Order> orders = orders_of<T>(plan, places, tile);
+  job.count = orders.size(), job.tile = tile, job.footprint = footprint, job.edges = plan.edges;
 
-  const int64_t bytes = places.back() * sizeof(T);
+  const int64_t bytes = footprint * sizeof(T);
   const bool spills = bytes > kSharedBytes, is_plain = !spills && job.count <= kOrdersAtOnce;
   const int64_t blocks = std::min(divided_up(plan.edges, tile), spills ? divided_up(kSpilledBytes, bytes) : 1 << 24);
-  const Scratch<T> spilled(context, device, spills ? blocks * places.back() : 0);
+  const Scratch<T> spilled(context, device, spills ? blocks * footprint : 0);
   const Scratch<Order> all(context, device, is_plain ? 0 : job.count);
   job.spilled = spilled.data(), job.all = all.data();
   for (int first = 0; first < job.count; first += kOrdersAtOnce) {
@@ -308,7 +381,7 @@ void run_pass(const Plan& plan, Context& context) {
 
 void run_on_cuda(const Call& call, Context& context) {
   for (const auto& results : passes(call, [&](int one, int other) { return call.edges(one) == call.edges(other); })) {
-    const Plan plan(call, results, INT64_MAX);
+    const Plan plan(call, results, kOnCuda);
     call.type == kDouble ? run_pass<double>(plan, context) : run_pass<float>(plan, context);
   }
 }

@@ -42,6 +42,8 @@ __device__ void hand_over(T* totals, const Pack<T, count>& pack) {
 #if __CUDA_ARCH__ >= 900
     if constexpr (count == 4) {
       atomicAdd(reinterpret_cast<float4*>(totals), bits_as<float4>(pack));
+    } else if constexpr (count == 2 && sizeof(T) == 4) {
+      atomicAdd(reinterpret_cast<float2*>(totals), bits_as<float2>(pack));
     } else
 #endif
       for (int at = 0; at < count; ++at) atomicAdd(totals + at, pack.values[at]);

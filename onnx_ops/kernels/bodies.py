@@ -68,7 +68,8 @@ def _results(program: Program, inputs: Inputs) -> list[Tensor]:
         if step.word == "input":
             found.append(cast(inputs[f"input_{place}"], program.dtype))
         elif step.word == "index":
-            found.append(inputs[f"index_{place}"])
+            given = inputs[f"index_{place}"]
+            found.append(Tensor(given.dtype, (), "Gather", (given, constant(*step.numbers))) if step.numbers else given)
         elif step.word == "shape":
             found.append(next(shapes))
         elif step.is_result:

@@ -36,8 +36,15 @@ def number(x: float) -> Term:
     return Term("input", numbers=(0,), source=x)
 
 
-def index(positions: Tensor) -> Term:
-    return Term("index", source=positions)
+def index(positions: Tensor, row: int | None = None) -> Term:
+    """A list of positions, or one row of a matrix of them."""
+    return Term("index", numbers=() if row is None else (row,), source=positions)
+
+
+def listed(index: Term) -> Tensor:
+    """The positions of an index, as a tensor of their own."""
+    assert isinstance(index.source, Tensor)
+    return emit.gather(index.source, 0, constant(index.numbers[0])) if index.numbers else index.source
 
 
 def gathered(table: Tensor, positions: Term) -> Term:

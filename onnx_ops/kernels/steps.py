@@ -58,8 +58,8 @@ def _elu(x: Tensor) -> Tensor:
 
 
 def _leaky_relu(x: Tensor, slope: Tensor) -> Tensor:
-    """PRelu is one node for three, but lacks float64."""
-    return _where(x > 0, x, x * slope) if x.dtype == ir.DataType.DOUBLE else _node("PRelu", x, slope)
+    """ONNX Runtime's PRelu can make NaN of an infinity."""
+    return _where(x > 0, x, x * slope)
 
 
 _OTHERS: dict[str, Callable[..., Tensor]] = {

@@ -100,7 +100,9 @@ class Author:
         self.draft = Draft(self.pick([np.float32, np.float32, np.float64]))
         self.nodes, self.edges, self.width = sizes[seed % len(sizes)]
         self.heads, self.has_specials = self.pick([1, 2, 3]), self.edges < 1000
-        self.indices = [self.draft.source("index", self.positions()) for _ in range(3)]
+        self.indices = [self.draft.source("index", self.positions()) for _ in range(2)]
+        self.draft.arrays[len(self.draft.steps)] = pairs = np.stack([self.positions(), self.positions()])
+        self.indices.append(self.draft.add(pairs[1], "index", (), [1]))
         self.terms = [self.gather()]
 
     def pick(self, options):
@@ -255,7 +257,9 @@ def damaged_inputs(draft, random):
     place = random.choice(list(draft.arrays))
     x = draft.arrays[place].copy()
     if x.dtype.kind == "i" and x.size and random.random() < 0.7:
-        x[random.integers(x.size)] = random.choice([-1, 0, 3001, -3001, np.iinfo(x.dtype).max, np.iinfo(x.dtype).min])
+        x.flat[random.integers(x.size)] = random.choice(
+            [-1, 0, 3001, -3001, np.iinfo(x.dtype).max, np.iinfo(x.dtype).min]
+        )
     elif x.ndim:
         x = x.take(range(x.shape[axis := random.integers(x.ndim)] // 2), axis)
     return dataclasses.replace(draft, arrays=draft.arrays | {place: x})

@@ -76,7 +76,8 @@ def test_a_bad_index_is_an_error(size, by_body):
     for seed in range(4):
         draft = programs.Author(seed, [size]).written()
         for place in (place for place in draft.arrays if draft.steps[place].word == "index"):
-            bad = np.append(draft.arrays[place][:-1], size[0])
+            bad = draft.arrays[place].copy()
+            bad.flat[-1] = size[0]
             with pytest.raises(Exception, match=r"out of data bounds|invalid indice|Out of range"):
                 programs.run(dataclasses.replace(draft, arrays=draft.arrays | {place: bad}), by_body=by_body)
 

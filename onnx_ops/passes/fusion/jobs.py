@@ -101,7 +101,8 @@ def without_a_program(member: Reduction) -> Replacements:
     if fused == kernel and table.source.value is member.node.inputs[2]:
         return {}
     first = _sizes_of(member.start) if member.starts_from_zeros else leaf(member.start)
-    given = [first, member.keys.source, table.source, sources and sources.source]
+    keys = leaf(inputs(member.node)[1])
+    given = [first, keys, table.source, sources and programs.listed(sources)]
     given.append(None if scale is None else cast(scale, kernel.dtype))
     return {member.result: fused.call(leaf(member.result).shape, [x for x in given if isinstance(x, Tensor)])}
 
@@ -111,8 +112,7 @@ def _rows_and_scale(terms: Term, is_scale_open: bool) -> tuple[Term, Tensor | No
     if terms.word != "mul":
         return terms, None
     for rows, factor in sorted((terms.operands, terms.operands[::-1]), key=lambda way: _word(way[0]) != "gather"):
-        is_whole = rows.row == terms.row and isinstance(programs.unshaped(rows).source, Tensor | None)
-        if is_whole and (scale := _as_a_scale(factor, terms.row, is_scale_open)) is not None:
+        if rows.row == terms.row and (scale := _as_a_scale(factor, terms.row, is_scale_open)) is not None:
             return programs.unshaped(rows), scale
     decline("its factor is not one number for each head")
 
@@ -125,11 +125,11 @@ def _as_a_scale(factor: Term, row: Shape, may_gather: bool) -> Tensor | None:
     """A matrix with a row for each term or one for all, and a column for each head."""
     varying = max((place + 1 for place, dim in enumerate(factor.row) if dim != 1), default=0)
     term = programs.unshaped(factor)
-    sources = [x.source for x in term.operands] if term.word == "gather" and may_gather else [term.source]
-    tensors = [x for x in sources if isinstance(x, Tensor)]
-    if factor.row[:varying] != row[:varying] or not tensors:
+    is_gathered = term.word == "gather" and may_gather
+    source = term.operands[0].source if is_gathered else term.source
+    if factor.row[:varying] != row[:varying] or not isinstance(source, Tensor):
         return None
-    matrix = emit.gather(tensors[0], 0, tensors[1]) if term.word == "gather" else tensors[0]
+    matrix = emit.gather(source, 0, programs.listed(term.operands[1])) if is_gathered else source
     return emit.reshape(matrix, (product(matrix.shape[:1]), product(row[:varying])))
 
 

@@ -82,11 +82,26 @@ class Tracer:
     def index(self, value: ir.Value, view: View) -> Term:
         """For a value that has only the edges' axes, and perhaps unit ones after them."""
         value = patterns.plain(value)
+        if len(dims(value)) == 1:  # exporters put axes on an index, and our lowerings take them off again
+            chain = nodes.through(value, *RESHAPING)
+            value = next(x for x in reversed(chain) if is_typed(x) and dims(x) == dims(value))
         key = value, view.grid, view.picks
         if key not in self._indices:
             x = leaf(value)
-            self._indices[key] = programs.index(view.for_each_edge(emit.reshape(x, x.shape[: view.last - view.first])))
+            row = None if view.grid else self._row_of_a_matrix(value)
+            self._indices[key] = row or programs.index(
+                view.for_each_edge(emit.reshape(x, x.shape[: view.last - view.first]))
+            )
         return self._indices[key]
+
+    def _row_of_a_matrix(self, value: ir.Value) -> Term | None:
+        """As in `edge_index[0]`, which a program reads where it lies."""
+        node = made_by(value, "Gather")
+        if node is None or attribute(node, "axis", 0) or not is_typed(*node.inputs):
+            return None
+        matrix, row = leaf(inputs(node)[0]), self.knowledge.integers(node.inputs[1])
+        is_a_row = matrix.rank == 2 and not dims(inputs(node)[1]) and row and row[0] >= 0
+        return programs.index(matrix, row[0]) if is_a_row and row else None
 
     def _input(self, x: Tensor, view: View) -> Term:
         rows, counts = view.rows(x), view.counts(x.shape)

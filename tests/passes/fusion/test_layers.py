@@ -106,7 +106,7 @@ def test_other_types(name, dtype, provider):
 def test_another_exporters_file_gets_programs(name, route):
     (program, _), runs = LAYERS[name], graphs((7, 90), (5, 61))
     model = optimized(export(program, runs, route=route), kernels=True)
-    assert len(programs_in(model)) == 1
+    assert programs_in(model) and "Sub" not in op_types(model) and "ReduceSum" not in op_types(model)
     assert_matches_both_ways(model, program, runs)
 
 
