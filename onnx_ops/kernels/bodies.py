@@ -179,7 +179,7 @@ class _Terms:
 
 @_body.register
 def _reduced(kernel: Reduce, inputs: Inputs) -> Tensor:
-    keys, dtype = _indices(inputs["keys"]), kernel.dtype
+    keys, dtype = _sized(inputs["keys"], inputs["keys"].dtype, 1), kernel.dtype
     sources = _indices(inputs["sources"]) if kernel.is_gathered else None
     scale = _sized(inputs["scale"], dtype, 2) if kernel.is_scaled else None
     terms = _Terms(_matrix(cast(inputs["rows"], dtype)), sources, scale)
@@ -198,16 +198,17 @@ def _adds_to_zeros(kernel: Reduce) -> bool:
     return (kernel.reduction, kernel.start) == ("sum", "zeros")
 
 
-def _into_groups(data: Tensor, bounds: Tensor, terms: _Terms, reduction: Reduction) -> Tensor:
-    rows = terms.checked()
+def _into_groups(data: Tensor, given_bounds: Tensor, terms: _Terms, reduction: Reduction) -> Tensor:
+    bounds, rows = cast(given_bounds, INT64), terms.checked()
     guards.ensure_equal(rows.shape[1:], data.shape[1:], "the rows must be as wide as the result's")
     guards.ensure_equal((bounds.numel - 1,), data.shape[:1], "there must be one more bound than the result has rows")
     group_bounds.ensure_within(bounds, rows.shape[0], "the bounds must ascend, and stay within the terms")
     return groups.totals(lambda places: rows if places is None else emit.gather(rows, 0, places), bounds, reduction)
 
 
-def _into_rows(data: Tensor, keys: Tensor, terms: _Terms, reduction: Reduction) -> Tensor:
+def _into_rows(data: Tensor, given_keys: Tensor, terms: _Terms, reduction: Reduction) -> Tensor:
     """On a small graph the checks would take longer than the work, so the usual case there has a branch to itself."""
+    keys = cast(given_keys, INT64)
     count, width = keys.numel, terms.table.shape[1]
     start = emit.relabeled(data, (data.shape[0], width))
     with guards.collected() as zeros:
@@ -224,4 +225,6 @@ def _into_rows(data: Tensor, keys: Tensor, terms: _Terms, reduction: Reduction) 
     is_plain = vector([width]) < vector([widest])
     if terms.scale is not None:
         is_plain &= constant([0]) < vector([count * width])
-    return control.branch(is_plain, few.at_once(start, keys, rows, reduction), general, (terms.table,))
+    column = cast(emit.placed(given_keys, 0, 2), INT64)  # outside the branch, the layers share this too
+    positions = Tensor(INT64, keys.shape, "Reshape", (column, constant([-1])))
+    return control.branch(is_plain, few.at_once(start, positions, rows, reduction), general, (terms.table, column))
