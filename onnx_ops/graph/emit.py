@@ -326,7 +326,8 @@ def true_positions(mask: Tensor) -> Tensor:
     """Where a 1-d mask is set."""
     target = targets.current()
     if target.minds_cpu and (target.has_kernels or not target.minds_gpu):  # there NonZero takes up to 4 times as long
-        kept = Tensor(INT64, (), "Compress", (iota(mask.numel), cast(mask, BOOL)), {"axis": 0})
+        flags = Tensor(BOOL, (), "Pad", (cast(mask, BOOL), constant([0, 1])))  # on CUDA, Compress fails if it is empty
+        kept = Tensor(INT64, (), "Compress", (iota(mask.numel + 1), flags), {"axis": 0})
         return dataclasses.replace(kept, shape=(Size.fresh(measure(kept, 0)),))
     found = nonzero(mask)
     return Tensor(INT64, found.shape[1:], "Squeeze", (found, constant([0])))

@@ -90,7 +90,7 @@ def test_paths_whose_constants_differ_in_the_sign_of_zero():
     [
         lambda y: (y.roll(2, 0), y.roll((-7, 1), (0, 1))),
         lambda y: y.roll(4),
-        lambda y: (y.mean(0), y.mean(), y.var(0), y.mean(1), (y > 3).any(), (y > 3).any(0), (y > 3).all()),
+        lambda y: (y.mean(0), y.mean(), y.var(0), y.mean(1), (y > 3).any(), (y > 3).any(0), (y > 3).all(), y.sum(0)),
     ],
 )
 def test_ops_on_an_empty_selection(ops, provider):

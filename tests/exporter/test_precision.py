@@ -11,7 +11,7 @@ PROGRAMS = {
     "comparisons": lambda x: (x > 0.1, x == 0.1, x <= 0.3, x.clamp(0.11, 0.29), F.hardtanh(x, 0.11, 0.29)),
     "fills": lambda x: (torch.where(x > 0.2, 0.1, x), torch.full_like(x, 0.1), x.clone().fill_(0.1)),
     "factors": lambda x: (x.add(x, alpha=0.1), x.addcmul(x, x, value=0.1), x.norm(p=2.1), x.log10()),
-    "products": lambda x: (torch.addmm(x, x[None], x.diag(), beta=0.1, alpha=0.3),),
+    "products": lambda x: (torch.addmm(x, x[None], x.diag(), beta=0.1, alpha=0.3), (x / 0.7) @ x.diag() * 0.1),
     "ranges": lambda x: (torch.arange(0, 0.3, 0.1, dtype=x.dtype) + x,),
     "near identities": lambda x: (x + 1e-12, x * 1.000000001, x.float() + 1e-9, x.float() * 1.000005),
 }

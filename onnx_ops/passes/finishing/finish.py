@@ -16,7 +16,7 @@ from onnx_ops.passes.analysis.inference import inferred
 from onnx_ops.passes.finishing import ordering
 from onnx_ops.passes.finishing.functions import Functions
 from onnx_ops.passes.fusion.fuse import fuse
-from onnx_ops.passes.rules import activations, empties, joins, linears, reshapes, rule
+from onnx_ops.passes.rules import activations, empties, joins, linears, reshapes, rule, scales
 
 _WORTH_FUSING = ("Gather", "GatherElements", "Softplus")
 
@@ -36,6 +36,7 @@ def finish(model: ir.Model, target: targets.Target, is_ours: bool = False) -> No
     with targets.selected(target):
         if is_ours:
             _apply(empties.mend_an_empty_reduction, _found(model, empties.may_reduce_nothing))
+            _apply(scales.keep_from_the_product, _found(model, scales.scales_a_product))
         apply_inferred(reshapes.write_to_the_input, reshapes.candidates(model.graph))
         apply_inferred(linears.move_to_the_nodes, _found(model, linears.may_read_gathered_rows))
         apply_inferred(activations.drop_the_threshold, _found(model, activations.may_be_a_threshold))

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import math
 
+import numpy as np
 from onnxscript import ir
 
+from onnx_ops import targets
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import BOOL, INT64, Tensor
 from onnx_ops.graph.nodes import inputs, is_op, is_typed, made_by, stored
@@ -14,7 +16,9 @@ from onnx_ops.passes.rules.rule import decline_unless
 
 
 def may_reduce_nothing(node: ir.Node) -> bool:
-    if not is_op(node, "ReduceMean", "ReduceMax") or not is_typed(node.outputs[0]):
+    if not is_op(node, "ReduceSum", "ReduceMean", "ReduceMax", "ReduceMin") or not is_typed(node.outputs[0]):
+        return False
+    if node.op_type == "ReduceSum" and not targets.current().minds_gpu:
         return False
     shape, axes = inputs(node)[0].shape, stored(node.inputs[1]) if len(node.inputs) > 1 else None
     if shape is None:
@@ -24,13 +28,26 @@ def may_reduce_nothing(node: ir.Node) -> bool:
 
 
 def mend_an_empty_reduction(node: ir.Node) -> Tensor:
-    """The mean of nothing is NaN, where ReduceMean gives 0. `any` is false, where ReduceMax gives a number's limit."""
+    """The mean of nothing is NaN, where ReduceMean gives 0. `any` and `all` are spelled as extremes, which have none."""
+    result, data = _keeping_its_axes(node), inputs(node)[0]
+    if node.op_type == "ReduceSum":
+        decline_unless(result.op != "ReduceSum", "it is right already")
+        return result
+    is_empty = Tensor(INT64, (), "Size", (Tensor(ir.DataType.UNDEFINED, (), value=data),)).equals(0)
+    if node.op_type == "ReduceMean":
+        decline_unless(result.dtype.is_floating_point(), "integers have no NaN")
+        return emit.where(is_empty, math.nan, result)
+    flags = made_by(data, "Cast")
+    decline_unless(flags and inputs(flags)[0].dtype == BOOL and result.dtype.is_integer(), "it is no `any` or `all`")
+    return emit.where(is_empty, int(node.op_type == "ReduceMin"), result)
+
+
+def _keeping_its_axes(node: ir.Node) -> Tensor:
+    """On CUDA, a reduction that drops an empty axis fails. So the axes are dropped afterwards."""
     like, given = leaf(node.outputs[0]), [Tensor(ir.DataType.UNDEFINED, (), value=x) for x in inputs(node)]
     settings = {name: found.value for name, found in node.attributes.items()}
-    result = Tensor(like.dtype, like.shape, node.op_type, tuple(given), settings)
-    if node.op_type == "ReduceMean":
-        decline_unless(like.dtype.is_floating_point(), "integers have no NaN")
-        return emit.where(Tensor(INT64, (), "Size", (given[0],)).equals(0), math.nan, result)
-    flags = made_by(inputs(node)[0], "Cast")
-    decline_unless(flags and inputs(flags)[0].dtype == BOOL and like.dtype.is_integer(), "it is no `any`")
-    return emit.where(result < 0, 0, result)
+    axes = stored(node.inputs[1]) if len(given) > 1 else np.zeros(0)
+    if settings.get("keepdims", 1) or settings.get("noop_with_empty_axes") or axes is None:
+        return Tensor(like.dtype, like.shape, node.op_type, tuple(given), settings)
+    kept = Tensor(like.dtype, like.shape, node.op_type, tuple(given), settings | {"keepdims": 1})
+    return Tensor(like.dtype, like.shape, "Squeeze", (kept, *given[1 : 2 if axes.size else 1]))

@@ -6,7 +6,10 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import rand, randint, randn
+from torch.utils import _pytree as pytree
 
+from opinfo import backends
+from tests.conftest import needs_cuda
 from tests.helpers import INF, KERNELS, MODELS, NAN, NATIVE, assert_matches, export, op_types, optimized
 from tests.passes.fusion.test_products import graphs, largest_result, spread, summed
 
@@ -193,3 +196,14 @@ def test_library_layers_hold_no_tensor_of_edges_by_features(name):
     model = export(layer.eval(), runs, route="export", kernels=True)
     assert_matches(model, layer, runs, kernels=True)
     assert largest_result(model, runs[0]) <= (90 + 7) * 2
+
+
+@NATIVE
+@needs_cuda
+@pytest.mark.parametrize("name", ["attention", "moments", "activations"])
+def test_programs_can_be_captured_as_a_cuda_graph(name):
+    (program, _), (inputs,) = LAYERS[name], graphs((7, 90))
+    model = export(program, [inputs], "cuda", "export", kernels=True)
+    got, problems = backends.BACKENDS["cuda_graph"](model, {f"input_{i}": x.numpy() for i, x in enumerate(inputs)})
+    assert not problems
+    torch.testing.assert_close(list(map(torch.tensor, got)), pytree.tree_leaves(program(*inputs)), rtol=1e-4, atol=1e-4)
