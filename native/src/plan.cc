@@ -82,8 +82,10 @@ int Plan::compute(int number) {
       return spread(step.operands[0], value.extent);
     case Verb::kApply:
       return apply(number);
+    case Verb::kSum:
+      return sum(number);
     default:
-      return along_an_axis(number);
+      return cut_or_join(number);
   }
 }
 
@@ -131,25 +133,36 @@ int Plan::spread(int step, const Extent& whole) {
   return made;
 }
 
-bool Plan::is_lone_product(int step) const {
-  return call_.steps[step].verb == Verb::kApply && call_.steps[step].function == Function::mul && readers_[step] == 1;
+// Whether a step applies this function, and is read only so often.
+bool Plan::is_only_for(int step, Function function, int readers) const {
+  return call_.steps[step].verb == Verb::kApply && call_.steps[step].function == function && readers_[step] == readers;
 }
 
-int Plan::along_an_axis(int number) {
+int Plan::sum(int number) {
+  const Extent& own = call_.operand(number, 0).extent;
+  const int axis = call_.steps[number].numbers[0], terms = call_.steps[number].operands[0];
+  Instruction made = {Action::kSum};
+  made.outer = own.product(1, axis), made.count = own.sizes[axis], made.inner = own.product(axis + 1, own.rank);
+  made.width = made.outer * made.inner;
+  const int* pair = call_.steps[terms].operands;
+  if (made.inner == 1 && is_only_for(terms, Function::mul)) {
+    const bool is_a_distance = pair[0] == pair[1] && is_only_for(pair[0], Function::sub, 2);
+    made.summand = is_a_distance ? Summand::kSquaredDifference : Summand::kProduct;
+    if (is_a_distance) pair = call_.steps[pair[0]].operands;
+  } else if (made.inner == 1 && is_only_for(terms, Function::abs) && is_only_for(pair[0], Function::sub)) {
+    made.summand = Summand::kAbsoluteDifference, pair = call_.steps[pair[0]].operands;
+  }
+  made.operands[0] = made.summand == Summand::kFirst ? computed(terms) : spread(pair[0], own);
+  made.operands[1] = made.summand == Summand::kFirst ? made.operands[0] : spread(pair[1], own);
+  return add(made);
+}
+
+int Plan::cut_or_join(int number) {
   const Step& step = call_.steps[number];
   const Extent& own = call_.operand(number, 0).extent;
   const int axis = step.numbers[0], first = step.operands[0], after = own.product(axis + 1, own.rank);
-  Instruction made = {step.verb == Verb::kSum    ? Action::kSum
-                      : step.verb == Verb::kJoin ? Action::kJoin
-                                                 : Action::kSlice};
+  Instruction made = {step.verb == Verb::kJoin ? Action::kJoin : Action::kSlice};
   made.width = call_.values[number].extent.width(), made.outer = own.product(1, axis);
-  if (step.verb == Verb::kSum) {
-    made.count = own.sizes[axis], made.inner = after;
-    const bool is_dot = after == 1 && is_lone_product(first);
-    made.operands[0] = is_dot ? spread(call_.steps[first].operands[0], own) : computed(first);
-    if (is_dot) made.operands[1] = spread(call_.steps[first].operands[1], own);
-    return add(made);
-  }
   made.count = own.sizes[axis] * after, made.operands[0] = computed(first);
   if (step.verb == Verb::kJoin) {
     made.inner = call_.operand(number, 1).extent.sizes[axis] * after, made.operands[1] = computed(step.operands[1]);
@@ -168,7 +181,8 @@ void Plan::finish(int number) {
   results.push_back(result);
   if (step.verb == Verb::kReduce) last.lookup = lookup_for(by_index(call_.operand(number, 1), result.length));
 
-  const bool may_be_scaled = step.verb == Verb::kReduce && result.op == Operator::kSum && is_lone_product(terms);
+  const bool may_be_scaled =
+      step.verb == Verb::kReduce && result.op == Operator::kSum && is_only_for(terms, Function::mul);
   for (int place = 0; may_be_scaled && place < 2 && last.operands[0] < 0; ++place) {
     const Extent& whole = call_.values[terms].extent;
     const int64_t run = scaled_run(call_.operand(terms, place).extent, whole);

@@ -13,10 +13,23 @@ enum class Action : uint8_t {
   kSpread,  // repeats a count of 1
   kSlice,   // takes the result's share of `count` from `inner` on
   kJoin,    // `count` elements of the first operand, then `inner` of the second
-  kSum,     // of the operand, or of its product with a second
+  kSum,     // of a summand
   kStore,
   kReduce,  // the operand, or its product with one number of a second for each `inner` elements
 };
+
+// What a sum makes of its operands as it reads them, which spares a score or a distance the passes before it.
+enum class Summand : uint8_t { kFirst, kProduct, kSquaredDifference, kAbsoluteDifference };
+
+// For numbers, and for vectors of them.
+template <class T>
+ON_BOTH void add_summand(Summand summand, const T& a, const T& b, T& total) {
+  const T apart = a - b;
+  if (summand == Summand::kFirst) total += a;
+  if (summand == Summand::kProduct) total += a * b;
+  if (summand == Summand::kSquaredDifference) total += apart * apart;
+  if (summand == Summand::kAbsoluteDifference) total += apart > -apart ? apart : -apart;
+}
 
 // Which row of a tensor belongs to an edge.
 struct Lookup {
@@ -51,7 +64,8 @@ struct Instruction {
   Type type = kAny;
   int lookup = -1;  // to load or reduce by
   int result = -1;  // of the plan's
-  int slot = -1;    // the register that it fills, if any
+  Summand summand = Summand::kFirst;
+  int slot = -1;  // the register that it fills, if any
 };
 
 class Plan {
@@ -86,8 +100,9 @@ class Plan {
   int load(const Value& source, const Lookup& lookup);
   int apply(int step);
   int spread(int step, const Extent& whole);
-  int along_an_axis(int step);
-  bool is_lone_product(int step) const;
+  int cut_or_join(int step);
+  int sum(int step);
+  bool is_only_for(int step, Function function, int readers = 1) const;
   void finish(int step);
   void assign_registers(Habits habits);
 

@@ -185,13 +185,9 @@ struct Tile {
                      start = inner == 1 ? sum * packs : sum / inner * packs * inner + sum % inner;
       T total = 0;
       for (unsigned at = member; sum < sums && at < packs; at += team) {
-        const Read term = terms[start + at * inner];
-        if (order.step.operands[1] < 0) {
-          for (int lane = 0; lane < pack; ++lane) total += term.values[lane];
-        } else {
-          const Read factor = factors[start + at];
-          for (int lane = 0; lane < pack; ++lane) total += term.values[lane] * factor.values[lane];
-        }
+        const Read term = terms[start + at * inner], factor = factors[start + at * inner];
+        for (int lane = 0; lane < pack; ++lane)
+          add_summand(order.step.summand, term.values[lane], factor.values[lane], total);
       }
       for (unsigned distance = team / 2; distance; distance /= 2) total += __shfl_xor_sync(~0u, total, distance);
       if (sum < sums && !member) registers[order.filled + sum] = total;

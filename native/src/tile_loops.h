@@ -156,7 +156,7 @@ void Loops<T>::spread(const Instruction& step, Rows<T> source, T* filled, int64_
 }
 
 // Of a long run. Its terms meet in the same order whatever the processor's vectors.
-template <bool is_dot, class T>
+template <Summand summand, class T>
 ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int64_t count) {
   typedef T Quarter __attribute__((vector_size(16)));
   typedef T Pack __attribute__((vector_size(32)));
@@ -165,13 +165,13 @@ ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int
   auto absorb = [&](Pack& total, int64_t first) INLINED {
     Pack term, factor;
     memcpy(&term, x + first, sizeof term), memcpy(&factor, y + first, sizeof factor);
-    total += is_dot ? term * factor : term;
+    add_summand(summand, term, factor, total);
   };
   int64_t at = 0;
   ONE_AT_A_TIME
   for (; at + kLanes<T> <= count; at += kLanes<T>) {
     fetch_line(next_x + at);
-    if (is_dot) fetch_line(next_y + at);
+    if (summand != Summand::kFirst) fetch_line(next_y + at);
     absorb(even, at), absorb(odd, at + kHalf);
   }
   if (at + kHalf <= count) absorb(even, at), at += kHalf;
@@ -182,12 +182,12 @@ ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int
   T total = folded[0] + folded[kQuarter / 2];
   if constexpr (kQuarter == 4) total += folded[1] + folded[3];
   ONE_AT_A_TIME
-  for (; at < count; ++at) total += is_dot ? x[at] * y[at] : x[at];
+  for (; at < count; ++at) add_summand(summand, x[at], y[at], total);
   return total;
 }
 
 // `known` is the count if that is short, and otherwise 0.
-template <bool is_dot, int known, class T>
+template <Summand summand, int known, class T>
 void sum_runs(Rows<T> a, Rows<T> b, int64_t outer, int64_t count, T* filled, int64_t edges) {
   with_widest_vectors([=]() INLINED {
     T* __restrict total = filled;
@@ -195,8 +195,8 @@ void sum_runs(Rows<T> a, Rows<T> b, int64_t outer, int64_t count, T* filled, int
       const T *const x = a[edge], *const y = b[edge], *const next_x = a.coming(edge), *const next_y = b.coming(edge);
       ONE_AT_A_TIME
       for (int64_t run = 0, first = 0; run < outer; ++run, first += count) {
-        T sum = known ? 0 : long_sum<is_dot>(x + first, y + first, next_x + first, next_y + first, count);
-        for (int at = 0; at < known; ++at) sum += is_dot ? x[first + at] * y[first + at] : x[first + at];
+        T sum = known ? 0 : long_sum<summand>(x + first, y + first, next_x + first, next_y + first, count);
+        for (int at = 0; at < known; ++at) add_summand(summand, x[first + at], y[first + at], sum);
         *total++ = sum;
       }
     }
@@ -208,8 +208,10 @@ void Loops<T>::sum(const Instruction& step, const Rows<T>* operands, T* filled, 
   const int64_t outer = step.outer, count = step.count, inner = step.inner;
   if (inner == 1) {
     return with_short_length(count, [&](auto known) {
-      if (step.operands[1] < 0) return sum_runs<false, known>(operands[0], operands[0], outer, count, filled, edges);
-      sum_runs<true, known>(operands[0], operands[1], outer, count, filled, edges);
+      constexpr decltype(&sum_runs<Summand::kFirst, 0, T>) kLoops[] = {
+          sum_runs<Summand::kFirst, known>, sum_runs<Summand::kProduct, known>,
+          sum_runs<Summand::kSquaredDifference, known>, sum_runs<Summand::kAbsoluteDifference, known>};
+      kLoops[static_cast<int>(step.summand)](operands[0], operands[1], outer, count, filled, edges);
     });
   }
   const Rows<T> source = operands[0];

@@ -141,6 +141,12 @@ class Author:
         axis = self.pick([1, 2, 2])
         return self.draft.add(self.draft.values[last].sum(axis, keepdims=True), "sum", [last], [axis])
 
+    def distance(self, last):
+        draft, other = self.draft, self.operand()
+        apart = draft.add(draft.values[last] - draft.values[other], "sub", [last, other])
+        word, operands = self.pick([("abs", [apart]), ("mul", [apart, apart])])
+        return self.total(draft.add(EXACT[word](*(draft.values[x] for x in operands)), word, operands))
+
     def rotated(self, last):
         """Two slices, joined the other way round."""
         axis, x, add = self.pick([1, 2]), self.draft.values[last], self.draft.add
@@ -174,7 +180,7 @@ class Author:
         draft.add(np.where(counts > 0, totals, old), f"{how}_{manner}", (start, index, term))
 
     def written(self):
-        ways = [self.function] * 6 + [self.total, self.rotated, self.reshaped, self.expanded]
+        ways = [self.function] * 6 + [self.total, self.distance, self.rotated, self.reshaped, self.expanded]
         with np.errstate(all="ignore"):
             for _ in range(self.pick([1, 3, 6, 20])):
                 made = self.pick(ways)(self.terms[-1])
