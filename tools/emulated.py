@@ -83,8 +83,9 @@ def main() -> None:
             command = [
                 *system.emulator,
                 str(prefix / system.python),
-                "-I",
-                str(ROOT / "tests/native/nodes.py"),
+                "-E",
+                "-m",
+                "tests.native.nodes",
                 "--all",
             ]
             # NumPy calls functions that Wine 8 lacks, so it takes the C library that comes with that Python.
@@ -95,7 +96,9 @@ def main() -> None:
                 "QEMU_LD_PREFIX": str(_arm_root(Path(folder, "arm"))),
             }
             # Python under Wine takes only pipes.
-            done = subprocess.run(command, env=os.environ | settings, input="", capture_output=True, text=True)
+            done = subprocess.run(
+                command, cwd=ROOT, env=os.environ | settings, input="", capture_output=True, text=True
+            )
         if done.returncode:
             raise SystemExit(done.stderr)
         print(done.stdout, end="")

@@ -1,4 +1,4 @@
-"""Write the tables of the README and the docs from the measurements in results/."""
+"""Write the tables of the README and the docs from the measurements in results/, and the API reference."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from opinfo.judge import MATCH, REFUSED, UNTRACEABLE
 from opinfo.report import FAILURES, fraction
 from opinfo.results import PLACE, THREADS
 from opinfo.samples import OPS, REAL_DTYPES
-from tools import report
+from tools import reference, report
 from tools.measure import Figures
 from tools.report import markdown
 from tools.sweep import LIBRARIES, OK
@@ -23,6 +23,13 @@ ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 _TABLE = re.compile(r"(<!-- table: (.*) -->\n)(?s:.*?)(<!-- end -->)")
 _DEVICES = ("cpu", "cuda")
+_TITLES = {
+    "fused": "Message passing",
+    "edge_layers": "Layers that compute on edges",
+    "dense_layers": "Layers with a Linear on edges",
+    "models": "Four whole models",
+    "static": "18 indexing programs",
+}
 
 
 def _load(name: str) -> dict[str, Any]:
@@ -78,29 +85,29 @@ def times(device: str, over: str, *variants: str) -> str:
     return report.times(table := _figures(device, *variants), _contenders(table), over)
 
 
-def costs(device: str, variant: str) -> str:
-    return report.costs(table := _figures(device, variant), _contenders(table))
+def headline(*variants: str) -> str:
+    columns = {
+        "CPU, default": ("cpu", "portable"),
+        "CPU, kernels": ("cpu", "kernels"),
+        "CUDA, default": ("cuda", "portable"),
+        "CUDA, kernels": ("cuda", "kernels"),
+    }
 
-
-def share(device: str, contender: str, over: str, *variants: str) -> str:
-    def row(variant: str) -> list[str]:
+    def cell(device: str, contender: str, variant: str) -> str:
         table = _figures(device, variant)
-        worst = min(filter(None, (report.speedup(figures, contender) for figures in table.values())))
-        return [f"`{variant}`", report.mean_speedup(table, contender, over), f"{worst:.2f}x"]
+        return " / ".join(report.mean_speedup(table, contender, over) for over in (report.ANCHOR, "torchlib"))
 
-    return markdown(["Variant", f'Mean speed over `"{over}"`', "Least speed over torchlib"], list(map(row, variants)))
+    rows = [[_TITLES[variant], *(cell(*column, variant) for column in columns.values())] for variant in variants]
+    return markdown(["Speed over PyTorch / over stock export", *columns], rows)
 
 
-def growth(device: str, small: str, large: str) -> str:
-    before, after = _figures(device, small), _figures(device, large)
+def times_and_memory(device: str, variant: str) -> str:
+    def cell(figures: Figures) -> str:
+        return f"{figures.ms:.0f} ms, {figures.peak_mb:.0f} MB"
 
-    def cell(name: str, column: str) -> str:
-        one, ten = before[name][column], after[name][column]
-        return f"{(ten.ms or 0) / (one.ms or 1):.0f}x; {one.peak_mb:.0f} to {ten.peak_mb:.0f} MB"
-
-    columns = [*_contenders(after), "eager"]
-    rows = [[name, *(cell(name, column) for column in columns)] for name in before]
-    return markdown(["Time; peak memory", *columns], rows)
+    columns = ["kernels", "eager", "compile"]
+    rows = [[name, *(cell(row[column]) for column in columns)] for name, row in _figures(device, variant).items()]
+    return markdown(["Time, peak memory", *columns], rows)
 
 
 def threads(variant: str) -> str:
@@ -188,15 +195,16 @@ _MAKERS: list[Callable[..., str]] = [
     machines,
     means,
     times,
-    costs,
-    share,
-    growth,
+    headline,
+    times_and_memory,
     threads,
     scores,
     engines,
     runs,
     exports,
     sweep,
+    reference.functions,
+    reference.operators,
 ]
 
 
