@@ -28,7 +28,7 @@ def may_reduce_nothing(node: ir.Node) -> bool:
 
 
 def mend_an_empty_reduction(node: ir.Node) -> Tensor:
-    """The mean of nothing is NaN, where ReduceMean gives 0. `any` and `all` are spelled as extremes, which have none."""
+    """The mean of nothing is NaN, where ReduceMean gives 0. `any` and `all` become extremes, which have none."""
     result, data = _keeping_its_axes(node), inputs(node)[0]
     if node.op_type == "ReduceSum":
         decline_unless(result.op != "ReduceSum", "it is right already")
