@@ -69,7 +69,9 @@ def _results(program: Program, inputs: Inputs) -> list[Tensor]:
             found.append(cast(inputs[f"input_{place}"], program.dtype))
         elif step.word == "index":
             given = inputs[f"index_{place}"]
-            found.append(Tensor(given.dtype, (), "Gather", (given, constant(*step.numbers))) if step.numbers else given)
+            found.append(
+                Tensor(given.dtype, (), "Gather", (given, constant(step.numbers[0]))) if step.numbers else given
+            )
         elif step.word == "shape":
             found.append(next(shapes))
         elif step.is_result:
