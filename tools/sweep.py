@@ -26,7 +26,7 @@ from opinfo.judge import quiet_worker
 from tools.zoo import Call
 from tools.zoo.workarounds import WORKAROUNDS
 
-LIBRARIES = {"PyTorch Geometric": "graphs", "transformers": "language", "Points": "points"}
+LIBRARIES = {"PyTorch Geometric": "graphs", "transformers": "language", "Points": "points", "torchvision": "detectors"}
 OK = "ok"
 
 

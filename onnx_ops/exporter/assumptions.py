@@ -12,29 +12,29 @@ import operator
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-import sympy
 import torch
-from onnxscript import ir
+from onnxscript import ir, opset18
 from torch.export import ExportedProgram
 from torch.fx import Node
 
 from onnx_ops import targets
 from onnx_ops.aten import calls
 from onnx_ops.errors import require_support
-from onnx_ops.exporter import internals, table
+from onnx_ops.exporter import formulas, internals, table
 from onnx_ops.graph import emit, guards, nodes, record
-from onnx_ops.graph.expression import INT64, Tensor, binary, constant, measure, static_part
+from onnx_ops.graph.expression import INT64, Tensor, cast, constant, measure, static_part
 from onnx_ops.passes.analysis.inference import leaf
 
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 _CONTENTS = -1  # in place of an axis: the tensor's only element
-_IS_A_CHECK = "onnx_ops.is_a_check"
+_IS_A_CHECK, _FORK = "onnx_ops.is_a_check", "onnx_ops.fork"
 
 
 @dataclasses.dataclass(frozen=True)
 class Assumption:
     condition: Any  # over capture's symbols
     cause: str
+    after: str | None = None  # the name of a node that it should follow
 
 
 # The conditions by their numbers, as an op's arguments cannot hold them.
@@ -44,40 +44,87 @@ _conditions: list[tuple[Any, list[Any]]] = []
 @torch.library.custom_op("onnx_ops::check", mutates_args=())
 def check(tensors: list[torch.Tensor], axes: list[int], number: int, cause: str) -> torch.Tensor:
     """A zero, if a condition holds of these tensors' sizes or contents."""
-    condition, symbols = _conditions[number]
-    values = [int(x) if axis == _CONTENTS else x.shape[axis] for x, axis in zip(tensors, axes, strict=True)]
-    if not condition.subs(dict(zip(symbols, values, strict=True))):
+    if not _is_met(*_conditions[number], tensors, axes):
         raise RuntimeError(cause)
     return torch.zeros(1, dtype=torch.int64)
 
 
+@torch.library.custom_op("onnx_ops::decide", mutates_args=())
+def decide(tensors: list[torch.Tensor], axes: list[int], number: int, fork: int) -> torch.Tensor:
+    """Whether a condition holds of these tensors' sizes or contents."""
+    return torch.tensor([_is_met(*_conditions[number], tensors, axes)])
+
+
+@torch.library.custom_op("onnx_ops::keep", mutates_args=())
+def _keep(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """It does nothing, but that keeps the nodes of these tensors."""
+    return torch.zeros(1, dtype=torch.int64)
+
+
 check.register_fake(lambda tensors, axes, number, cause: tensors[0].new_empty(1, dtype=torch.int64))
-torch.fx.node.has_side_effect(torch.ops.onnx_ops.check.default)
+decide.register_fake(lambda tensors, axes, number, fork: tensors[0].new_empty(1, dtype=torch.bool))
+_keep.register_fake(lambda tensors: tensors[0].new_empty(1, dtype=torch.int64))
+_OPS = torch.ops.onnx_ops
+for _op in (_OPS.check.default, _OPS.decide.default, _OPS.keep.default):
+    torch.fx.node.has_side_effect(_op)
+
+
+def _is_met(condition: Any, symbols: Sequence[Any], tensors: Sequence[torch.Tensor], axes: Sequence[int]) -> bool:
+    values = [x.item() if axis == _CONTENTS else x.shape[axis] for x, axis in zip(tensors, axes, strict=True)]
+    return bool(condition.subs({symbol: value + 0 for symbol, value in zip(symbols, values, strict=True)}))
+
+
+def holds(condition: Any, program: ExportedProgram, value_of: Callable[[Node], torch.Tensor]) -> bool:
+    symbols, tensors, axes = _operands(Assumption(condition, ""), _sources(program.graph))
+    return _is_met(condition, symbols, list(map(value_of, tensors)), axes)
 
 
 def add_checks(program: ExportedProgram, assumed: Iterable[Assumption]) -> None:
-    """Each goes right after the last tensor that it looks at."""
+    _add_calls(program, _OPS.check.default, [(assumption, assumption.cause) for assumption in assumed])
+
+
+def add_decisions(program: ExportedProgram, forks: Sequence[Assumption]) -> None:
+    _add_calls(program, _OPS.decide.default, [(fork, number) for number, fork in enumerate(forks)])
+
+
+def keep(program: ExportedProgram, tensors: list[Node]) -> None:
+    if tensors:
+        _call_after(tensors[-1], _OPS.keep.default, tensors)
+        program.graph_module.recompile()
+
+
+def _add_calls(program: ExportedProgram, op: Any, asked: Sequence[tuple[Assumption, object]]) -> None:
+    """Each goes right after the last tensor that it looks at, unless it asks to come later."""
     graph, sources = program.graph, _sources(program.graph)
     places = {node: place for place, node in enumerate(graph.nodes)}
-    last_input = graph.find_nodes(op="placeholder")[-1:]
-    for assumption in assumed:
-        symbols = sorted(assumption.condition.free_symbols, key=str)
-        require_support(set(map(str, symbols)) <= set(sources), f"the file could not check this: {assumption.cause}")
-        tensors, axes = (list(column) for column in zip(*(sources[str(symbol)] for symbol in symbols), strict=True))
+    last_input, by_name = graph.find_nodes(op="placeholder")[-1:], {node.name: node for node in graph.nodes}
+    for assumption, label in asked:
+        symbols, tensors, axes = _operands(assumption, sources)
         if (entry := (assumption.condition, symbols)) not in _conditions:
             _conditions.append(entry)
-        with graph.inserting_after(max([*tensors, *last_input], key=places.__getitem__)):
-            call = graph.call_function(
-                torch.ops.onnx_ops.check.default, (tensors, axes, _conditions.index(entry), assumption.cause)
-            )
-        with tensors[0].meta["val"].fake_mode:
-            call.meta["val"] = tensors[0].meta["val"].new_empty(1, dtype=torch.int64)
+        last = max([*tensors, *last_input, by_name.get(assumption.after, tensors[0])], key=places.__getitem__)
+        _call_after(last, op, tensors, axes, _conditions.index(entry), label)
     program.graph_module.recompile()
 
 
-def can_find(program: ExportedProgram, assumed: Iterable[Assumption]) -> bool:
+def _operands(
+    assumption: Assumption, sources: Mapping[str, tuple[Node, int]]
+) -> tuple[list[Any], list[Node], list[int]]:
+    symbols = sorted(assumption.condition.free_symbols, key=str)
+    require_support(set(map(str, symbols)) <= set(sources), f"the file could not check this: {assumption.cause}")
+    return symbols, [sources[str(x)][0] for x in symbols], [sources[str(x)][1] for x in symbols]
+
+
+def _call_after(node: Node, op: Any, tensors: list[Node], *others: Any) -> None:
+    with node.graph.inserting_after(node):
+        call = node.graph.call_function(op, (tensors, *others))
+    with tensors[0].meta["val"].fake_mode:
+        call.meta["val"] = op([x.meta["val"] for x in tensors], *others)
+
+
+def can_find(program: ExportedProgram, conditions: Iterable[Any]) -> bool:
     """Strict capture drops a number that only decided a branch."""
-    needed = {str(symbol) for assumption in assumed for symbol in assumption.condition.free_symbols}
+    needed = {str(symbol) for condition in conditions for symbol in condition.free_symbols}
     return not needed or needed <= set(_sources(program.graph))
 
 
@@ -96,67 +143,50 @@ def _sources(graph: torch.fx.Graph) -> dict[str, tuple[Node, int]]:
 
 
 def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
-    translate = table.entry(calls.Op("onnx_ops::check", _lowered, broadcasts=True), target)
+    checked = table.entry(calls.Op("onnx_ops::check", _checked, broadcasts=True), target)
+    decided = table.entry(calls.Op("onnx_ops::decide", _decided, broadcasts=True), target)
 
-    def marked(*args: Any) -> Any:
-        zero = translate(*args)
+    def marked_check(tensors: Sequence[ir.Value], axes: Sequence[int], number: int, cause: str) -> Any:
+        zero = checked(_with_sizes_forgotten(tensors, axes), axes, number, cause)
         zero.meta[_IS_A_CHECK] = True
         return zero
 
-    return {torch.ops.onnx_ops.check.default: marked}
+    def marked_decision(tensors: Sequence[ir.Value], axes: Sequence[int], number: int, fork: int) -> Any:
+        condition = decided(_with_sizes_forgotten(tensors, axes), axes, number)
+        condition.meta[_FORK] = fork
+        return condition
+
+    def kept(tensors: Sequence[ir.Value]) -> Any:
+        return opset18.Constant(value_ints=[0])
+
+    return {_OPS.check.default: marked_check, _OPS.decide.default: marked_decision, _OPS.keep.default: kept}
 
 
-def _lowered(tensors: Sequence[Tensor], axes: Sequence[int], number: int, cause: str) -> Tensor:
+def _with_sizes_forgotten(tensors: Sequence[ir.Value], axes: Sequence[int]) -> Sequence[ir.Value]:
+    """Capture may have come to take a size from data for a number. The optimizer would believe that, unchecked."""
+    for x, axis in zip(tensors, axes, strict=True):
+        if axis != _CONTENTS and x.shape is not None and x.producer() and isinstance(x.shape[axis], int):
+            x.shape = ir.Shape([None if place == axis else dim for place, dim in enumerate(x.shape)])
+    return tensors
+
+
+def _decided(tensors: Sequence[Tensor], axes: Sequence[int], number: int) -> Tensor:
     def measured(x: Tensor, axis: int) -> Tensor:
-        if axis == _CONTENTS:
-            return emit.size_of(x).vector
-        return emit.opaque(measure(x, axis))  # the optimizer believes the assumption, and would fold it
+        if axis != _CONTENTS:
+            return emit.opaque(measure(x, axis))  # the optimizer believes the assumption, and would fold it
+        return emit.reshape(cast(x, ir.DataType.DOUBLE if x.dtype.is_floating_point() else INT64), (1,))
 
     condition, symbols = _conditions[number]
     numbers = {symbol: measured(x, axis) for symbol, x, axis in zip(symbols, tensors, axes, strict=True)}
-    zero = guards.zero_if(_computed(condition, numbers), cause)
-    return zero + zero  # the exporter renames the last node, and the check's name is its message
+    return formulas.computed(condition, numbers)
 
 
-def _floored(left: Tensor, right: Tensor) -> Tensor:
-    return (left - binary("Mod", left, right)) / right
-
-
-_OPERATIONS: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    "FloorDiv": _floored,
-    **dict.fromkeys(("Mod", "PythonMod"), functools.partial(binary, "Mod")),
-    **dict.fromkeys(("Pow", "PowByNatural"), functools.partial(binary, "Pow")),
-    "Max": functools.partial(emit.extreme, smallest=False),
-    "Min": functools.partial(emit.extreme, smallest=True),
-    "Equality": Tensor.equals,
-    "Unequality": lambda left, right: ~left.equals(right),
-    "StrictLessThan": operator.lt,
-    "StrictGreaterThan": operator.gt,
-    "LessThan": lambda left, right: ~(left > right),
-    "GreaterThan": lambda left, right: ~(left < right),
-    "And": operator.and_,
-    "Or": operator.or_,
-}
-
-
-def _computed(term: Any, numbers: Mapping[Any, Tensor]) -> Tensor:
-    if term.is_Symbol:
-        return numbers[term]
-    if term.is_Integer:
-        return constant([int(term)])
-    if isinstance(term, sympy.Not):
-        return ~_computed(term.args[0], numbers)
-    return functools.reduce(_OPERATIONS[type(term).__name__], (_computed(part, numbers) for part in term.args))
-
-
-def can_be_checked(condition: Any) -> bool:
-    """Whether it is made of arithmetic on integers."""
-    terms = sympy.preorder_traversal(condition)
-    return all(
-        x.is_Integer or x.is_Symbol or isinstance(x, sympy.Not) or type(x).__name__ in _OPERATIONS for x in terms
-    )
+def _checked(tensors: Sequence[Tensor], axes: Sequence[int], number: int, cause: str) -> Tensor:
+    """A Reshape that does not fit fails on every device. On CUDA, the lookup of other checks would not."""
+    length = emit.where(_decided(tensors, axes, number), 1, 2)
+    # The optimizer would work out a single length by itself.
+    square = Tensor(INT64, (1, 1), "Reshape", (constant([0]), emit.concat([length, length], 0)), label=cause)
+    return emit.gather(square, 0, constant(0))
 
 
 def hold_as_outputs(graph: ir.Graph) -> int:
@@ -164,6 +194,19 @@ def hold_as_outputs(graph: ir.Graph) -> int:
     zeros = [value for node in graph for value in node.outputs if _IS_A_CHECK in value.meta]
     graph.outputs.extend(zeros)
     return len(zeros)
+
+
+def as_one_output(graph: ir.Graph, count: int) -> None:
+    """Replace the last `count` outputs, which may be none, by their sum. Each path then has equally many."""
+    zeros = [Tensor(INT64, (1,), value=graph.outputs.pop()) for _ in range(count)]
+    record.start_pass(graph)
+    total = functools.reduce(operator.add, reversed(zeros)) if zeros else constant([0])
+    graph.outputs.extend(record.record("checks", [total], {}, record.into_host(graph.outputs[:1], None)))
+
+
+def conditions_of_forks(graph: ir.Graph) -> list[ir.Value]:
+    found = {value.meta[_FORK]: value for node in graph for value in node.outputs if _FORK in value.meta}
+    return [found[number] for number in range(len(found))]
 
 
 def make_an_output_wait(graph: ir.Graph, count: int) -> None:

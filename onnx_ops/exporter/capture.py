@@ -1,9 +1,10 @@
-"""From a module to an exported program, by the first of several captures that succeeds."""
+"""From a module to an exported program for each of its paths, by the first of several captures that succeeds."""
 
 from __future__ import annotations
 
 import contextlib
 import copy
+import dataclasses
 import functools
 import io
 import logging
@@ -14,33 +15,97 @@ from typing import Any
 
 import torch
 from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import PendingUnbackedSymbolNotFound
+from torch.overrides import TorchFunctionMode
 
 from onnx_ops.errors import TranslationError
-from onnx_ops.exporter import conditions, internals, messages
-from onnx_ops.exporter.spellings import Respelling
+from onnx_ops.exporter import conditions, internals, messages, paths, state
+from onnx_ops.exporter.numbers import Numbers
+from onnx_ops.exporter.paths import Path
+from onnx_ops.exporter.spellings import Respelling, vision
 from onnx_ops.exporter.spellings.sparse import with_entries
 
 aten = torch.ops.aten
 
 
-def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any) -> ExportedProgram:
-    """Only strict capture can follow `int(tensor)`, and only the other can enter every kind of Python."""
+class _NeedsGradients(BaseException):
+    """It must pass the handlers of the model and of the exporter."""
+
+
+class _WatchingForGradients(TorchFunctionMode):
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward):
+            raise _NeedsGradients
+        return func(*args, **(kwargs or {}))
+
+
+def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, is_verbose: bool) -> list[Path]:
+    """Each path that ends in a result. Only the loose capture can enter every kind of Python, so it goes first."""
     model, errors = with_entries(model), []
     for strict in (False, True):
-        attempt = functools.partial(_respelled_capture, model, args, kwargs, shapes, strict)
+        one_path = functools.partial(conditions.captured, _Attempt(model, args, kwargs, shapes, strict), Numbers())
         try:
-            return _with_outputs_copied(conditions.settled(_silent_unless_it_succeeds()(attempt)))
+            return paths.explored(one_path, (args, kwargs), is_verbose)
+        except conditions.TooManyPaths as excess:
+            raise messages.too_many_paths(excess.place, conditions.MOST_PATHS) from None
         except TranslationError as error:
             raise messages.located(error) from None
+        except messages.Refusal:
+            raise
         except Exception as error:
             errors.append(error)
-    with contextlib.suppress(Exception), _silent_unless_it_succeeds():  # so that none fails that PyTorch alone takes
-        return internals.capture(model, args, kwargs, shapes, strict=True)
+    with contextlib.suppress(Exception), _silent_unless_it_succeeds(), state.restored(model):
+        return [Path(internals.capture(model, args, kwargs, shapes, strict=True))]  # none fails that PyTorch takes
     cause = messages.most_telling(*errors)
     raise messages.capture_failure(cause) from cause
 
 
-def _respelled_capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict: bool) -> ExportedProgram:
+@dataclasses.dataclass
+class _Attempt:
+    model: torch.nn.Module
+    args: Any
+    kwargs: Any
+    shapes: Any
+    strict: bool
+    needs_gradients: bool = False
+    freezes_weights: bool = False
+
+    def __call__(self) -> ExportedProgram:
+        """What it learns of the model holds for later calls."""
+        try:
+            return _with_outputs_copied(self._captured())
+        except _NeedsGradients:
+            self.needs_gradients = True
+        except PendingUnbackedSymbolNotFound:  # autograd takes a slice again, and capture gives it new sizes
+            if self.freezes_weights:
+                raise
+            self.freezes_weights = True
+        raise conditions.Again
+
+    def _captured(self) -> ExportedProgram:
+        watch = contextlib.nullcontext if self.needs_gradients else _WatchingForGradients
+        with (
+            _silent_unless_it_succeeds(),
+            state.restored(self.model),
+            vision.without_loops(),
+            internals.tracing_gradients() if self.needs_gradients else contextlib.nullcontext(),
+            _frozen(self.model) if self.freezes_weights else contextlib.nullcontext(),
+        ):
+            return _respelled_capture(self.model, self.args, self.kwargs, self.shapes, self.strict, watch)
+
+
+@contextlib.contextmanager
+def _frozen(model: torch.nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for weight in model.parameters():
+            stack.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_(False)
+        yield
+
+
+def _respelled_capture(
+    model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict: bool, watch: Callable[[], Any]
+) -> ExportedProgram:
     if strict:  # it traces a mode that is already active
         with Respelling(), internals.plain_recurrent_layers():
             return internals.capture(model, args, kwargs, shapes, strict)
@@ -54,7 +119,7 @@ def _respelled_capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: A
 
     @functools.wraps(forward)
     def respelled_forward(*args: Any, **kwargs: Any) -> Any:
-        with Respelling():
+        with watch(), Respelling():
             return forward(*args, **kwargs)
 
     twin.forward = respelled_forward

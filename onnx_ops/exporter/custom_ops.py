@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from onnxscript import ir, opset18
+from onnxscript.function_libs.torch_lib.ops import core as torchlib
 from torch import Tensor
 
 from onnx_ops import targets
@@ -79,6 +81,20 @@ def _rolled(self: expression.Tensor, shifts: Sequence[checks.SymInt], dims: Sequ
     return emit.reshape(x, self.shape)
 
 
+def _with_a_symbolic_divisor(translation: Callable[..., Any]) -> Callable[..., Any]:
+    """torchlib's translation for a number takes only a plain one. That for a tensor takes a size too."""
+
+    def translate(self: ir.Value, other: ir.Value | float) -> Any:
+        assert self.dtype is not None
+        is_symbolic = isinstance(other, ir.Value)
+        divisor = (
+            opset18.Cast(other, to=self.dtype) if is_symbolic else opset18.Constant(value=ir.tensor(other, self.dtype))
+        )
+        return translation(self, divisor)
+
+    return translate
+
+
 def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
     overloads = {
         "broadcast_like": "copy.default",
@@ -88,4 +104,5 @@ def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
     }
     ours = {getattr(torch.ops.onnx_ops, name).default: OPS[overload] for name, overload in overloads.items()}
     found = {overload: table.entry(op, target, origin.Declared) for overload, op in ours.items()}
+    found[torch.ops.aten.remainder.Scalar] = _with_a_symbolic_divisor(torchlib.aten_remainder)
     return found | {torch.ops.aten.roll.default: table.entry(calls.Op("aten::roll", _rolled), target)}

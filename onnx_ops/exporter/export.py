@@ -17,6 +17,7 @@ from onnx_ops import targets
 from onnx_ops.exporter import internals
 from onnx_ops.exporter.capture import capture
 from onnx_ops.exporter.internals import pytree
+from onnx_ops.exporter.paths import Path
 from onnx_ops.exporter.translation import translated
 from onnx_ops.graph.record import OPSET
 from onnx_ops.lowering.choice import watched
@@ -134,8 +135,9 @@ def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwa
 def _export(
     model: Model, args: Any, kwargs: Any, target: targets.Target, options: dict[str, Any]
 ) -> torch.onnx.ONNXProgram:
-    program = model if isinstance(model, ExportedProgram) else _captured(_as_module(model), args, kwargs, options)
-    return translated(program, target, options)
+    if isinstance(model, ExportedProgram):
+        return translated([Path(model)], target, options)
+    return translated(_captured(_as_module(model), args, kwargs, options), target, options)
 
 
 class _Function(torch.nn.Module):
@@ -153,7 +155,7 @@ def _as_module(model: Callable[..., Any]) -> torch.nn.Module:
     return model if isinstance(model, torch.nn.Module) else _Function(model)
 
 
-def _captured(model: torch.nn.Module, args: Any, kwargs: Any, options: dict[str, Any]) -> ExportedProgram:
+def _captured(model: torch.nn.Module, args: Any, kwargs: Any, options: dict[str, Any]) -> list[Path]:
     """Capture as the exporter would. What is learnt of names and shapes goes into `options`."""
     if model.training:
         warnings.warn("the model is in training mode: call model.eval() first, unless that is meant", stacklevel=4)
@@ -166,7 +168,7 @@ def _captured(model: torch.nn.Module, args: Any, kwargs: Any, options: dict[str,
         call = inspect.signature(model.forward).bind(*args, **kwargs)  # the names go by the signature's order
         args, kwargs, axes = call.args, call.kwargs, _by_tensor(call, options)
         options["dynamic_shapes"] = axes.dynamic_shapes(model, args, kwargs)
-    return capture(model, args, kwargs, options.get("dynamic_shapes"))
+    return capture(model, args, kwargs, options.get("dynamic_shapes"), options.get("verbose") is not False)
 
 
 def _by_tensor(call: inspect.BoundArguments, options: dict[str, Any]) -> torch.export.ShapesCollection:

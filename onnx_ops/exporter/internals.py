@@ -18,6 +18,7 @@ import torch
 from sympy.logic.boolalg import Boolean
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import (
     _building,
@@ -40,10 +41,12 @@ __all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "assume", "py
 CaptureError, ConversionError = _errors.TorchExportError, _errors.ConversionError
 # The modules through which a condition reaches us, and those in which strict capture runs the user's operators.
 _ASKING = {"torch", __name__, "onnx_ops.exporter.conditions"}
+_ASKING |= {"onnx_ops.exporter.spellings", "onnx_ops.exporter.spellings.truth"}
 _ASKING |= {f"torch.fx.experimental.{name}" for name in ("sym_node", "symbolic_shapes", "recording")}
 _TRACING_PYTHON = {"torch._dynamo.variables.tensor", "torch._dynamo.utils"}
 _NUMBER = "onnx_ops.number"
 assume = torch._check
+set_grad_enabled = torch._C._set_grad_enabled
 grouped_mm = torch._grouped_mm
 pad_sequence: Callable[..., torch.Tensor] = torch._C._nn.pad_sequence
 
@@ -235,22 +238,33 @@ class Question:
         bounds = bound_sympy(self.condition, known)
         return bool(bounds.lower) if bounds.is_singleton() else None
 
+    def watch(self) -> Callable[[], bool]:
+        """A way to ask, later, whether capture has since learnt more of the sizes from data that it has by now."""
+        symbols = self._symbols
+        known = {x: (span, symbols.replacements.get(x)) for x, span in symbols.var_to_range.items()}
+        return lambda: any((symbols.var_to_range[x], symbols.replacements.get(x)) != known[x] for x in known)
+
     def assume(self, condition: Any) -> None:
         self._symbols.guard_or_defer_runtime_assert(condition, "onnx_ops checks this when the model runs")
 
 
 @contextlib.contextmanager
 def answering(
-    answer: Callable[[Question], bool | None], overhear: Callable[[Any, bool], None] = lambda *_: None
+    answer: Callable[[Question], bool | None],
+    overhear: Callable[[Any, bool], None] = lambda *_: None,
+    note_number: Callable[[], None] = lambda: None,
 ) -> Iterator[None]:
     """Ask `answer` before capture gives up on a condition. None lets it give up.
 
-    `overhear` gets each condition that capture decides by itself, with the decision.
+    `overhear` gets each condition that capture decides by itself, with the decision. `note_number` is called whenever
+    a symbol has to become a plain number.
     """
     evaluate = ShapeEnv.evaluate_expr
 
     def evaluate_expr(symbols: Any, condition: Any, *args: Any, **kwargs: Any) -> Any:
         is_condition = isinstance(condition, Boolean) and not condition.is_Symbol  # else a number is wanted
+        if not is_condition and getattr(condition, "free_symbols", None):
+            note_number()
         try:
             decided = evaluate(symbols, condition, *args, **kwargs)
         except GuardOnDataDependentSymNode:
@@ -303,11 +317,31 @@ def asking_line() -> tuple[str, int] | None:
     for frame, line in traceback.walk_stack(inspect.currentframe()):
         owner = frame.f_globals.get("__name__")
         if owner in _TRACING_PYTHON:
-            stack = torch._guards.TracingContext.extract_stack()
-            return (stack[-1].filename, stack[-1].lineno or 0) if stack else None
+            return traced_line()
         if owner not in _ASKING:
             return frame.f_code.co_filename, line
     return None
+
+
+def traced_line() -> tuple[str, int] | None:
+    """That of the Python which strict capture is at. It runs none of that, so no frame shows it."""
+    frames = traceback.walk_stack(inspect.currentframe())
+    is_strict = any(frame.f_globals.get("__name__") in _TRACING_PYTHON for frame, _ in frames)
+    stack = torch._guards.TracingContext.extract_stack() if is_strict else None
+    return (stack[-1].filename, stack[-1].lineno or 0) if stack else None
+
+
+def last_traced_tensor() -> str | None:
+    """The name of the node that made it, in the capture in hand."""
+    mode = get_proxy_mode()
+    backwards = reversed(mode.tracer.graph.nodes) if mode else ()
+    return next((node.name for node in backwards if isinstance(node.meta.get("val"), torch.Tensor)), None)
+
+
+def set_grad_enabled_unseen(mode: bool) -> None:
+    """Capture would move what follows into a graph of its own, where no condition can look at it."""
+    with torch._C.DisableTorchFunction():
+        set_grad_enabled(mode)
 
 
 def is_working_out_shapes() -> bool:
@@ -317,8 +351,45 @@ def is_working_out_shapes() -> bool:
 
 
 def names_of(number: Any) -> set[str]:
-    """That of the symbol that an integer was given, and that of the one which capture may have put in its place."""
-    return {str(number.node._expr), str(number.node.expr)} if isinstance(number, torch.SymInt) else set()
+    """That of the symbol that a number was given, and that of the one which capture may have put in its place."""
+    if isinstance(number, torch.SymBool):  # which is written as a comparison of a symbol with 1
+        return set(map(str, number.node._expr.free_symbols))
+    is_symbolic = isinstance(number, torch.SymInt | torch.SymFloat)
+    return {str(number.node._expr), str(number.node.expr)} if is_symbolic else set()
+
+
+def writes_in_place(node: Node) -> bool:
+    return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def stepper(program: ExportedProgram, args: Any, kwargs: Any) -> Callable[[Node], Any]:
+    """A function that runs the program as far as a node, and returns that node's value. It changes no tensor."""
+    given = program._graph_module_flat_inputs(args, kwargs or {})
+    runner = torch.fx.Interpreter(program.graph_module, garbage_collect_values=False)
+    runner.args_iter = iter(x.clone() if type(x) is torch.Tensor else x for x in given)
+    coming = iter(program.graph.nodes)
+
+    def value_of(wanted: Node) -> Any:
+        while wanted not in runner.env:
+            node = next(coming)
+            # An assertion moves to the birth of its size, where it may stand before the branch that it belongs to.
+            is_an_assertion = any(word in str(node.target) for word in ("_assert_", "sym_constrain", "onnx_ops.check"))
+            runner.env[node] = None if is_an_assertion else runner.run_node(node)
+        return runner.env[wanted]
+
+    return value_of
+
+
+@contextlib.contextmanager
+def tracing_gradients() -> Iterator[None]:
+    """Within, capture records ops below autograd, where it sees those of a backward pass and all that they read."""
+    from torch.export import _trace
+
+    make_fx = _trace.make_fx
+    with mock.patch.object(
+        _trace, "make_fx", lambda *args, **kwargs: make_fx(*args, **kwargs | {"pre_dispatch": False})
+    ):
+        yield
 
 
 def decomposition(overload: Any) -> Callable[..., Any]:
@@ -349,18 +420,25 @@ def parameter_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
 
 
-@functools.cache
-def remember_torchlib() -> None:
-    """For tests and tools that export often: two thirds of a small export go to parsing torchlib's source again."""
-    registries: Any = _registration.ONNXRegistry
-    build = functools.cache(registries.from_torchlib)
+@contextlib.contextmanager
+def remembering_torchlib() -> Iterator[None]:
+    """For many exports in a row: two thirds of a small one go to parsing torchlib's source again."""
+    build = functools.cache(_registration.ONNXRegistry.from_torchlib)
 
     def from_torchlib(*args: Any, **kwargs: Any) -> Any:
         registry = copy.copy(build(*args, **kwargs))
         registry.functions = {target: list(found) for target, found in registry.functions.items()}
         return registry
 
-    registries.from_torchlib = staticmethod(from_torchlib)
+    with mock.patch.object(_registration.ONNXRegistry, "from_torchlib", staticmethod(from_torchlib)):
+        yield
+
+
+@functools.cache
+def remember_torchlib() -> contextlib.ExitStack:
+    """For the rest of the process, as tests and tools want it."""
+    (for_ever := contextlib.ExitStack()).enter_context(remembering_torchlib())
+    return for_ever
 
 
 def op_infos() -> list[Any]:

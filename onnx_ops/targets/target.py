@@ -56,6 +56,7 @@ class Target:
     has_kernels: bool = False
 
     is_onnx_runtime: bool = True  # or else an engine of its own, which has neither providers nor our kernels
+    has_if: bool = True  # whose sides may differ in their sizes
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "forced", frozenset(map(Strategy, self.forced)))
@@ -84,6 +85,7 @@ TARGETS = {
             size_limit=(8, 2**31 - 1),
             longest_sort=3840,
             is_onnx_runtime=False,
+            has_if=False,
             has_nonzero=False,
             has_reducing_scatter=False,
             has_negative_indices=False,

@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from onnx_ops.exporter.spellings import indexing, operators, sparse
+from onnx_ops.exporter.spellings import indexing, operators, sparse, truth
 
-_TABLES = (sparse.RULES, indexing.RULES, operators.RULES)
+_TABLES = (sparse.RULES, indexing.RULES, operators.RULES, truth.RULES)
 
 
 class Respelling(TorchFunctionMode):
