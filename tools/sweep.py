@@ -11,6 +11,7 @@ import io
 import multiprocessing
 import os
 import re
+import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -35,28 +36,38 @@ def models(library: str) -> dict[str, Any]:
 
 
 def outcome(library: str, name: str, target: str | None) -> str:
-    """Whether the model exports and matches on both inputs, or why not. With no target, the exporter is PyTorch's."""
+    return timed_outcome(library, name, target)[0]
+
+
+def timed_outcome(library: str, name: str, target: str | None) -> tuple[str, float]:
+    """Whether the model exports and matches on each input, or why not; and the seconds that its export took.
+
+    With no target, the exporter is PyTorch's.
+    """
     torch.manual_seed(0)
     model, runs = models(library)[name]()
     shapes = tuple(
         {axis: torch.export.Dim.DYNAMIC for axis in range(one.ndim) if one.shape[axis] != other.shape[axis]}
-        for one, other in zip(*runs, strict=True)
+        for one, other, *_ in zip(*runs, strict=True)
     )
     exporter: Any = functools.partial(onnx_ops.export, target=target) if target else torch.onnx.export
     options = {"dynamic_shapes": (shapes,) if isinstance(model, Call) else shapes, "verbose": False}
+    start = time.perf_counter()
     try:
         with contextlib.redirect_stderr(io.StringIO()):
             program = exporter(copy.deepcopy(model).eval(), copy.deepcopy(runs[0]), **options)
+        seconds = time.perf_counter() - start
         report = onnx_ops.verify(model.eval(), program, runs, runs=1)
     except Exception as error:
         lines = str(error if target else list(causes(error))[-1]).splitlines() or [""]
         places = [re.sub(r"  at \S*?([^/]+):\d+", r"in \1", line) for line in lines if line.startswith("  at ")]
-        return " ".join(["fails:", lines[0][:200], *places[-1:]])
-    return OK if report else f"wrong: {str(report.mismatches[0])[:200]}"
+        return " ".join(["fails:", lines[0][:200], *places[-1:]]), time.perf_counter() - start
+    return OK if report else f"wrong: {str(report.mismatches[0])[:200]}", seconds
 
 
-def _row(job: tuple[str, str], target: str, stock: bool) -> dict[str, str]:
-    return {"ours": outcome(*job, target)} | ({"stock": outcome(*job, None)} if stock else {})
+def _row(job: tuple[str, str], target: str, stock: bool) -> dict[str, Any]:
+    ours, seconds = timed_outcome(*job, target)
+    return {"ours": ours, "seconds": round(seconds, 1)} | ({"stock": outcome(*job, None)} if stock else {})
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -70,12 +81,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     args = parser.parse_args(argv)
     jobs = [(library, name) for library in LIBRARIES for name in models(library) if any(x in name for x in args.k)]
     jobs = jobs[:: args.every]
-    tables: dict[str, dict[str, dict[str, str]]] = {}
+    tables: dict[str, dict[str, dict[str, Any]]] = {}
     with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn"), quiet_worker) as pool:
         rows = pool.map(functools.partial(_row, target=args.target, stock=not args.no_stock), jobs)
         for (library, name), row in zip(jobs, rows, strict=True):
             tables.setdefault(library, {})[name] = row
-            print(f"{name:36} stock: {row.get('stock', '-').split(':')[0]:6} ours: {row['ours']}", flush=True)
+            print(
+                f"{name:36} stock: {row.get('stock', '-').split(':')[0]:6} {row['seconds']:5} s  ours: {row['ours']}",
+                flush=True,
+            )
     for library, table in tables.items():
         print(f"{library}: {sum(row['ours'] == OK for row in table.values())} of {len(table)} export and match")
     if args.json:

@@ -176,7 +176,7 @@ def sweep(*libraries: str) -> str:
     groups = collections.defaultdict(list)
     for name, row in outcomes.items():
         if row["ours"] == OK:
-            groups[row["stock"].split(":")[0]].append(name)
+            groups[row["stock"].split(":")[0]].append(f"{name} ({row['seconds']:.0f} s)")
     rows = [["; ".join(names), stock, OK, ""] for stock, names in groups.items()]
     rows += [
         [name, row["stock"].split(":")[0], _as_text(row["ours"]), WORKAROUNDS[name]]

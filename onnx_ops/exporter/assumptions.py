@@ -27,7 +27,7 @@ from onnx_ops.passes.analysis.inference import leaf
 
 _ITEMS = (torch.ops.aten.item.default, torch.ops.aten._local_scalar_dense.default)
 _CONTENTS = -1  # in place of an axis: the tensor's only element
-_IS_A_CHECK, _FORK = "onnx_ops.is_a_check", "onnx_ops.fork"
+_IS_A_CHECK, _FORK, _HOLDS = "onnx_ops.is_a_check", "onnx_ops.fork", "onnx_ops.holds"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,6 +122,23 @@ def _call_after(node: Node, op: Any, tensors: list[Node], *others: Any) -> None:
         call.meta["val"] = op([x.meta["val"] for x in tensors], *others)
 
 
+def prepare_to_decide(condition: Any) -> str | None:
+    """While a model is traced: keep the numbers that a condition reads, and name the last tensor before it.
+
+    Capture drops a number that only decides a branch, and its tensor may be overwritten later. So that gets a copy.
+    """
+    graph, symbols = internals.graph_in_hand(), set(map(str, condition.free_symbols))
+    if graph is None:
+        return None
+    for item in [node for op in _ITEMS for node in graph.find_nodes(op="call_function", target=op)]:
+        names, (tensor,) = internals.names_of(item.meta.get("val")), item.all_input_nodes
+        if names & symbols and _HOLDS not in item.prev.meta:
+            with graph.inserting_before(item):
+                copy = graph.call_function(torch.ops.aten.clone.default, (tensor,))
+            copy.meta = item.meta | {"val": tensor.meta["val"], "unbacked_bindings": {}, _HOLDS: names}
+    return next((node.name for node in reversed(graph.nodes) if isinstance(node.meta.get("val"), torch.Tensor)), None)
+
+
 def can_find(program: ExportedProgram, conditions: Iterable[Any]) -> bool:
     """Strict capture drops a number that only decided a branch."""
     needed = {str(symbol) for condition in conditions for symbol in condition.free_symbols}
@@ -133,6 +150,8 @@ def _sources(graph: torch.fx.Graph) -> dict[str, tuple[Node, int]]:
     found: dict[str, tuple[Node, int]] = {}
     for node in graph.nodes:
         value = node.meta.get("val")
+        for name in node.meta.get(_HOLDS, ()):
+            found.setdefault(name, (node, _CONTENTS))
         numbers = [(value, (node.all_input_nodes[0], _CONTENTS))] if node.target in _ITEMS else []
         if isinstance(value, torch.Tensor):
             numbers += [(size, (node, axis)) for axis, size in enumerate(value.shape)]
@@ -146,17 +165,17 @@ def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
     checked = table.entry(calls.Op("onnx_ops::check", _checked, broadcasts=True), target)
     decided = table.entry(calls.Op("onnx_ops::decide", _decided, broadcasts=True), target)
 
-    def marked_check(tensors: Sequence[ir.Value], axes: Sequence[int], number: int, cause: str) -> Any:
+    def marked_check(tensors: Any, axes: Any, number: int, cause: str) -> Any:
         zero = checked(_with_sizes_forgotten(tensors, axes), axes, number, cause)
         zero.meta[_IS_A_CHECK] = True
         return zero
 
-    def marked_decision(tensors: Sequence[ir.Value], axes: Sequence[int], number: int, fork: int) -> Any:
+    def marked_decision(tensors: Any, axes: Any, number: int, fork: int) -> Any:
         condition = decided(_with_sizes_forgotten(tensors, axes), axes, number)
         condition.meta[_FORK] = fork
         return condition
 
-    def kept(tensors: Sequence[ir.Value]) -> Any:
+    def kept(tensors: Any) -> Any:
         return opset18.Constant(value_ints=[0])
 
     return {_OPS.check.default: marked_check, _OPS.decide.default: marked_decision, _OPS.keep.default: kept}

@@ -56,8 +56,7 @@ def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, is_verb
             errors.append(error)
     with contextlib.suppress(Exception), _silent_unless_it_succeeds(), state.restored(model):
         return [Path(internals.capture(model, args, kwargs, shapes, strict=True))]  # none fails that PyTorch takes
-    cause = messages.most_telling(*errors)
-    raise messages.capture_failure(cause) from cause
+    raise messages.capture_failure(errors[0]) from errors[0]
 
 
 @dataclasses.dataclass

@@ -115,7 +115,7 @@ class _Answers:
             raise TooManyPaths(self.decisions)
         before = [decision.answer for decision in self.decisions if decision.place == place] or [False]
         answer = self.planned[turn] if turn < len(self.planned) else before[-1]
-        decision = Decision(question.condition, answer, place, internals.last_traced_tensor())
+        decision = Decision(question.condition, answer, place, assumptions.prepare_to_decide(question.condition))
         self.decisions.append(decision)
         self.has_learnt.append(question.watch())
         self.ranges |= _narrowed(question.ranges() | self.ranges, decision)

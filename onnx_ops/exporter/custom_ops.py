@@ -17,6 +17,7 @@ from onnx_ops.aten import calls, checks
 from onnx_ops.aten.registry import OPS
 from onnx_ops.exporter import internals, origin, table
 from onnx_ops.graph import emit, expression
+from onnx_ops.passes.rules.rule import aten
 
 
 @torch.library.custom_op("onnx_ops::broadcast_like", mutates_args=())
@@ -81,11 +82,16 @@ def _rolled(self: expression.Tensor, shifts: Sequence[checks.SymInt], dims: Sequ
     return emit.reshape(x, self.shape)
 
 
+def _row_bounds(self: expression.Tensor, size: checks.SymInt, *, out_int32: bool = False) -> expression.Tensor:
+    """Where each row starts in an ascending list of rows, as PyTorch Geometric's `index2ptr` asks."""
+    rows = emit.iota(checks.integer(size) + 1, dtype=self.dtype)
+    return aten("searchsorted.Tensor", self, rows, out_int32=out_int32)
+
+
 def _with_a_symbolic_divisor(translation: Callable[..., Any]) -> Callable[..., Any]:
     """torchlib's translation for a number takes only a plain one. That for a tensor takes a size too."""
 
-    def translate(self: ir.Value, other: ir.Value | float) -> Any:
-        assert self.dtype is not None
+    def translate(self: Any, other: Any) -> Any:
         is_symbolic = isinstance(other, ir.Value)
         divisor = (
             opset18.Cast(other, to=self.dtype) if is_symbolic else opset18.Constant(value=ir.tensor(other, self.dtype))
@@ -105,4 +111,8 @@ def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
     ours = {getattr(torch.ops.onnx_ops, name).default: OPS[overload] for name, overload in overloads.items()}
     found = {overload: table.entry(op, target, origin.Declared) for overload, op in ours.items()}
     found[torch.ops.aten.remainder.Scalar] = _with_a_symbolic_divisor(torchlib.aten_remainder)
-    return found | {torch.ops.aten.roll.default: table.entry(calls.Op("aten::roll", _rolled), target)}
+    own = {"roll": _rolled, "_convert_indices_from_coo_to_csr": _row_bounds}
+    return found | {
+        getattr(torch.ops.aten, name).default: table.entry(calls.Op(f"aten::{name}", op), target)
+        for name, op in own.items()
+    }

@@ -331,11 +331,10 @@ def traced_line() -> tuple[str, int] | None:
     return (stack[-1].filename, stack[-1].lineno or 0) if stack else None
 
 
-def last_traced_tensor() -> str | None:
-    """The name of the node that made it, in the capture in hand."""
+def graph_in_hand() -> torch.fx.Graph | None:
+    """What loose capture has traced so far. Within an op it is out of reach."""
     mode = get_proxy_mode()
-    backwards = reversed(mode.tracer.graph.nodes) if mode else ()
-    return next((node.name for node in backwards if isinstance(node.meta.get("val"), torch.Tensor)), None)
+    return mode.tracer.graph if mode else None
 
 
 def set_grad_enabled_unseen(mode: bool) -> None:

@@ -28,6 +28,14 @@ Keep the value as a tensor, or read it with .item(), which can be traced where r
 Replace a loop over data by one operation on all of it, such as index_add, or by torch.while_loop."""
 
 
+# By a word in the names of the files or ops at fault.
+_WAYS_ROUND = {
+    "rnn.py": "Packed sequences cannot be exported: run an RNN on the padded batch, and gather each row at its length.",
+    "torch_scatter": "In place of torch_scatter, use Tensor.scatter_reduce, as PyTorch Geometric does without it.",
+    "torch_cluster": "In place of torch_cluster, pass the edges in, or find them by torch.cdist and topk or nonzero.",
+}
+
+
 class Refusal(internals.CaptureError):
     """Of a model that no other way of capture would take either."""
 
@@ -115,18 +123,21 @@ def is_branch(error: BaseException) -> bool:
     return bool(guard and (guard.cond.is_Boolean or guard.cond.is_Relational)) or internals.branches_on_data(error)
 
 
-def most_telling(loose: Exception, strict: Exception) -> Exception:
-    """Of the two captures' errors, that of the one which got further. Only strict capture gets past `int(tensor)`."""
-    return strict if _guard(loose) and not is_branch(loose) and is_branch(strict) else loose
+def _ways_round(names: Sequence[str]) -> list[str]:
+    return [advice for word, advice in _WAYS_ROUND.items() if any(word in name for name in names)]
 
 
 def capture_failure(error: BaseException) -> Exception:
     """A few lines for a program that could not be captured. The full trace stays as the cause."""
-    if is_branch(error) or _guard(error):
-        first, advice = (_BRANCH if is_branch(error) else _NUMBER).split("\n", 1)
-        return internals.CaptureError(f"cannot capture the model: {first}{_place(error)}\n{advice}")
+    files = [frame.filename for cause in causes(error) for frame in traceback.extract_tb(cause.__traceback__)]
     *_, root = causes(error)
-    return internals.CaptureError(f"cannot capture the model: {type(root).__name__}: {root}{_place(error)}")
+    first, advice = f"{type(root).__name__}: {root}", []
+    if is_deliberate(error) and _guard(error):
+        first = "the example takes a path that raises"
+    elif is_branch(error) or _guard(error):
+        first, *advice = (_BRANCH if is_branch(error) else _NUMBER).splitlines()
+    advice = _ways_round([*files, str(root)]) or advice
+    return internals.CaptureError("\n".join([f"cannot capture the model: {first}{_place(error)}", *advice]))
 
 
 def failing_path(place: str, error: BaseException) -> str:
@@ -169,4 +180,6 @@ def missing_translations(found: Sequence[tuple[torch.fx.Node, str]]) -> Exceptio
         for node, reason in found
     )
     advice = "Spell them with other ops, or give each an entry in custom_translation_table."
-    return internals.ConversionError("\n".join(["these ops have no ONNX translation:", *lines, advice]))
+    return internals.ConversionError(
+        "\n".join(["these ops have no ONNX translation:", *lines, advice, *_ways_round(list(lines))])
+    )

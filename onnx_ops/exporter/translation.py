@@ -30,6 +30,7 @@ from onnx_ops.exporter.table import translation_table
 from onnx_ops.graph import nodes
 from onnx_ops.graph.internals import exact_identities
 from onnx_ops.graph.record import OPSET
+from onnx_ops.passes import editing
 from onnx_ops.passes.finishing.finish import finish
 from onnx_ops.passes.joining import join
 
@@ -160,4 +161,6 @@ class _Steps:
         self.checks = 0
         if model.opset_imports[""] >= OPSET:
             finish(model, self.target, is_ours=True)
+        if self.others:
+            editing.drop_unused_weights(model.graph)
         self.is_finished = True  # only now, as the exporter would merely log an error

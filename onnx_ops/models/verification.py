@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_ops import runtime
-from onnx_ops.models import files
+from onnx_ops.models import coverage, files
 from onnx_ops.models.editable import Editable
 from onnx_ops.passes.analysis import sharing
 from onnx_ops.passes.analysis.inference import inferred
@@ -52,13 +52,15 @@ class Report:
     conditions: str
     mismatches: tuple[Mismatch, ...]
     reference: str = "PyTorch"
+    untaken: tuple[str, ...] = ()  # the sides of the model's branches that no input took
 
     def __bool__(self) -> bool:
         return not self.mismatches
 
     def __repr__(self) -> str:
         verdict = "DIFFERS from" if self.mismatches else "matches"
-        return "\n  ".join([f"The model {verdict} {self.reference} ({self.conditions})", *map(str, self.mismatches)])
+        lines = [*map(str, self.mismatches), *(f"no input took {side}" for side in self.untaken)]
+        return "\n  ".join([f"The model {verdict} {self.reference} ({self.conditions})", *lines])
 
 
 def verify(
@@ -88,7 +90,8 @@ def verify(
             safe is a mismatch, even if the runs happen to match.
 
     Returns:
-        A report that is true if every run matched, and otherwise prints each mismatch.
+        A report that is true if every run matched, and otherwise prints each mismatch. Its `untaken` lists the sides
+        of branches on data that no input took, and that are thus unchecked.
 
     Example:
         >>> model, args = torch.nn.Embedding(5, 2).eval(), (torch.tensor([4, 0]),)
@@ -101,6 +104,7 @@ def verify(
         raise ValueError("runs must be at least 1")
     reference = _reference(model)
     mismatches: list[Mismatch] = []
+    feeds = []
     with tempfile.TemporaryDirectory() as folder:
         if not isinstance(exported, str | os.PathLike):
             exported.save(path := Path(folder, "model.onnx"))  # a file, since a message holds only 2 GB
@@ -119,9 +123,11 @@ def verify(
                 mismatches.append(Mismatch(position, None, f"the run failed: {' '.join(str(error).split())}"))
                 continue
             mismatches += _compare(position, expected, results, rtol, atol)
+            feeds.append(feed)
+        untaken = coverage.untaken(Path(exported), feeds, provider, kernels)
     conditions = f"{len(inputs)} input(s), {runs} runs each, {provider}, {threads} threads"
     conditions += ", with kernels" * kernels + ", in place" * bool(in_place)
-    return Report(conditions, tuple(mismatches), reference.name)
+    return Report(conditions, tuple(mismatches), reference.name, untaken)
 
 
 def _unsafe_pairs(path: str | os.PathLike[str], pairs: Mapping[str, str]) -> list[Mismatch]:

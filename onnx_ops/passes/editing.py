@@ -46,6 +46,12 @@ def prune(values: Iterable[ir.Value]) -> None:
                 pending += _remove(node)
 
 
+def drop_unused_weights(graph: ir.Graph) -> None:
+    """The exporter's optimizer leaves some in subgraphs, and the runtime warns of each."""
+    for value in [value for inner in graph.subgraphs() for value in inner.initializers.values()]:
+        _drop_if_unused_weight(value)
+
+
 def _drop_if_unused_weight(value: ir.Value) -> None:
     is_needed = value.uses() or value.is_graph_input() or value.is_graph_output()
     if not is_needed and value.graph is not None and value.name in value.graph.initializers:

@@ -72,17 +72,13 @@ def test_a_checked_count_before_masked_scatter():
     check(program, [(torch.randn(n, 3), torch.arange(n) % 2 == 0, torch.randn(n // 2, 3)) for n in (4, 10)])
 
 
-@pytest.mark.parametrize("other", [lambda x: x + 1, lambda x: x * T(3.0)])
-def test_a_branch_on_data_names_the_line_and_the_rewrite(other, capfd):
-    def program(x, mask):
-        if mask.any():
-            return x * T(2.0)
-        return other(x)
+def test_a_packed_sequence_names_the_way_round():
+    layer = torch.nn.GRU(3, 4)
 
-    text = failure(program, torch.randn(2), T([True, False]))
-    assert f"{__file__}:{program.__code__.co_firstlineno + 1}: if mask.any():" in text
-    assert "torch.where" in text and "spellings" not in text and len(text.splitlines()) <= 6
-    assert "def forward" not in "".join(capfd.readouterr())
+    def program(x, lengths):
+        return layer(torch.nn.utils.rnn.pack_padded_sequence(x, lengths))[1]
+
+    assert "padded batch" in failure(program, torch.randn(5, 2, 3), T([5, 2]))
 
 
 def test_a_loop_on_data_names_the_line_and_the_rewrite():

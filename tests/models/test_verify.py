@@ -103,7 +103,7 @@ def test_a_dict_that_the_model_takes_whole_stays_an_argument():
 
 def test_it_checks_a_model_that_takes_gradients():
     model, inputs = points.Potential().eval(), points.molecule(4)
-    assert onnx_ops.verify(model, onnx_ops.export(points.traced(model, inputs), inputs), [inputs])
+    assert onnx_ops.verify(model, onnx_ops.export(model, inputs), [inputs])
 
 
 def test_it_compares_two_files_with_no_torch(tmp_path):

@@ -43,6 +43,22 @@ def _pooled(layer: Any, *tensors: Tensor) -> Any:
     return layer(*tensors)[:2]
 
 
+def _typed(layer: Any, x: Tensor, edges: Tensor) -> Any:
+    """Two types of node, with edges both ways."""
+    return layer({"a": x, "b": -x}, {("a", "to", "b"): edges, ("b", "to", "a"): edges.flip(0)})
+
+
+def _forces(layer: Any, batch: Tensor, positions: Tensor, edges: Tensor) -> tuple[Tensor, Tensor]:
+    """The edges are given, as SchNet's own search for neighbours needs torch_cluster."""
+    with torch.enable_grad():
+        positions = positions.detach().requires_grad_()
+        edges = edges[:, edges[0] != edges[1]]
+        layer.interaction_graph.forward = lambda x, _: (edges, (x[edges[0]] - x[edges[1]]).norm(dim=1))
+        energies = layer(batch + 1, positions, batch)
+        return energies.detach(), -torch.autograd.grad(energies.sum(), positions)[0]
+
+
+_TYPES = ["a", "b"], [("a", "to", "b"), ("b", "to", "a")]
 _DEGREES = torch.tensor([1, 4, 6, 3, 1])
 
 MODELS: dict[str, Callable[[], Model]] = {
@@ -66,6 +82,8 @@ MODELS: dict[str, Callable[[], Model]] = {
     "GINEConv": _model(lambda: nn.GINEConv(Linear(8, 8), edge_dim=4), "x edges attr"),
     "GMMConv": _model(lambda: nn.GMMConv(8, 8, 4, 2), "x edges attr"),
     "GraphConv": _model(lambda: nn.GraphConv(8, 8)),
+    "HeteroLinear": _model(lambda: nn.HeteroLinear(4, 8, 3), "attr kind"),
+    "HGTConv": _model(lambda: nn.HGTConv(8, 8, _TYPES, heads=2), how=_typed),
     "HypergraphConv": _model(lambda: nn.HypergraphConv(8, 8)),
     "LEConv": _model(lambda: nn.LEConv(8, 8)),
     "LGConv": _model(nn.LGConv),
@@ -78,6 +96,7 @@ MODELS: dict[str, Callable[[], Model]] = {
     "RGATConv": _model(lambda: nn.RGATConv(8, 8, 3), "x edges kind"),
     "RGCNConv": _model(lambda: nn.RGCNConv(8, 8, 3), "x edges kind"),
     "SAGEConv": _model(lambda: nn.SAGEConv(8, 8)),
+    "SchNet, with forces": _model(lambda: nn.SchNet(16, 16, 2, 8, 5.0), "batch pos edges", _forces),
     "SGConv": _model(lambda: nn.SGConv(8, 8, 2)),
     "TAGConv": _model(lambda: nn.TAGConv(8, 8)),
     "TransformerConv": _model(lambda: nn.TransformerConv(8, 4, heads=2)),
@@ -107,4 +126,5 @@ MODELS: dict[str, Callable[[], Model]] = {
     "subgraph": _function(lambda pick, edges: utils.subgraph(pick, edges, relabel_nodes=True)[0], "pick edges"),
     "to_dense_adj": _function(utils.to_dense_adj, "edges"),
     "to_dense_batch": _function(utils.to_dense_batch, "x batch"),
+    "to_undirected": _function(utils.to_undirected, "edges attr"),
 }

@@ -6,9 +6,8 @@ from collections.abc import Callable
 
 import torch
 from torch import Tensor
-from torch.fx.experimental.proxy_tensor import make_fx
 
-from tools.zoo import Call, Model
+from tools.zoo import Model
 
 
 class Pillars(torch.nn.Module):
@@ -51,17 +50,7 @@ def molecule(atoms: int) -> tuple[Tensor, ...]:
     return torch.randn(atoms, 3), torch.randint(9, (atoms,)), (1 - torch.eye(atoms)).nonzero().t().contiguous()
 
 
-def traced(model: torch.nn.Module, example: tuple[Tensor, ...]) -> torch.nn.Module:
-    """The model with its backward pass written out, for any sizes."""
-    return make_fx(model.requires_grad_(False), tracing_mode="symbolic", _allow_non_fake_inputs=True)(*example)
-
-
-def _potential() -> Model:
-    runs = [molecule(5), molecule(11)]
-    return Call(traced(Potential(), runs[0]), lambda layer, *inputs: layer(*inputs)), runs
-
-
 MODELS: dict[str, Callable[[], Model]] = {
     "Pillars of a point cloud": lambda: (Pillars(), [(torch.randn(points, 4),) for points in (50, 400)]),
-    "Potential with forces, by `make_fx`": _potential,
+    "Potential with forces": lambda: (Potential(), [molecule(5), molecule(11)]),
 }
