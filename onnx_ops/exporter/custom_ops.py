@@ -93,10 +93,10 @@ def _with_a_symbolic_divisor(translation: Callable[..., Any]) -> Callable[..., A
 
     def translate(self: Any, other: Any) -> Any:
         is_symbolic = isinstance(other, ir.Value)
-        divisor = (
-            opset18.Cast(other, to=self.dtype) if is_symbolic else opset18.Constant(value=ir.tensor(other, self.dtype))
-        )
-        return translation(self, divisor)
+        if is_symbolic:
+            return translation(self, opset18.Cast(other, to=self.dtype))
+        number: Any = ir.tensor(other, self.dtype)
+        return translation(self, opset18.Constant(value=number))
 
     return translate
 
@@ -111,7 +111,7 @@ def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
     ours = {getattr(torch.ops.onnx_ops, name).default: OPS[overload] for name, overload in overloads.items()}
     found = {overload: table.entry(op, target, origin.Declared) for overload, op in ours.items()}
     found[torch.ops.aten.remainder.Scalar] = _with_a_symbolic_divisor(torchlib.aten_remainder)
-    own = {"roll": _rolled, "_convert_indices_from_coo_to_csr": _row_bounds}
+    own: dict[str, Callable[..., Any]] = {"roll": _rolled, "_convert_indices_from_coo_to_csr": _row_bounds}
     return found | {
         getattr(torch.ops.aten, name).default: table.entry(calls.Op(f"aten::{name}", op), target)
         for name, op in own.items()

@@ -38,7 +38,8 @@ from onnx_ops.errors import require
 
 __all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "assume", "pytree"]
 
-CaptureError, ConversionError = _errors.TorchExportError, _errors.ConversionError
+CaptureError = _errors.TorchExportError
+ConversionError = _errors.ConversionError
 # The modules through which a condition reaches us, and those in which strict capture runs the user's operators.
 _ASKING = {"torch", __name__, "onnx_ops.exporter.conditions"}
 _ASKING |= {"onnx_ops.exporter.spellings", "onnx_ops.exporter.spellings.truth"}
@@ -384,7 +385,7 @@ def tracing_gradients() -> Iterator[None]:
     """Within, capture records ops below autograd, where it sees those of a backward pass and all that they read."""
     from torch.export import _trace
 
-    make_fx = _trace.make_fx
+    make_fx: Any = _trace.make_fx
     with mock.patch.object(
         _trace, "make_fx", lambda *args, **kwargs: make_fx(*args, **kwargs | {"pre_dispatch": False})
     ):

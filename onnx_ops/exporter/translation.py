@@ -44,7 +44,7 @@ def translated(found: Sequence[Path], target: targets.Target, options: dict[str,
         raise messages.lacking_if(first.forks[0].place, target.name)
     paths.mark(found)
     with internals.remembering_torchlib():
-        joined = []
+        joined: list[Any] = []
         for path in others:
             if options.get("verbose") is not False:
                 print(f"[onnx_ops] Translating path {len(joined) + 1} of {len(found)}", flush=True)

@@ -109,7 +109,7 @@ class Store:
             if _is_random(node):  # two draws are never one
                 draws[node.op_type] += 1
                 work = work, draws[node.op_type]
-            operands = tuple(x and found[x] for x in (*node.inputs, *outer))
+            operands = tuple(None if x is None else found[x] for x in (*node.inputs, *outer))
             origin = None if node.op_type == "Constant" else (node.metadata_props.get(_STACK_TRACE), stage)
             call = self.kept(Call(work, operands, node, list(map(Form.of, node.outputs)), origin, path))
             found |= {value: Result(call, position) for position, value in enumerate(node.outputs)}
@@ -175,7 +175,9 @@ def _setting(attribute: ir.Attr, numbers: dict[ir.Value, int]) -> Hashable:
     def numbered(values: Iterable[ir.Value | None]) -> Hashable:
         return tuple(x and numbers.setdefault(x, len(numbers)) for x in values)
 
-    weights = tuple((numbered([x]), x.const_value and _bits(x.const_value)) for x in graph.initializers.values())
+    weights = tuple(
+        (numbered([x]), None if x.const_value is None else _bits(x.const_value)) for x in graph.initializers.values()
+    )
     start = numbered(graph.inputs), weights
     steps = tuple((_work(node, numbers), numbered(node.inputs), numbered(node.outputs)) for node in graph)
     return start, steps, numbered(graph.outputs)
