@@ -90,7 +90,7 @@ class _Answers:
         is_by_an_op = not (place := internals.asking_line()) or messages.is_machinery(place[0])
         if answer is None and (answer := self._as_usual(question)) is not None:
             return answer
-        if answer is None and formulas.can_be_computed(question.condition):
+        if answer is None and formulas.can_be_computed(question.condition) and not internals.is_within_control_flow():
             answer = self._decide(question)
         if answer is not None and is_by_an_op:
             self.asked.answers[question.condition] = answer

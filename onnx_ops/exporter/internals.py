@@ -155,6 +155,8 @@ def capture(model: torch.nn.Module, args: Any, kwargs: Any, shapes: Any, strict:
 @contextlib.contextmanager
 def plain_recurrent_layers() -> Iterator[None]:
     """With dynamic shapes the exporter traces these as loops, which strict capture cannot enter. Not so 2.11."""
+    for op in (torch.ops.aten.lstm.input, torch.ops.aten.gru.input):
+        op._dispatch_cache.clear()  # which holds the loops of an earlier capture
     with mock.patch.object(
         _capture_strategies, "_patch_dynamic_shape_rnn_decompositions", contextlib.nullcontext, create=True
     ):
@@ -386,14 +388,22 @@ def tracing_gradients() -> Iterator[None]:
     from torch.export import _trace
 
     make_fx: Any = _trace.make_fx
-    with mock.patch.object(
-        _trace, "make_fx", lambda *args, **kwargs: make_fx(*args, **kwargs | {"pre_dispatch": False})
-    ):
+    settings = {"pre_dispatch": False, "decomposition_table": UNTRANSLATED_GRADIENTS}
+    with mock.patch.object(_trace, "make_fx", lambda *args, **kwargs: make_fx(*args, **kwargs | settings)):
         yield
 
 
-def decomposition(overload: Any) -> Callable[..., Any]:
-    return torch._decomp.decomposition_table[overload]
+# Forces meet these, and the exporter does not apply their decompositions.
+UNTRANSLATED_GRADIENTS = {
+    op: torch._decomp.decomposition_table[op]
+    for op in (torch.ops.aten.silu_backward.default, torch.ops.aten.mish_backward.default)
+}
+
+
+def is_within_control_flow() -> bool:
+    """Whether the body of a `torch.cond` or `torch.while_loop` is being traced."""
+    files = (frame.f_code.co_filename for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return any("_higher_order_ops" in file for file in files)
 
 
 def traced_stack(error: BaseException) -> list[traceback.FrameSummary]:

@@ -35,6 +35,18 @@ def test_forces_export_with_dynamic_numbers_of_atoms(slope, provider):
     assert onnx_ops.verify(model, program, runs, runs=1, provider=provider)
 
 
+def test_the_gradients_of_the_usual_layers():
+    names = "SiLU Mish GELU ELU SELU CELU ReLU LeakyReLU Sigmoid LogSigmoid Hardswish Hardtanh Softsign Tanhshrink"
+    layers = [getattr(nn, name)() for name in names.split()] + [nn.Softmax(1), nn.LogSoftmax(1), nn.GLU()]
+    layers += [nn.LayerNorm(4, elementwise_affine=False), nn.RMSNorm(4, elementwise_affine=False)]
+
+    def slopes(x):
+        return [by_autograd(lambda x, layer=layer: layer(x).sin().sum(), x) for layer in layers]
+
+    program = onnx_ops.export(slopes, (randn(3, 4),), dynamic_shapes=({0: "atoms"},), verbose=False)
+    assert onnx_ops.verify(slopes, program, [(randn(9, 4) * 3,)], runs=1)
+
+
 def test_slices_with_tensor_bounds_beside_weights():
     class ByType(nn.Module):
         def __init__(self):

@@ -27,10 +27,10 @@ _FAINTEST, _MOST_TRIES = 1e-7, 20
 def _shift_the_scores(model: Any) -> None:
     """As they start, FCOS finds nothing in any image, and SSD finds boxes even in a blank one."""
     if type(model).__name__ == "FCOS":
-        model.head.classification_head.cls_logits.bias += 1
+        model.head.classification_head.cls_logits.bias += 0.95
     if type(model).__name__ == "SSD":
         for layer in model.head.classification_head.module_list:
-            layer.bias[:: model.head.classification_head.num_columns] += 4  # that of the background
+            layer.bias[:: model.head.classification_head.num_columns] += 8  # that of the background
 
 
 def _contrast_for_few(boxes_at: Callable[[float], int], high: float) -> float:

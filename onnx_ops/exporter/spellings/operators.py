@@ -67,6 +67,5 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), _unique_consecutive),
     **dict.fromkeys((torch.addmm, torch.Tensor.addmm, aten.addmm.default), _addmm),
     torch.arange: _arange,
-    # Forces meet these, and the exporter does not apply their decompositions.
-    **{op: internals.decomposition(op) for op in (aten.silu_backward.default, aten.mish_backward.default)},
+    **internals.UNTRANSLATED_GRADIENTS,
 }
