@@ -182,7 +182,7 @@ def captured(capture: Callable[[], ExportedProgram], numbers: Numbers, planned: 
         except TranslationError:
             raise
         except Exception as error:
-            wanted_a_number = len(numbers.modules) > modules and not messages.is_deliberate(error)
+            wanted_a_number = len(numbers.modules) > modules
             if not (wanted_a_number or isinstance(error, Again)):
                 return Outcome(answers.decisions, error=error)
             answers = _Answers(planned, answers.assumes_indices)

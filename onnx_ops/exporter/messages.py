@@ -83,7 +83,8 @@ def is_deliberate(error: BaseException) -> bool:
     while trace:
         code = trace.tb_frame.f_code
         is_the_models = not is_machinery(code.co_filename) or code.co_name == "_assert"
-        if is_the_models and _leads_to_a_raise(code, trace.tb_lasti):
+        only_passes_it_on = trace.tb_next is not None and trace.tb_next.tb_frame is trace.tb_frame
+        if is_the_models and not only_passes_it_on and _leads_to_a_raise(code, trace.tb_lasti):
             return True
         trace = trace.tb_next
     return False

@@ -77,7 +77,7 @@ def _pruned(outcomes: list[Outcome], depth: int) -> list[Path] | Outcome:
         return [Path(only.program, only.decisions)] if only.program else only
     places = {x.decisions[depth].place if depth < len(x.decisions) else None for x in outcomes}
     if len(places) > 1:
-        raise internals.CaptureError("cannot capture the model: given the same answers, it asks other questions")
+        raise RuntimeError("given the same answers, it asks other questions")
     then, otherwise = (
         _pruned([x for x in outcomes if x.decisions[depth].answer == answer], depth + 1) for answer in (True, False)
     )

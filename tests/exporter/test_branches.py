@@ -206,6 +206,17 @@ def test_a_path_that_cannot_be_captured_warns_unless_the_example_takes_it():
         run(model, SIGNS[-1])
 
 
+def test_an_error_of_capture_that_the_model_passes_on_is_not_its_own():
+    def program(x):
+        try:
+            return x[: sum(range(int(x.argmax())))] if x.sum() < 0 else x
+        except RuntimeError as error:
+            raise error
+
+    with pytest.warns(UserWarning, match="one path cannot be captured"):
+        onnx_ops.export(program, (torch.ones(3),), verbose=False)
+
+
 def test_a_path_that_the_example_takes_must_be_captured():
     def program(x, count):
         if count > 1:

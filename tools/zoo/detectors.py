@@ -30,7 +30,7 @@ def _shift_the_scores(model: Any) -> None:
         model.head.classification_head.cls_logits.bias += 0.95
     if type(model).__name__ == "SSD":
         for layer in model.head.classification_head.module_list:
-            layer.bias[:: model.head.classification_head.num_columns] += 8  # that of the background
+            layer.bias[:: model.head.classification_head.num_columns] += 9.5  # that of the background
 
 
 def _contrast_for_few(boxes_at: Callable[[float], int], high: float) -> float:

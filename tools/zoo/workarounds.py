@@ -2,6 +2,5 @@
 
 WORKAROUNDS = {
     "SortAggregation": "Call `to_dense_batch`, then sort and slice its result",
-    "get_laplacian": "Pass `num_nodes=x.size(0)`",
     "PaliGemma": "Pass `token_type_ids`. Without them, `torch.export` alone already differs from eager PyTorch",
 }
