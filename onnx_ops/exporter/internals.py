@@ -18,6 +18,7 @@ import torch
 from sympy.logic.boolalg import Boolean
 from torch.export import ExportedProgram
 from torch.fx import Node
+from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.proxy_tensor import get_proxy_mode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import (
@@ -138,6 +139,24 @@ def forget_pending_sizes(program: ExportedProgram) -> None:
     for node in program.graph.nodes:
         if mode := getattr(node.meta.get("val"), "fake_mode", None):
             mode.shape_env.pending_fresh_unbacked_symbols.clear()
+
+
+@contextlib.contextmanager
+def taking_formulas_for_sizes() -> Iterator[None]:
+    """Capture may give a slice a new size, for which a later trace finds a formula. PyTorch then raises."""
+    rebind = symbolic_shapes.rebind_unbacked
+
+    def rebind_unbacked(symbols: Any, node: Node, result: Any) -> None:
+        bindings = node.meta.get("unbacked_bindings") or {}
+        for symbol, place in list(bindings.items()):
+            size = pytree.key_get(result, place) if node.target is torch.ops.aten.slice.Tensor else None
+            if isinstance(size, torch.SymInt) and size.node.hint is None and not size.node._expr.is_Atom:
+                symbols._eliminate_unbacked(symbol, size.node._expr)
+                del bindings[symbol]
+        rebind(symbols, node, result)
+
+    with mock.patch.object(symbolic_shapes, "rebind_unbacked", rebind_unbacked):
+        yield
 
 
 @_flags.set_onnx_exporting_flag  # libraries ask for it, to choose code that can be exported

@@ -55,7 +55,7 @@ def translated(found: Sequence[Path], target: targets.Target, options: dict[str,
 def _of_one_path(program: ExportedProgram, options: dict[str, Any], steps: _Steps) -> Any:
     """The exporter's errors give way to the cause that they wrap."""
     try:
-        with conditions.as_in_capture(program) as baked:
+        with conditions.as_in_capture(program) as baked, internals.taking_formulas_for_sizes():
             result = _with_layouts_if_needed(program, options, steps)
             if not baked:
                 return result

@@ -51,7 +51,7 @@ def test_longformer_attention():
 @pytest.mark.parametrize(
     "library, name",
     [
-        *(("PyTorch Geometric", name) for name in ("GATConv", "HypergraphConv", "RGCNConv", "to_dense_batch")),
+        *(("PyTorch Geometric", name) for name in ("GATConv", "HypergraphConv", "RGCNConv", "SortAggregation")),
         pytest.param(
             "PyTorch Geometric",
             "Set2Set",
