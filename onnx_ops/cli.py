@@ -23,7 +23,7 @@ import onnx_ops
 from onnx_ops import errors, runtime, targets
 from onnx_ops.aten.registry import FUNCTIONS
 from onnx_ops.kernels import library
-from onnx_ops.models import files, optimization
+from onnx_ops.models import checking, comparison, files, optimization
 
 
 class _Failure(Exception):
@@ -65,6 +65,12 @@ def _parser() -> argparse.ArgumentParser:
         "--provider", choices=runtime.PROVIDERS, help="where it will run (cuda for that target, else cpu)"
     )
     check.add_argument("--json", action="store_true", help="print the findings as a JSON list")
+    verify = commands.add_parser(
+        "verify",
+        help="compare the answers and the times of two .onnx files",
+        description="Compare the answers and the times of two .onnx files. A difference exits with 1.",
+    )
+    comparison.add_arguments(verify)
     commands.add_parser("demo", help="time a graph network on the native kernels, beside PyTorch and its own export")
     commands.add_parser("ops", help="list the supported overloads")
     return parser
@@ -80,6 +86,8 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _demo()
         if args.command == "check":
             return _check(args.model, args.target, args.provider, args.json)
+        if args.command == "verify":
+            return 0 if comparison.compare(args) else 1
         output, target = _file_path(args.output), targets.resolve(args.target, args.kernels)
         if args.command == "export":
             _export(args.program, output, target, args.verify)
@@ -110,7 +118,7 @@ def _check(source: Path, target: str, provider: str | None, as_json: bool) -> in
     if as_json:
         print(json.dumps([dataclasses.asdict(finding) for finding in findings], indent=1))
     else:
-        print("\n".join(map(str, findings)) or "no findings")
+        print("\n".join(checking.lines(findings)) or "no findings")
     return int(any(finding.wrong for finding in findings))
 
 
@@ -121,7 +129,9 @@ def _optimize(source: Path, output: Path, target: targets.Target) -> None:
         warnings.simplefilter("always", UserWarning)
         result = optimization.optimized(model, source.parent, target)
     with _staged(output) as staged:
-        files.write(result, source.parent, staged)
+        files.write(result.model, source.parent, staged)
+    for line in result.account:
+        print(line)
     for note in (note for note in notes if note.category is UserWarning):
         print(note.message)
 

@@ -11,6 +11,7 @@ from onnxscript import ir
 RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
 GATHERS = ("Gather", "GatherElements", "GatherND")
+BY_COORDINATES = ("GatherElements", "GatherND", "ScatterND", "ScatterElements")  # which may have a better spelling
 
 _NUMBERS = ("value_int", "value_ints", "value_float", "value_floats")
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
+from collections.abc import Sequence
 
 from onnxscript import ir
 
 from onnx_ops import runtime, targets
 from onnx_ops.graph import nodes
 from onnx_ops.kernels.families import by_name
-from onnx_ops.models import files, optimization
+from onnx_ops.models import account, files, optimization
 from onnx_ops.models.editable import Editable
 from onnx_ops.passes.analysis import sharing
-from onnx_ops.passes.analysis.faults import Setting, faults_of
+from onnx_ops.passes.analysis.faults import WRONG, Setting, faults_of
 from onnx_ops.passes.analysis.inference import inferred
 from onnx_ops.passes.rules import rule
 from onnx_ops.passes.rules.rule import Declined
@@ -20,7 +21,9 @@ from onnx_ops.passes.rules.rule import Declined
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """`kind` is "race", "nan", "fails", "falls back", "refused", "copy" or "sharing"."""
+    """`kind` is "race", "duplicates", "nan", "fails", "falls back", "refused", "copy" or "unknown" for a fault,
+    and "slow", "kernels" or "sharing" for a chance to gain speed.
+    """
 
     kind: str
     node: str  # its name, or that of its first output
@@ -30,9 +33,19 @@ class Finding:
     mended: bool = False  # by `optimize`, for the same target
 
     def __str__(self) -> str:
-        verdict = "optimize mends it" if self.mended else "optimize leaves it"
-        remark = "" if self.kind == "sharing" else f" ({'WRONG ANSWERS; ' * self.wrong}{verdict})"
-        return f"{self.kind}: {self.op} {self.node!r}: {self.message}{remark}"
+        return _line(self, 0)
+
+
+def lines(findings: Sequence[Finding]) -> list[str]:
+    """One for all that differ only in their node."""
+    groups = account.grouped(findings, lambda finding: dataclasses.replace(finding, node=""))
+    return [_line(first, len(others)) for first, *others in groups]
+
+
+def _line(finding: Finding, repeats: int) -> str:
+    verdict = "optimize mends it" if finding.mended else "optimize leaves it"
+    remark = "" if finding.kind in ("kernels", "sharing") else f" ({'WRONG ANSWERS; ' * finding.wrong}{verdict})"
+    return f"{finding.kind}: {finding.op} {finding.node!r}{account.and_more(repeats)}: {finding.message}{remark}"
 
 
 def check(
@@ -55,28 +68,62 @@ def check(
         ...         y = ScatterND <reduction = "add"> (x, at, new)
         ...     }''')
         >>> [(finding.kind, finding.wrong, finding.mended) for finding in onnx_ops.check(model)]
-        [('race', True, True), ('sharing', False, False)]
+        [('race', True, True), ('kernels', False, False), ('sharing', False, False)]
     """
     target = targets.resolve(target)
     if provider is not None:
         runtime.require_known(provider)
     if provider is None and target.is_onnx_runtime:
         provider = "cpu" if target.minds_cpu else "cuda"
-    opened = Editable(*files.located(model)).model
-    before = _survey(opened, target, provider)
+    proto, folder = files.located(model)
+    opened = Editable(proto, folder).model
+    original, before = account.original_nodes(opened.graph), _survey(opened, target, provider)
     try:
         optimization.improve(opened, target)
     except Declined as reason:
         return [*(_left(found, str(reason)) for found in before.faults.values()), *before.sharing.values()]
     after = _survey(opened, target, provider)
-    remaining = {(rule.origin(node), kind) for node, kind in after.faults}
-    faults = [
-        _left(found, _reason(node)) if (node, kind) in remaining else dataclasses.replace(found, mended=True)
-        for (node, kind), found in before.faults.items()
-    ]
+    faults = _judged(before, after)
+    slow = _slow(original, {node for (node, _), found in faults.items() if found.mended})
+    for_kernels = _for_kernels(Editable(proto, folder).model, target)
     gained = [found for pair, found in after.sharing.items() if pair not in before.sharing]
     later = [dataclasses.replace(found, message=f"after optimize, {found.message}", mended=True) for found in gained]
-    return [*faults, *before.sharing.values(), *later]
+    return [*faults.values(), *slow, *for_kernels, *before.sharing.values(), *later]
+
+
+def _judged(before: _Survey, after: _Survey) -> dict[tuple[ir.Node, str], Finding]:
+    """Each fault, either as mended or with the reason why it stays."""
+    remaining = {(rule.origin(node), kind) for node, kind in after.faults}
+    return {
+        (node, kind): _left(found, account.reason_for_staying(node))
+        if (node, kind) in remaining
+        else dataclasses.replace(found, mended=True)
+        for (node, kind), found in before.faults.items()
+    }
+
+
+def _slow(original: account.Original, mended: set[ir.Node]) -> list[Finding]:
+    """What was rewritten with no fault to mend was rewritten for speed."""
+    return [
+        Finding("slow", original[node], node.op_type, f"the rule {name!r} has a faster spelling", mended=True)
+        for node, name in account.rewritten(original).items()
+        if node not in mended
+    ]
+
+
+def _for_kernels(model: ir.Model, target: targets.Target) -> list[Finding]:
+    if not target.is_onnx_runtime:
+        return []
+    original = account.original_nodes(model.graph)
+    try:
+        optimization.improve(model, targets.resolve(target, kernels=True))
+    except Declined:
+        return []
+    advice = "the native kernels would speed it up: optimize with --kernels"
+    return [
+        Finding("kernels", original[node], node.op_type, advice, mended=target.has_kernels)
+        for node in account.given_to_kernels(original, model.graph)
+    ]
 
 
 @dataclasses.dataclass(frozen=True)
@@ -89,9 +136,9 @@ def _survey(model: ir.Model, target: targets.Target, provider: str | None) -> _S
     """`check` makes one before `optimize` and one after. What is mended is what the second no longer finds."""
     own_functions = [function for function in model.functions.values() if function.name not in by_name()]
     everywhere = [node for host in (model.graph, *own_functions) for node in nodes.all_nodes(host)]
-    with inferred(model):
+    with inferred(model) as knowledge:
         updates = sharing.safe_updates(model.graph)
-        setting = Setting(target, provider, {writer for _, _, writer in updates})
+        setting = Setting(target, provider, {writer for _, _, writer in updates}, knowledge)
         found = {
             (node, kind): _finding(node, kind, message)
             for node in filter(nodes.is_standard, everywhere)
@@ -103,13 +150,7 @@ def _survey(model: ir.Model, target: targets.Target, provider: str | None) -> _S
 
 
 def _finding(node: ir.Node, kind: str, message: str) -> Finding:
-    return Finding(kind, nodes.label(node), node.op_type, message, wrong=kind == "race")
-
-
-def _reason(node: ir.Node) -> str:
-    if node.graph is None:
-        return "our own lowering of it has the same cost"
-    return rule.reason_for_leaving(node) or "no rule takes it there"
+    return Finding(kind, nodes.label(node), node.op_type, message, wrong=kind in WRONG)
 
 
 def _left(finding: Finding, reason: str) -> Finding:

@@ -6,6 +6,7 @@ import copy
 import dataclasses
 import warnings
 from pathlib import Path
+from typing import NamedTuple
 
 import onnx
 from onnxscript import ir
@@ -13,7 +14,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.graph.nodes import all_nodes
 from onnx_ops.graph.record import OPSET
-from onnx_ops.models import files
+from onnx_ops.models import account, files
 from onnx_ops.models.editable import Editable
 from onnx_ops.passes.analysis.inference import opset
 from onnx_ops.passes.finishing import opsets
@@ -45,24 +46,30 @@ def optimize(
     """
     resolved = targets.resolve(target, kernels)
     proto, folder = files.located(model)
-    result = optimized(proto, folder, resolved)
+    result = optimized(proto, folder, resolved).model
     if folder:
         files.load_data(result, folder)
     return result
 
 
-def optimized(proto: onnx.ModelProto, folder: Path | None, target: targets.Target) -> onnx.ModelProto:
+class Optimized(NamedTuple):
+    model: onnx.ModelProto
+    account: list[str]  # of what was rewritten, and what was left
+
+
+def optimized(proto: onnx.ModelProto, folder: Path | None, target: targets.Target) -> Optimized:
     """External data, which lies in `folder` if that is known, stays where it is."""
     editable = Editable(proto, folder)
-    before = opset(editable.model)
+    before, original = opset(editable.model), account.original_nodes(editable.model.graph)
     try:
         has_changed = improve(editable.model, target)
     except Declined as reason:
         warnings.warn(f"the model is left as it is, as {reason}", stacklevel=3)
-        return copy.deepcopy(proto)
+        return Optimized(copy.deepcopy(proto), [])
     if (after := opset(editable.model)) != before:
         warnings.warn(f"the opset was raised from {before} to {after}, which the new nodes need", stacklevel=3)
-    return editable.serialized() if has_changed else copy.deepcopy(proto)
+    told = account.lines(original, editable.model.graph)
+    return Optimized(editable.serialized() if has_changed else copy.deepcopy(proto), told)
 
 
 def improve(model: ir.Model, target: targets.Target) -> bool:

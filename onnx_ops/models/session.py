@@ -68,7 +68,7 @@ def _saved(model: Any, folder: Path, target: str | None) -> Path:
     if target is None:
         return path
     better = optimization.optimized(files.read(path), path.parent, targets.resolve(target, kernels=True))
-    files.write(better, path.parent, folder / "optimized.onnx")
+    files.write(better.model, path.parent, folder / "optimized.onnx")
     return folder / "optimized.onnx"
 
 

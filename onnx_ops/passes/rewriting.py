@@ -13,6 +13,7 @@ from onnx_ops.graph import arguments, emit, guards, history, nodes, record
 from onnx_ops.graph.expression import Tensor
 from onnx_ops.graph.nodes import inputs, is_op, is_standard, is_typed, made_by, reduction_of
 from onnx_ops.passes import editing
+from onnx_ops.passes.analysis import faults
 from onnx_ops.passes.analysis.inference import Knowledge, dims, inferred, leaf
 from onnx_ops.passes.rules import elements, masks, rule, tuples, views
 from onnx_ops.passes.rules.rule import REDUCTIONS, Lift, Rule, decline_unless
@@ -67,7 +68,7 @@ class _Rewriter:
                 return
             with rule.attempt(node, candidate.__name__):
                 self._require_open(node)
-                self._apply(node, candidate(node, self.knowledge))
+                self._apply(node, candidate(node, self.knowledge), candidate.__name__)
 
     def _require_open(self, node: ir.Node) -> None:
         """All that a rule needs is known, and the node is not already as we would make it."""
@@ -77,14 +78,16 @@ class _Rewriter:
         decline_unless(reduction_of(node) in ("none", *REDUCTIONS), "its reduction is unknown")
         is_misdeclared = any(map(self.knowledge.is_misdeclared, inputs(node)))
         decline_unless(not is_misdeclared, "it reads an output that is declared with sizes that may change")
+        is_suspect = faults.may_stand_for_a_sum(node, self.knowledge)
+        decline_unless(not is_suspect, "only the model's source can tell whether a sum was meant")
         wants_another = self.target.has_kernels or not self.target.has_reducing_scatter
         is_for_another = reduction_of(node) != "none" and node.doc_string != record.signature(self.target)
         decline_unless(not record.is_signed(node) or (wants_another and is_for_another), "it is our own lowering")
 
-    def _apply(self, node: ir.Node, lift: Lift) -> None:
+    def _apply(self, node: ir.Node, lift: Lift, name: str) -> None:
         if is_op(node, "Slice", "Gather") and self._stays_as_a_view(node, lift):
             return
-        with rule.replacing(node) as made:
+        with rule.replacing(node, name) as made:
             call = {"values": list(lift.values), "lift": lift}
             result = calls.Op(node.op_type, _lowered).emit(call, self.target, self._origin(node), node)
             assert isinstance(result, ir.Value)

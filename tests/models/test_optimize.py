@@ -83,6 +83,17 @@ def test_a_detection_head_of_the_old_exporter_has_no_scatter_left(opset, dynamic
     assert_matches(model, program, runs)
 
 
+@pytest.mark.parametrize("opset", [11, 17])
+def test_a_program_alone_raises_an_old_opset(opset):
+    def scores(x, source, destination):
+        return (x[source] * x[destination]).sum(1).sigmoid()
+
+    runs = [(torch.randn(n, 8), *torch.randint(n, (2, 5 * n))) for n in (9, 20)]
+    model = optimized(export(scores, runs, route="legacy", opset_version=opset), kernels=True)
+    assert model.functions and model.opset_import[0].version == 18
+    assert_matches(model, scores, runs)
+
+
 @pytest.fixture(scope="module")
 def node_tests():
     return [case for case in collect_testcases(None) if case.name.startswith(("test_gather", "test_scatter"))]
@@ -200,11 +211,12 @@ def test_many_nodes_take_linear_work():
         ("float", "y = Unique (x)", {"provider": "cuda"}, {"falls back": False}),
         ("float", "z = NonZero (x)\n y = Cast <to = 1> (z)", {"target": "tensorrt"}, {"refused": False}),
         ("float", 'y = ScatterElements <reduction = "max"> (x, at, new)', {}, {"nan": False}),
+        ("float", FLIPPED, {}, {"slow": True}),
     ],
 )
 def test_findings(dtype, body, options, kinds):
     model = onnx.parser.parse_model(onnx.printer.to_text(parsed(body)).replace("float[", f"{dtype}["))
-    assert {x.kind: x.mended for x in onnx_ops.check(model, **options) if x.kind != "sharing"} == kinds
+    assert {x.kind: x.mended for x in onnx_ops.check(model, **options) if x.kind not in ("sharing", "kernels")} == kinds
 
 
 def test_a_cache_write_is_a_copy_until_it_is_optimized():
@@ -235,6 +247,7 @@ def test_the_commands_need_no_torch(saved, tmp_path):
         "torch", f"from onnx_ops.cli import main; main({arguments}); main(['check', {str(output)!r}])"
     )
     assert done.stdout.splitlines() == [
+        "rewrote ScatterND 'z', for the kernels",
         "the opset was raised from 16 to 18, which the new nodes need",
         f"wrote {output}",
         "no findings",
@@ -247,7 +260,7 @@ def test_the_commands_need_no_torch(saved, tmp_path):
 
 def test_check_exits_with_1_for_a_wrong_answer(saved, capsys):
     assert main(["check", str(saved), "--json"]) == 1
-    (finding,) = json.loads(capsys.readouterr().out)
+    finding, _ = json.loads(capsys.readouterr().out)
     assert finding | {"message": ""} == {
         "kind": "race",
         "node": "z",

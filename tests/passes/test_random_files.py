@@ -57,10 +57,11 @@ def check_optimized(program, inputs, dice):
     if dice.is_dynamic:
         forget_sizes(model, dice)
     has_kernels = dice.target.has_kernels
-    result = optimized(
-        model, must_change=any(x.mended for x in onnx_ops.check(model, target=dice.target)), target=dice.target
-    )
-    assert not [finding for finding in onnx_ops.check(result, target=dice.target) if finding.mended]
+    before = onnx_ops.check(model, target=dice.target)
+    result = optimized(model, must_change=any(finding.mended for finding in before), target=dice.target)
+    after = onnx_ops.check(result, target=dice.target)
+    assert not [finding for finding in after if finding.mended]
+    assert {finding.kind for finding in before if not finding.mended} <= {"sharing", *(x.kind for x in after)}
     ours = run(result, inputs, kernels=has_kernels and KERNELS)
     note(f"{options} {dice.target.name} {[node.op_type for node in model.graph.node]}")
     try:

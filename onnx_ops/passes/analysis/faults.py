@@ -9,9 +9,22 @@ from collections.abc import Callable, Container, Iterator
 import numpy as np
 from onnxscript import ir
 
-from onnx_ops.graph.nodes import GATHERS, SCATTERS, attribute, inputs, is_op, is_typed, made_by, reduction_of, stored
+from onnx_ops.graph.nodes import (
+    BY_COORDINATES,
+    GATHERS,
+    SCATTERS,
+    attribute,
+    inputs,
+    is_op,
+    is_typed,
+    made_by,
+    reduction_of,
+    stored,
+)
 from onnx_ops.graph.record import is_signed
-from onnx_ops.passes.analysis.inference import dims
+from onnx_ops.passes.analysis import patterns
+from onnx_ops.passes.analysis.coordinates import Indexing
+from onnx_ops.passes.analysis.inference import Knowledge, dims
 from onnx_ops.targets import Target, gaps
 
 _LARGE = 2**16  # elements
@@ -23,6 +36,7 @@ class Setting:
     target: Target
     provider: str | None  # None for an engine other than ONNX Runtime
     in_place: Container[ir.Node]  # the scatters whose output may share its input's buffer
+    knowledge: Knowledge
 
 
 def faults_of(node: ir.Node, setting: Setting) -> Iterator[tuple[str, str]]:
@@ -44,6 +58,31 @@ def _race(node: ir.Node, setting: Setting) -> str | None:
     if is_signed(node) or _has_distinct_tuples(node):
         return None
     return "on large inputs its CPU threads lose updates where an index repeats"
+
+
+def _loses_duplicates(node: ir.Node, setting: Setting) -> str | None:
+    if not may_stand_for_a_sum(node, setting.knowledge):
+        return None
+    return (
+        "it writes into zeros that are then added, as the old exporter spells index_put(accumulate=True), "
+        "and so keeps one update where an index repeats: export the model again with onnx_ops"
+    )
+
+
+def may_stand_for_a_sum(node: ir.Node, knowledge: Knowledge) -> bool:
+    """Whether it is a plain ScatterND into zeros, whose result is only added, and whose tuples may repeat."""
+    if not is_op(node, "ScatterND") or reduction_of(node) != "none" or is_signed(node):
+        return False
+    readers = node.outputs[0].consumers()
+    if not (len(readers) == 1 and is_op(readers[0], "Add") and patterns.is_zero(inputs(node)[0])):
+        return False
+    if not is_typed(*inputs(node)):
+        return True
+    data, coordinates = inputs(node)[:2]
+    if _has_distinct_tuples(node) or patterns.mask(coordinates) is not None:
+        return False
+    depth = dims(coordinates)[-1] if dims(coordinates) else None
+    return not (isinstance(depth, int) and 0 < depth <= len(dims(data)) and Indexing(node, knowledge).is_box)
 
 
 def _has_distinct_tuples(node: ir.Node) -> bool:
@@ -78,8 +117,8 @@ def _falls_back(node: ir.Node, setting: Setting) -> str | None:
 
 
 def _refused(node: ir.Node, setting: Setting) -> str | None:
-    causes = (refusal(node, setting.target) for refusal in (_reducing, _sized_by_data, _of_a_missing_type, _too_long))
-    cause = next(filter(None, causes), None)
+    causes = (refusal(node, setting.target) for refusal in (_reducing, _sized_by_data, _of_a_missing_type, _too_many))
+    cause = next(filter(None, causes), None) or _too_long(node, setting)
     return cause and f"target {setting.target.name!r} has no {cause}"
 
 
@@ -101,9 +140,14 @@ def _of_a_missing_type(node: ir.Node, target: Target) -> str | None:
     return f"type {dtype}" if is_op(node, *GATHERS, *SCATTERS) and dtype in target.missing_types else None
 
 
-def _too_long(node: ir.Node, target: Target) -> str | None:
-    if node.op_type == "TopK" and target.longest_sort and (count := stored(node.inputs[-1])) is not None:
-        return f"TopK of more than {target.longest_sort}" if count.item() > target.longest_sort else None
+def _too_long(node: ir.Node, setting: Setting) -> str | None:
+    """The old exporter takes the count of a sort from a Shape, even if that is static."""
+    limit = setting.target.longest_sort
+    counts = setting.knowledge.integers(node.inputs[-1]) if limit and node.op_type == "TopK" else None
+    return f"TopK of more than {limit}" if limit and counts and counts[0] > limit else None
+
+
+def _too_many(node: ir.Node, target: Target) -> str | None:
     if node.op_type == "ScatterElements" and not target.has_long_scatter and is_typed(*node.inputs):
         length, indices = (dims(x)[attribute(node, "axis", 0)] for x in inputs(node)[:2])
         if isinstance(length, int) and isinstance(indices, int) and indices > length:
@@ -139,11 +183,19 @@ def _reuses_its_data(scatter: ir.Node) -> bool:
     return scatter.op_type != "ScatterND" and is_spare and not made_by(data, "Gather", "Slice")
 
 
+def _unknown(node: ir.Node, _: Setting) -> str | None:
+    is_hidden = is_op(node, *BY_COORDINATES) and not is_signed(node) and not is_typed(*inputs(node), *node.outputs)
+    return "the file does not imply its types and ranks, so it was not fully checked" if is_hidden else None
+
+
 _DETECTORS: dict[str, Callable[[ir.Node, Setting], str | None]] = {
     "race": _race,
+    "duplicates": _loses_duplicates,
     "nan": _loses_nan,
     "fails": _fails,
     "falls back": _falls_back,
     "refused": _refused,
     "copy": _copies,
+    "unknown": _unknown,
 }
+WRONG = ("race", "duplicates")  # the kinds that can make an answer wrong, whatever the values are

@@ -69,7 +69,8 @@ def _apply(replacement: Callable[[ir.Node], Tensor], found: Iterable[ir.Node]) -
     """These rules keep each input's own checks, so any that their expressions repeat are dropped."""
     unused = []
     for node in found:
-        with rule.attempt(node, replacement.__name__), rule.replacing(node), guards.collected():
+        name = replacement.__name__
+        with rule.attempt(node, name), rule.replacing(node, name), guards.collected():
             old = node.outputs[0]
             editing.replace(old, editing.emitted(replacement(node), node))
             unused.append(old)

@@ -7,6 +7,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.graph import nodes
 from onnx_ops.graph.expression import DOMAIN
+from onnx_ops.graph.record import OPSET
 from onnx_ops.kernels import bodies
 from onnx_ops.kernels.families import VERSION, Edges, kernel_of
 from onnx_ops.kernels.programs import Program
@@ -35,16 +36,17 @@ class Functions:
 
     def add_missing(self) -> None:
         model, programs = self._model, {name: program for program, name in self._names.items()}
+        version = max(opset(model), OPSET)  # an older model is raised to that afterwards
         for node in nodes.all_nodes(model.graph):
             kernel = kernel_of(node)
             if kernel is None or node.op_identifier() in model.functions:
                 continue
             if kernel.name in programs:
-                function = bodies.of_program(kernel.name, programs[kernel.name], self._target, opset(model))
+                function = bodies.of_program(kernel.name, programs[kernel.name], self._target, version)
             elif isinstance(kernel, Edges):  # the file came without its body
                 continue
             else:
-                function = bodies.function(kernel, self._target, opset(model))
+                function = bodies.function(kernel, self._target, version)
             model.functions[node.op_identifier()] = function
             model.opset_imports[DOMAIN] = VERSION
             model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)

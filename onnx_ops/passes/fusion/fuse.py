@@ -39,7 +39,7 @@ def fuse(graph: ir.Graph, knowledge: Knowledge, name_of: Namer) -> None:
         planned = _Planner(inner, knowledge, name_of).plan()
         made: dict[ir.Value, ir.Value] = {}
         for node, replacements in planned.items():
-            with rule.replacing(node):
+            with rule.replacing(node, "fuse"):
                 made |= zip(replacements, editing.all_emitted(list(replacements.values()), node), strict=True)
         for old, new in made.items():
             editing.replace(old, new)

@@ -20,7 +20,7 @@ from onnx_ops.passes.analysis.patterns import Tensors
 # ONNX's names for them, and aten's.
 REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
-_REASON, _ORIGIN = "onnx_ops.reason", "onnx_ops.origin"
+_REASON, _ORIGIN, _RULE = "onnx_ops.reason", "onnx_ops.origin", "onnx_ops.rule"
 _log = logging.getLogger("onnx_ops")
 
 
@@ -69,12 +69,17 @@ def reason_for_leaving(node: ir.Node) -> str | None:
 
 
 @contextlib.contextmanager
-def replacing(node: ir.Node) -> Iterator[list[ir.Node]]:
-    """The list gathers the nodes that are emitted within. Each is given this one's origin."""
+def replacing(node: ir.Node, name: str) -> Iterator[list[ir.Node]]:
+    """By the rule of this name. The list gathers the nodes emitted within, which get this one's origin."""
     with record.watched() as made:
         yield made
     for new in made:
         new.meta[_ORIGIN] = origin(node)
+    node.meta[_RULE] = name
+
+
+def rewritten_by(node: ir.Node) -> str | None:
+    return node.meta.get(_RULE)
 
 
 def origin(node: ir.Node) -> ir.Node:
