@@ -70,6 +70,12 @@ def _row(job: tuple[str, str], target: str, stock: bool) -> dict[str, Any]:
     return {"ours": ours, "seconds": round(seconds, 1)} | ({"stock": outcome(*job, None)} if stock else {})
 
 
+def _start_worker() -> None:
+    if models("torchvision"):  # a worker reads the exporter's translations once, and their ops must exist by then
+        importlib.import_module("torchvision")
+    quiet_worker()
+
+
 def main(argv: Sequence[str] | None = None) -> int:
     parser = argparse.ArgumentParser(prog="python -m tools.sweep", description=__doc__)
     parser.add_argument("-k", nargs="+", default=[""], help="only models whose name contains one of these")
@@ -82,7 +88,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     jobs = [(library, name) for library in LIBRARIES for name in models(library) if any(x in name for x in args.k)]
     jobs = jobs[:: args.every]
     tables: dict[str, dict[str, dict[str, Any]]] = {}
-    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn"), quiet_worker) as pool:
+    with ProcessPoolExecutor(args.workers, multiprocessing.get_context("spawn"), _start_worker) as pool:
         rows = pool.map(functools.partial(_row, target=args.target, stock=not args.no_stock), jobs)
         for (library, name), row in zip(jobs, rows, strict=True):
             tables.setdefault(library, {})[name] = row
