@@ -75,6 +75,7 @@ OUT_OF_RANGE = {
 
 @pytest.mark.parametrize("bad", [4, -5, 2**32 + 1])
 @pytest.mark.parametrize("name", OUT_OF_RANGE)
+@pytest.mark.long
 def test_an_index_out_of_range_never_reaches_a_neighbour(name, bad):
     x, program = torch.randn(3, 4, 8), OUT_OF_RANGE[name]
     for target in (*TARGETS, *map(forcing, Strategy)):

@@ -15,6 +15,7 @@ from tools.pipelines import HARD_ORDERS, PIPELINES
 
 @pytest.mark.parametrize("target", ORT_TARGETS)
 @pytest.mark.parametrize("case", cases(neighbours))
+@pytest.mark.long
 def test_through_the_table(case, target, provider):
     check(*case(), target, provider)
 

@@ -33,6 +33,7 @@ def test_programs_that_need_export(case, provider):
 
 @pytest.mark.parametrize("target", TARGETS)
 @pytest.mark.parametrize("case", cases(edges))
+@pytest.mark.long
 def test_edges(case, target, provider):
     program, runs = case()
     if runs[0][0].dtype == torch.float64 and target == "tensorrt":

@@ -62,6 +62,7 @@ def unreliable(job):
 
 
 @pytest.mark.parametrize("numbers, patience, cause", [((0, 1, 2), 300, "ended with code"), ((3,), 1, "no answer")])
+@pytest.mark.long
 def test_a_crash_or_a_hang_is_a_result(numbers, patience, cause):
     job = Job("index", "float32", "direct", "static", "cpu", "portable", numbers)
     results = list(run_jobs([job], 1, patience, unreliable))

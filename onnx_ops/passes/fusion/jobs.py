@@ -98,7 +98,7 @@ def without_a_program(member: Reduction) -> Replacements:
         decline("its rows are computed")
     start = "zeros" if member.starts_from_zeros else kernel.start
     fused = dataclasses.replace(kernel, start=start, is_gathered=sources is not None, is_scaled=scale is not None)
-    if fused == kernel and table.source.value is member.node.inputs[2]:
+    if fused == kernel and table.source.dtype == inputs(member.node)[2].dtype:  # only its views would change
         return {}
     first = _sizes_of(member.start) if member.starts_from_zeros else leaf(member.start)
     keys = leaf(inputs(member.node)[1])
