@@ -2,37 +2,53 @@
 #include <optional>
 
 #include "tile.h"
+#include "vectors.h"
 
 namespace onnx_ops {
 namespace {
 
-constexpr int64_t kRegisterBytes = 1 << 15, kShortestTile = 16, kLongestTile = 256;
-constexpr int64_t kMostStoringTasks = 256;
+constexpr int64_t kRegisterBytes = 1 << 15, kShortestTile = 16, kLongestTile = 512;
+constexpr int64_t kMostStoringTasks = 64;
 // Results stay whole, with a copy for each task, if the work is this many times their size. They must fit in a cache.
 constexpr int64_t kWorkForCopies = 64, kWholeBytes = 1 << 19;
 
 template <class T>
 constexpr Plan::Habits kOnCpu = {kLanes<T>, false};
 
-// An edge's record holds the position that each of the plan's lookups gives for it.
-void write_records(Context& context, const Plan& plan, int64_t first, int64_t count, uint32_t* records) {
-  const int64_t fields = plan.lookups.size();
-  for (int64_t field = 0; field < fields; ++field) {
-    const Lookup lookup = plan.lookups[field];
-    auto write = [&](auto position_of) {
-      for (int64_t at = 0; at < count; ++at) {
-        records[at * fields + field] =
-            checked(context, "index", position_of((first + at) * lookup.step), lookup.length);
-      }
-    };
-    if (!lookup.indices.data) {
-      write([](int64_t edge) { return edge; });
-    } else if (lookup.indices.is_wide) {
-      write([&](int64_t edge) { return static_cast<const int64_t*>(lookup.indices.data)[edge]; });
-    } else {
-      write([&](int64_t edge) { return static_cast<const int32_t*>(lookup.indices.data)[edge]; });
+// The position that each of a plan's lookups gives for each of some edges.
+struct Records {
+  const uint32_t* first;
+  int64_t edge_step, lookup_step;
+
+  Positions of(int lookup) const { return {first + lookup * lookup_step, edge_step}; }
+};
+
+// It returns whether all were in range as they stand.
+template <class Index>
+bool copy_plain_positions(const Index* indices, int64_t count, uint64_t length, uint32_t* positions) {
+  int64_t strays = 0;
+  with_widest_vectors([=, &strays]() INLINED {
+    uint64_t signs = 0;
+#pragma omp simd reduction(| : signs)
+    for (int64_t at = 0; at < count; ++at) {
+      const uint64_t position = int64_t(indices[at]);
+      positions[at] = position, signs |= position | (length - 1 - position);
     }
+    strays = signs >> 63;
+  });
+  return !strays;
+}
+
+void write_positions(Context& context, Lookup lookup, int64_t first, int64_t count, uint32_t* positions) {
+  auto copy_from = [&](auto* indices) {
+    return copy_plain_positions(indices + first, count, lookup.length, positions);
+  };
+  if (const void* const indices = lookup.indices.data; indices && lookup.step) {
+    const bool is_done = lookup.indices.is_wide ? copy_from(static_cast<const int64_t*>(indices))
+                                                : copy_from(static_cast<const int32_t*>(indices));
+    if (is_done) return;
   }
+  for (int64_t at = 0; at < count; ++at) positions[at] = checked(context, "index", lookup[first + at], lookup.length);
 }
 
 // Each instruction costs some time to start, so a very short tile is worse than one in the second-level cache.
@@ -49,7 +65,6 @@ class Machine {
       : context_(context),
         plan_(plan),
         totals_(totals),
-        fields_(plan.lookups.size()),
         tile_(std::clamp<int64_t>(edges, 1, longest_tile(plan.footprint() * sizeof(T)))),
         places_(plan.places(tile_, kSlack<T>)),
         registers_(context, plan.results[0].device, places_.back()),
@@ -67,25 +82,29 @@ class Machine {
 
   // For edges in their own order.
   void run(int64_t first, int64_t last) {
-    const int64_t stretch = kLongestTile / tile_ * tile_;
-    std::vector<uint32_t> records((stretch + kEdgesAhead) * fields_);
+    const int64_t stretch = kLongestTile / tile_ * tile_, room = stretch + kEdgesAhead;
+    std::vector<uint32_t> positions(room * plan_.lookups.size());
     for (; first < last && !context_.has_failed(); first += stretch) {
-      write_records(context_, plan_, first, std::min(stretch + kEdgesAhead, last - first), records.data());
-      run(records.data(), first, std::min(first + stretch, last));
+      for (size_t lookup = 0; lookup < plan_.lookups.size(); ++lookup) {
+        write_positions(context_, plan_.lookups[lookup], first, std::min(room, last - first),
+                        &positions[lookup * room]);
+      }
+      run({positions.data(), 1, room}, first, std::min(first + stretch, last));
     }
   }
 
   // The records start with that of `first`, and go on for `kEdgesAhead` past `last`.
-  void run(const uint32_t* records, int64_t first, int64_t last) {
-    for (records_ = records; first < last && !context_.has_failed(); first += tile_, records_ += tile_ * fields_) {
+  void run(Records records, int64_t first, int64_t last) {
+    for (records_ = records; first < last && !context_.has_failed(); first += tile_) {
       for (const Instruction& step : plan_.instructions) execute(step, first, std::min(tile_, last - first));
+      records_.first += tile_ * records.edge_step;
     }
   }
 
  private:
   T* filled_by(const Instruction& step) const { return registers_.data() + places_[step.slot]; }
 
-  Positions positions_of(const Instruction& step) const { return {records_ + step.lookup, fields_}; }
+  Positions positions_of(const Instruction& step) const { return records_.of(step.lookup); }
 
   // Each register has its own, and so has each load that leaves its rows in place.
   const T** starts_of(const Instruction& step) const {
@@ -102,8 +121,16 @@ class Machine {
     const T** __restrict const starts = starts_of(step);
     const T* const table = static_cast<const T*>(step.data);
     const Positions positions = positions_of(step);
-    const int64_t width = step.width;
-    for (int64_t edge = 0; edge < edges + kEdgesAhead; ++edge) starts[edge] = table + positions[edge] * width;
+    const uint32_t width = step.width;
+    const int64_t count = edges + kEdgesAhead;
+    if (positions.gap != 1) {
+      for (int64_t edge = 0; edge < count; ++edge) starts[edge] = table + positions[edge] * width;
+      return;
+    }
+    with_widest_vectors([=]() INLINED {
+#pragma omp simd
+      for (int64_t edge = 0; edge < count; ++edge) starts[edge] = table + uint64_t(positions.first[edge]) * width;
+    });
   }
 
   void execute(const Instruction& step, int64_t first, int64_t edges) const {
@@ -121,12 +148,11 @@ class Machine {
         if (step.slot < 0) return find_rows(step, edges);
         return Loops<T>::load(step, positions_of(step), filled_by(step), edges);
       case Action::kApply:
-        return Loops<T>::apply(step.function, operands, filled_by(step), is_flat ? 1 : edges,
-                               step.width * (is_flat ? edges : 1));
+        return Loops<T>::apply(step, operands, is_flat, filled_by(step), edges);
       case Action::kSpread:
         return Loops<T>::spread(step, operands[0], filled_by(step), edges);
       case Action::kSum:
-        return Loops<T>::sum(step, operands, filled_by(step), edges);
+        return Loops<T>::sum(step, operands, is_flat, filled_by(step), edges);
       case Action::kSlice:
       case Action::kJoin:
         return cut_or_join(step, operands, edges);
@@ -160,11 +186,11 @@ class Machine {
   Context& context_;
   const Plan& plan_;
   const Totals<T>* const totals_;
-  const int64_t fields_, tile_;
+  const int64_t tile_;
   const std::vector<int64_t> places_;
   const Scratch<T> registers_;
   mutable std::vector<const T*> starts_;  // of the rows of a tile
-  const uint32_t* records_ = nullptr;     // of the tile in hand
+  Records records_ = {};                  // of the tile in hand
 };
 
 template <class T>
@@ -183,7 +209,8 @@ struct Reducer {
     const auto& [context, plan, dealt] = *static_cast<const Reducer*>(self);
     if (task.first == task.last) return;
     Machine<T> machine(context, plan, task.last - task.first, totals);
-    dealt ? machine.run(dealt + task.first * plan.lookups.size(), task.first, task.last)
+    const int64_t fields = plan.lookups.size();
+    dealt ? machine.run({dealt + task.first * fields, fields, 1}, task.first, task.last)
           : machine.run(task.first, task.last);
   }
 

@@ -166,7 +166,8 @@ bool Schedule::count(Context& context, Indices destinations, int64_t terms) {
 
 void Schedule::cut(int64_t work, int64_t width) {
   // A further task must repay the totals that it clears and that are merged.
-  const int64_t repaying = 4 * first_row(1) * width / work;
+  // Copies of a whole result cost the most, as they drive each other out of the cache.
+  const int64_t repaying = (blocks == 1 ? 32 : 4) * first_row(1) * width / work;
   const int64_t share = std::max({bounds[blocks] / kMostShares, repaying, kSmallestTask / work, int64_t(1)});
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t first = bounds[block], last = bounds[block + 1];

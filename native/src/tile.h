@@ -13,7 +13,7 @@ template <class T>
 constexpr int kSlack = 4 * kLanes<T>;  // at the end of a register, which a loop may overrun
 
 // Rows come in random order, which no processor foresees. So each is asked for this many edges before its turn.
-constexpr int kEdgesAhead = 12;
+constexpr int kEdgesAhead = 8;
 
 // Which row of a tensor each edge of a tile takes. They go on for `kEdgesAhead` edges past the tile.
 struct Positions {
@@ -34,15 +34,19 @@ struct Rows {
   ON_BOTH const T* coming(int64_t edge) const { return later_starts[edge]; }
 };
 
+// A long function of a register, which it may fill itself. It overruns both by up to `kSlack`.
+template <class T>
+void apply_series(Function function, const T* source, T* filled, int64_t count);
+
 template <class T>
 struct Loops {
   // Each fills the `width` elements that the instruction has for each edge.
   static void load(const Instruction& step, Positions positions, T* filled, int64_t edges);
   static void spread(const Instruction& step, Rows<T> source, T* filled, int64_t edges);
-  static void sum(const Instruction& step, const Rows<T>* operands, T* filled, int64_t edges);
 
-  // It may overrun a line that is shorter than `kLanes`.
-  static void apply(Function function, const Rows<T>* operands, T* filled, int64_t lines, int64_t length);
+  // The operands are flat if all are in registers. Rows that are not have at least `kLanes` elements.
+  static void apply(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges);
+  static void sum(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges);
 
   // Part of each row, to lines that are `step` apart.
   static void copy(Rows<T> source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges);

@@ -86,41 +86,54 @@ void Loops<T>::load(const Instruction& step, Positions positions, T* filled, int
   load_as(static_cast<const T*>(step.data));
 }
 
-// Each step of such a function waits for the one before. So several vectors go through it side by side.
+// The registers of a whole tile, as one long row. A number stays where it is.
 template <class F, class T>
-void apply_in_place(T* elements, int64_t count) {
+void apply_to_registers(Rows<T> a, Rows<T> b, Rows<T> c, T* filled, int64_t count) {
   with_widest_vectors([=]() INLINED {
-    const int64_t padded = divided_up(count, kSlack<T>) * kSlack<T>;
-    SIDE_BY_SIDE
-    for (int64_t at = 0; at < padded; ++at) elements[at] = F::of(elements[at], T(), T());
+    const T *x = a[0], *y = b[0], *z = c[0];
+    const int64_t x_step = kLanes<T> & a.mask, y_step = kLanes<T> & b.mask, z_step = kLanes<T> & c.mask;
+    ONE_AT_A_TIME
+    for (T *piece = filled, *end = filled + count; piece < end; piece += kLanes<T>) {
+      apply_piece<F>(x, y, z, piece);
+      x += x_step, y += y_step, z += z_step;
+    }
+  });
+}
+
+template <class F, class T>
+void apply_to_rows(Rows<T> a, Rows<T> b, Rows<T> c, T* filled, int64_t width, int64_t edges) {
+  const int64_t last = width - kLanes<T>;
+  with_widest_vectors([=]() INLINED {
+    for (int64_t edge = 0; edge < edges; ++edge) {
+      const T *const x = a[edge], *const y = b[edge], *const z = c[edge];
+      const T *const next_x = a.coming(edge), *const next_y = b.coming(edge);
+      T* const line = filled + edge * width;
+      auto apply_from = [&](int64_t first) INLINED {
+        fetch_line(next_x + (first & a.mask));
+        if (F::kOperands > 1) fetch_line(next_y + (first & b.mask));
+        apply_piece<F>(x + (first & a.mask), y + (first & b.mask), z + (first & c.mask), line + first);
+      };
+      ONE_AT_A_TIME
+      for (int64_t first = 0; first < last; first += kLanes<T>) apply_from(first);
+      apply_from(last);
+    }
   });
 }
 
 template <class T>
-void Loops<T>::apply(Function function, const Rows<T>* operands, T* filled, int64_t lines, int64_t length) {
-  with_formula(function, [&](auto formula) {
+void Loops<T>::apply(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges) {
+  const int64_t count = step.width * edges;
+  with_formula(step.function, [&](auto formula) {
     using F = decltype(formula);
+    const Rows<T> a = operands[0], b = operands[F::kOperands > 1], c = operands[F::kOperands - 1];
     if constexpr (F::kIsLong) {
-      copy(operands[0], 0, operands[0].mask ? length : 1, filled, length, lines);
-      if (!operands[0].mask) std::fill_n(filled, lines * length, *filled);
-      return apply_in_place<F>(filled, lines * length);
+      if (!a.mask) std::fill_n(filled, count, *a[0]);
+      if (!is_flat) copy(a, 0, step.width, filled, step.width, edges);
+      apply_series(step.function, is_flat && a.mask ? a[0] : filled, filled, count);
+    } else if (is_flat) {
+      apply_to_registers<F>(a, b, c, filled, count);
     } else {
-      const Rows<T> a = operands[0], b = operands[F::kOperands > 1], c = operands[F::kOperands - 1];
-      const int64_t last = std::max<int64_t>(length - kLanes<T>, 0);
-      with_widest_vectors([=]() INLINED {
-        for (int64_t line = 0; line < lines; ++line) {
-          const T *const x = a[line], *const y = b[line], *const z = c[line];
-          const T *const next_x = a.coming(line), *const next_y = b.coming(line);
-          ONE_AT_A_TIME
-          for (int64_t column = 0; column < length; column += kLanes<T>) {
-            const int64_t first = std::min(column, last);
-            fetch_line(next_x + (first & a.mask));
-            if (F::kOperands > 1) fetch_line(next_y + (first & b.mask));
-            apply_piece<F>(x + (first & a.mask), y + (first & b.mask), z + (first & c.mask),
-                           filled + line * length + first);
-          }
-        }
-      });
+      apply_to_rows<F>(a, b, c, filled, step.width, edges);
     }
   });
 }
@@ -155,6 +168,14 @@ void Loops<T>::spread(const Instruction& step, Rows<T> source, T* filled, int64_
   count <= 4 ? fill_by(Length<4>()) : fill_by(Length<kLanes<T>>());
 }
 
+template <Summand summand, int count, class T>
+ON_BOTH T short_sum(const T* x, const T* y) {
+  T total = 0;
+  if constexpr (count > 1) total = short_sum<summand, count - 1>(x, y);
+  add_summand(summand, x[count - 1], y[count - 1], total);
+  return total;
+}
+
 // Of a long run. Its terms meet in the same order whatever the processor's vectors.
 template <Summand summand, class T>
 ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int64_t count) {
@@ -186,32 +207,37 @@ ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int
   return total;
 }
 
-// `known` is the count if that is short, and otherwise 0.
+// `known` is the count if that is short, and otherwise 0. Short runs are summed side by side.
 template <Summand summand, int known, class T>
 void sum_runs(Rows<T> a, Rows<T> b, int64_t outer, int64_t count, T* filled, int64_t edges) {
   with_widest_vectors([=]() INLINED {
-    T* __restrict total = filled;
     for (int64_t edge = 0; edge < edges; ++edge) {
       const T *const x = a[edge], *const y = b[edge], *const next_x = a.coming(edge), *const next_y = b.coming(edge);
-      ONE_AT_A_TIME
-      for (int64_t run = 0, first = 0; run < outer; ++run, first += count) {
-        T sum = known ? 0 : long_sum<summand>(x + first, y + first, next_x + first, next_y + first, count);
-        for (int at = 0; at < known; ++at) add_summand(summand, x[first + at], y[first + at], sum);
-        *total++ = sum;
+      T* __restrict const totals = filled + edge * outer;
+      if constexpr (known) {
+#pragma omp simd
+        for (int64_t run = 0; run < outer; ++run)
+          totals[run] = short_sum<summand, known>(x + run * known, y + run * known);
+      } else {
+        ONE_AT_A_TIME
+        for (int64_t run = 0, first = 0; run < outer; ++run, first += count) {
+          totals[run] = long_sum<summand>(x + first, y + first, next_x + first, next_y + first, count);
+        }
       }
     }
   });
 }
 
 template <class T>
-void Loops<T>::sum(const Instruction& step, const Rows<T>* operands, T* filled, int64_t edges) {
+void Loops<T>::sum(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges) {
   const int64_t outer = step.outer, count = step.count, inner = step.inner;
   if (inner == 1) {
     return with_short_length(count, [&](auto known) {
       constexpr decltype(&sum_runs<Summand::kFirst, 0, T>) kLoops[] = {
           sum_runs<Summand::kFirst, known>, sum_runs<Summand::kProduct, known>,
           sum_runs<Summand::kSquaredDifference, known>, sum_runs<Summand::kAbsoluteDifference, known>};
-      kLoops[static_cast<int>(step.summand)](operands[0], operands[1], outer, count, filled, edges);
+      const int64_t runs = outer * (is_flat ? edges : 1), lines = is_flat ? 1 : edges;
+      kLoops[static_cast<int>(step.summand)](operands[0], operands[1], runs, count, filled, lines);
     });
   }
   const Rows<T> source = operands[0];

@@ -11,7 +11,7 @@
 #define ONE_AT_A_TIME _Pragma("clang loop unroll(disable) vectorize(disable)")
 #define SIDE_BY_SIDE _Pragma("clang loop interleave_count(4) unroll(disable)")
 #else
-#define SIDE_BY_SIDE _Pragma("omp simd")
+#define SIDE_BY_SIDE _Pragma("omp simd simdlen(32)")
 #define ONE_AT_A_TIME
 #endif
 
