@@ -25,11 +25,9 @@ def may_be_refused(sample: Sample, target: str, route: str) -> bool:
         return sample.reduces
     if (route, sample.op, sample.kwargs.get("dim")) == ("table", "unique_consecutive", -1):
         return True
-    limit = TARGETS[target].longest_sort
-    if not limit:
+    if TARGETS[target].is_onnx_runtime:
         return False
-    too_long = sample.sorts and max(x.numel() for x in sample.tensors) > limit
-    return too_long or not sample.has_known_shape or any(x.dtype in _NOT_IN_TENSORRT for x in sample.tensors)
+    return not sample.has_known_shape or any(x.dtype in _NOT_IN_TENSORRT for x in sample.tensors)
 
 
 def lost(op: str, dtype: str) -> int:

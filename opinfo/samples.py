@@ -71,10 +71,6 @@ class Sample:
         return self.source != "errors" and self.tensors[0].numel() > 1 and all(x.numel() for x in self(*self.tensors))
 
     @property
-    def sorts(self) -> bool:
-        return self.op in _ORDERING - {"cummax", "cummin"} or self.op == "isin"
-
-    @property
     def tie_axis(self) -> int | None:
         """The axis along which the last result may point at any of several equal values."""
         if self.op not in ("kthvalue", "median", "sort", "argsort") or self.kwargs.get("stable"):

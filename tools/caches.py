@@ -48,7 +48,28 @@ def by_layers(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
     return cache
 
 
+def reading_each_layer(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    """Each layer's write needs a few rows of the one before, as that was just written."""
+    for layer in range(len(cache)):
+        cache[layer].index_copy_(1, position, new[layer])
+        new = new + cache[layer][:, 2:10].sum(1, keepdim=True) + cache[layer][:, position] / 2
+    return cache
+
+
+def twice_to_a_layer(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    cache[1].index_copy_(1, position, new[0])
+    cache[2].index_copy_(1, position, new[1])
+    cache[1].index_copy_(1, position[-1:], new[2, :, :1])
+    return cache
+
+
+def adding_to_a_layer(cache: Tensor, position: Tensor, new: Tensor) -> Tensor:
+    cache[1].index_add_(1, position.repeat(2), torch.cat([new[0], new[1]], 1))
+    return cache
+
+
 SPELLINGS = [by_index_copy, by_index, by_scatter, by_slices, by_sequence, by_pages, by_layers]
+SPELLINGS += [reading_each_layer, twice_to_a_layer, adding_to_a_layer]
 
 
 def _case(spelling: Callable[..., Any], scale: float) -> Case:

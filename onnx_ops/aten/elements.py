@@ -27,8 +27,9 @@ from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.addressing import wrapped
 from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.lowering.indexing.indices import axis_plan, counting, element_plan, moves_whole_rows, plan_of
+from onnx_ops.lowering.indexing.layers import tuples_pay
 from onnx_ops.lowering.indexing.plan import Index
-from onnx_ops.lowering.indexing.read import read, tuples_pay
+from onnx_ops.lowering.indexing.read import read
 from onnx_ops.lowering.indexing.write import write
 from onnx_ops.lowering.reducing import reduce
 from onnx_ops.lowering.reducing.combine import Reduction

@@ -10,10 +10,10 @@ from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
 from onnx_ops.aten.registry import aten_op
 from onnx_ops.graph import emit, guards
-from onnx_ops.graph.expression import INT64, Shape, Tensor, as_tensor, cast, if_less, replaced
+from onnx_ops.graph.expression import INT64, Dim, Shape, Tensor, as_tensor, cast, if_less, replaced, vector
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.ordering.scan import running_extreme_places
-from onnx_ops.lowering.ordering.sort import argsort
+from onnx_ops.lowering.ordering.sort import argsort, is_too_long
 
 Pair = tuple[Tensor, Tensor]
 
@@ -47,6 +47,23 @@ def aten_argsort(self: Tensor, dim: int = -1, descending: bool = False, *, stabl
         array([1, 0, 2])
     """
     return emit.reshape(_order(self, checks.axis_of(dim, self), descending), self.shape)
+
+
+def top(self: Tensor, k: SymInt, dim: int = -1, largest: bool = True, sorted: bool = True) -> Pair:
+    """`topk`, for a target whose TopK has a limit. Elsewhere it stays PyTorch's own translation."""
+    axis, count, x = checks.axis_of(dim, self), checks.integer(k), checks.at_least_1d(self)
+    shape = replaced(x.shape, axis, count)
+    if is_too_long(count, x.shape[axis]):
+        return top_by_sorting(x, count, axis, largest)
+    node = Tensor(x.dtype, (), "TopK", (x, vector([count])), {"axis": axis, "largest": int(largest)})
+    values, places = emit.outputs(node, [Tensor(x.dtype, shape), Tensor(INT64, shape)])
+    return emit.reshape(values, shape[: self.rank]), emit.reshape(places, shape[: self.rank])
+
+
+def top_by_sorting(x: Tensor, count: Dim, axis: int, largest: bool) -> Pair:
+    guards.ensure_at_most(count, x.shape[axis], f"k is out of range for dim {axis}")
+    places = emit.sliced(_order(x, axis, largest), axis, 0, count, count)
+    return _with_values(x, axis, places, places.shape)
 
 
 @aten_op("kthvalue.default")

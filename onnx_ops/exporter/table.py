@@ -10,13 +10,14 @@ import torch
 from onnxscript import ir
 
 from onnx_ops import targets
-from onnx_ops.aten import calls, views
+from onnx_ops.aten import calls, ordering, views
 from onnx_ops.aten.registry import OPS
 from onnx_ops.errors import TranslationError, require, require_support
 from onnx_ops.exporter import internals, origin, strided
 from onnx_ops.exporter.messages import source_line
 
 _NARROWED = calls.Op("aten::narrow", views.narrowed)
+_TOP = calls.Op("aten::topk", ordering.top)
 
 
 def translation_table(target: str | targets.Target = "portable") -> dict[Any, Callable[..., Any]]:
@@ -38,6 +39,8 @@ def translation_table(target: str | targets.Target = "portable") -> dict[Any, Ca
         packet, _, overload_name = name.partition(".")
         overload = getattr(getattr(torch.ops.aten, packet), overload_name)
         table[overload] = entry(dataclasses.replace(op, name=overload.name()), resolved)
+    if resolved.longest_sort:
+        table[torch.ops.aten.topk.default] = entry(_TOP, resolved)
     if hasattr(torch.ops.transformers, "grouped_mm_fallback"):  # there once transformers has loaded its experts
         overload = torch.ops.transformers.grouped_mm_fallback.default
         table[overload] = entry(dataclasses.replace(OPS["_grouped_mm.default"], name=overload.name()), resolved)

@@ -23,6 +23,7 @@ from onnx_ops.exporter import (
     messages,
     paths,
     precision,
+    selections,
     strided,
 )
 from onnx_ops.exporter.paths import Path
@@ -94,7 +95,12 @@ def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
 def _exported(program: ExportedProgram, options: dict[str, Any], planned: _Steps) -> Any:
     """An ONNXProgram. For a path that is to be joined into another, only that path."""
     target = planned.target
-    table = translation_table(target) | custom_ops.entries(target) | assumptions.entries(target)
+    table = (
+        translation_table(target)
+        | custom_ops.entries(target)
+        | assumptions.entries(target)
+        | selections.entries(target)
+    )
     options = options | {"custom_translation_table": table | dict(options.get("custom_translation_table") or {})}
     steps = dataclasses.replace(planned, has_float64=precision.has_float64(program))
     with (
@@ -134,6 +140,7 @@ class _Steps:
         if self.has_float64:
             precision.restore_numbers(model)
         self.checks = assumptions.hold_as_outputs(model.graph)
+        selections.update_all_rows(model, self.target)
         if self.path is None:
             return
         own = self._as_a_path(model, self.path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -230,6 +230,14 @@ def ancestors(results: Iterable[Tensor], enter: Callable[[Tensor], bool] = lambd
             seen.add(tensor)
             pending.append((tensor, True))
             pending += [(x, False) for x in reversed(tensor.operands) if x is not None] if enter(tensor) else []
+
+
+def count_nodes(results: Iterable[Tensor], operators: Container[str], is_made: Callable[[Tensor], bool]) -> int:
+    """How many nodes of these operators the results would add, with those in branches and loops."""
+    new = dict.fromkeys(x for x in ancestors(results, lambda x: not is_made(x)) if not is_made(x))
+    subgraphs = {inner for x in new for inner in x.attributes.values() if isinstance(inner, Body | Branch)}
+    within = sum(count_nodes(inner.results, operators, lambda x: x in new or is_made(x)) for inner in subgraphs)
+    return within + sum(x.op in operators for x in new)
 
 
 def is_size(tensor: Tensor) -> bool:

@@ -12,6 +12,15 @@ RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
 GATHERS = ("Gather", "GatherElements", "GatherND")
 BY_COORDINATES = ("GatherElements", "GatherND", "ScatterND", "ScatterElements")  # which may have a better spelling
+ELEMENTWISE = (
+    *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sum", "Mean", "Max", "Min", "Clip", "Where", "Cast", "Identity"),
+    *("Neg", "Abs", "Sign", "Floor", "Ceil", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Erf", "IsNaN", "IsInf"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Tanh", "Asinh", "Acosh", "Atanh"),
+    *("Relu", "LeakyRelu", "PRelu", "ThresholdedRelu", "Elu", "Selu", "Celu", "Gelu", "Mish", "Shrink", "Swish"),
+    *("Sigmoid", "HardSigmoid", "HardSwish", "Softplus", "Softsign"),
+    *("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal", "Not", "And", "Or", "Xor"),
+    *("BitwiseNot", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift"),
+)
 
 _NUMBERS = ("value_int", "value_ints", "value_float", "value_floats")
 
@@ -36,6 +45,10 @@ def inputs(node: ir.Node) -> list[ir.Value]:
 
 def attribute(node: ir.Node, name: str, default: Any = None) -> Any:
     return node.attributes[name].value if name in node.attributes else default
+
+
+def settings(node: ir.Node) -> dict[str, Any]:
+    return {name: found.value for name, found in node.attributes.items()}
 
 
 def reduction_of(node: ir.Node) -> str:

@@ -25,7 +25,7 @@ _MIXING |= {"Equal", "Less", "Greater", "GreaterOrEqual"}
 _COPIED = (BOOL, INT32, INT64, ir.DataType.FLOAT, ir.DataType.DOUBLE)
 
 # These say which target they were made for, so that `optimize` does not lower them a second time.
-_SIGNED = frozenset({"ScatterND", "ScatterElements", "GatherND", "GatherElements"})
+_SIGNED = frozenset({"ScatterND", "ScatterElements", "GatherND", "GatherElements", "TopK"})
 
 _CALLS, _IN_A_PASS = "onnx_ops.calls", "onnx_ops.in_a_pass"
 _traced_calls = itertools.count()
@@ -123,7 +123,7 @@ def signature(target: targets.Target) -> str:
 
 
 def is_signed(node: ir.Node) -> bool:
-    """Whether we made this gather or scatter."""
+    """Whether we made this gather, scatter or TopK."""
     return (node.doc_string or "").startswith(f"{DOMAIN} for ")
 
 

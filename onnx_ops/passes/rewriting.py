@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.aten import calls
+from onnx_ops.errors import TranslationError
 from onnx_ops.graph import arguments, emit, guards, history, nodes, record
-from onnx_ops.graph.expression import Tensor
-from onnx_ops.graph.nodes import inputs, is_op, is_standard, is_typed, made_by, reduction_of
+from onnx_ops.graph.expression import Tensor, count_nodes
+from onnx_ops.graph.nodes import SCATTERS, inputs, is_op, is_standard, is_typed, made_by, reduction_of
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis import faults
 from onnx_ops.passes.analysis.inference import Knowledge, dims, inferred, leaf
-from onnx_ops.passes.rules import elements, masks, rule, tuples, views
-from onnx_ops.passes.rules.rule import REDUCTIONS, Lift, Rule, decline_unless
+from onnx_ops.passes.rules import detours, elements, masks, rule, sorts, tuples, views
+from onnx_ops.passes.rules.rule import REDUCTIONS, Lift, Rule, decline, decline_unless
 
 # By operator, and whether it reduces. The first rule that does not decline is taken, so the general ones come last.
 _RULES: dict[tuple[str, bool], Sequence[Rule]] = {
     ("GatherND", False): [tuples.read_by_tuples],
     ("ScatterND", False): [
         masks.fill_through_a_mask,
+        masks.put_rows_through_a_mask,
         masks.scatter_through_a_mask,
         masks.put_without_nonzero,
         tuples.write_a_box,
@@ -33,8 +35,11 @@ _RULES: dict[tuple[str, bool], Sequence[Rule]] = {
     ("ScatterElements", False): [elements.write_one_slice, elements.write_elements],
     ("ScatterElements", True): [elements.reduce_elements],
     ("Slice", False): [views.take_a_slice],
-    ("Gather", False): [views.select],
+    ("Gather", False): [views.select, views.read_rows_of_a_layer],
+    ("TopK", False): [sorts.sort_in_runs],
 }
+# These go first, as they must find the reads before a write as the file has them.
+_RULES_OF_MANY_NODES: dict[tuple[str, bool], Sequence[Rule]] = {("ScatterND", False): [masks.update_through_a_mask]}
 _T = ir.DataType
 _TYPES = {_T.BOOL, _T.INT8, _T.UINT8, _T.INT16, _T.INT32, _T.INT64, _T.FLOAT16, _T.BFLOAT16, _T.FLOAT, _T.DOUBLE}
 
@@ -43,14 +48,21 @@ def rewrite(model: ir.Model, target: targets.Target) -> None:
     """The new nodes are those of opset 18 or later, whatever the model's is."""
     with inferred(model) as knowledge, targets.selected(target):
         record.start_pass(model.graph)
-        rewriter = _Rewriter(target, knowledge)
-        for node in nodes.all_nodes(model.graph):
-            rewriter.visit(node)
-        editing.prune(rewriter.replaced)
+        detours.remove_all(model.graph, knowledge)
+        for rules in (_RULES_OF_MANY_NODES, _RULES):
+            rewriter = _Rewriter(target, knowledge)
+            for node in filter(is_standard, nodes.all_nodes(model.graph)):
+                rewriter.visit(node, rules.get((node.op_type, reduction_of(node) != "none"), ()))
+            editing.prune(rewriter.replaced)
 
 
-def _lowered(values: Sequence[Tensor], lift: Lift) -> Tensor:
-    return lift.lower(dict(zip(lift.values, values, strict=True)))
+def _lowered(values: Sequence[Tensor], lift: Lift, require_gain: Callable[..., None]) -> Tensor | tuple[Tensor, ...]:
+    try:
+        result = lift.lower(dict(zip(lift.values, values, strict=True)))
+    except TranslationError as error:  # the call would put its arguments before the cause, which tell a user nothing
+        decline(str(error))
+    require_gain(*result if isinstance(result, tuple) else (result,))
+    return result
 
 
 @dataclasses.dataclass
@@ -59,10 +71,10 @@ class _Rewriter:
     knowledge: Knowledge
     replaced: dict[ir.Value, None] = dataclasses.field(default_factory=dict)
     renamed: set[ir.Value] = dataclasses.field(default_factory=set)
+    mends: set[ir.Node] = dataclasses.field(default_factory=set)
     origins: dict[ir.Graph | None, arguments.Origin] = dataclasses.field(default_factory=dict)
 
-    def visit(self, node: ir.Node) -> None:
-        rules = _RULES.get((node.op_type, reduction_of(node) != "none"), ()) if is_standard(node) else ()
+    def visit(self, node: ir.Node, rules: Sequence[Rule]) -> None:
         for candidate in rules:
             if node.outputs[0] in self.replaced:
                 return
@@ -81,21 +93,42 @@ class _Rewriter:
         is_suspect = faults.may_stand_for_a_sum(node, self.knowledge)
         decline_unless(not is_suspect, "only the model's source can tell whether a sum was meant")
         wants_another = self.target.has_kernels or not self.target.has_reducing_scatter
-        is_for_another = reduction_of(node) != "none" and node.doc_string != record.signature(self.target)
+        follows_the_target = reduction_of(node) != "none" or node.op_type == "TopK"
+        is_for_another = follows_the_target and node.doc_string != record.signature(self.target)
         decline_unless(not record.is_signed(node) or (wants_another and is_for_another), "it is our own lowering")
 
     def _apply(self, node: ir.Node, lift: Lift, name: str) -> None:
         if is_op(node, "Slice", "Gather") and self._stays_as_a_view(node, lift):
             return
+        is_a_mend = self._is_a_mend(node)
+
+        def require_gain(*results: Tensor) -> None:
+            recorded = self._origin(node).recorded or ()
+            added = count_nodes(results, SCATTERS, recorded.__contains__)
+            removed = is_op(node, *SCATTERS) + lift.absorbed
+            decline_unless(is_a_mend or added <= removed, "its faster spelling has more scatters")
+
+        target = dataclasses.replace(self.target, spares_scatters=not is_a_mend)
         with rule.replacing(node, name) as made:
-            call = {"values": list(lift.values), "lift": lift}
-            result = calls.Op(node.op_type, _lowered).emit(call, self.target, self._origin(node), node)
-            assert isinstance(result, ir.Value)
+            call = {"values": list(lift.values), "lift": lift, "require_gain": require_gain}
+            emitted = calls.Op(node.op_type, _lowered).emit(call, target, self._origin(node), node)
+            first, *others = emitted if isinstance(emitted, tuple) else (emitted,)
             if list(lift.order) != sorted(lift.order):
-                result = editing.emitted(emit.transpose(leaf(result), lift.order), node)
-        self.knowledge.learn([new for new in made if new.graph is node.graph], result, self.target.opset)
-        self._replace(node.outputs[0], result)
-        self._cancel_transposes(result)
+                first = editing.emitted(emit.transpose(leaf(first), lift.order), node)
+        self.knowledge.learn([new for new in made if new.graph is node.graph], first, self.target.opset)
+        self.mends.update([node] * is_a_mend)
+        for old, new in zip(node.outputs, (first, *others), strict=False):
+            self._replace(old, new)
+        self._cancel_transposes(first)
+
+    def _is_a_mend(self, node: ir.Node) -> bool:
+        """Putting back a view belongs to the mend of the write to it, which it may take over."""
+        if faults.needs_mending(node, self.target, self.knowledge):
+            return True
+        view = (
+            nodes.through(inputs(node)[-1], "Identity", "Transpose", *nodes.RESHAPING) if is_op(node, *SCATTERS) else ()
+        )
+        return any((maker := x.producer()) and rule.origin(maker) in self.mends for x in view)
 
     def _origin(self, node: ir.Node) -> arguments.Origin:
         """One for each graph, in which the calls share what they emit."""
@@ -109,6 +142,7 @@ class _Rewriter:
         data = lift.values[0]
         with guards.collected():
             view = lift.lower(arguments.tensors(lift.values, self._origin(node), False))
+        assert isinstance(view, Tensor)
         reads_its_data = any(x is not None and x.value is data for x in (view, *view.inputs))
         if history.load(data) and not reads_its_data:
             return False

@@ -66,6 +66,7 @@ class Strategy(str, enum.Enum):
     SORT_BY_KERNEL = "sort by kernel"
     SORT_IN_ROWS = "sort in rows"
     SORT_WHOLE = "sort whole"
+    SORT_BY_MERGING = "sort by merging"
 
     TIES_AFTER_A_LOOK = "ties after a look"
     TIES_BY_A_SECOND_SORT = "ties by a second sort"

@@ -58,6 +58,9 @@ class Target:
     is_onnx_runtime: bool = True  # or else an engine of its own, which has neither providers nor our kernels
     has_if: bool = True  # whose sides may differ in their sizes
 
+    # `optimize` sets it for a node with no fault to mend, which must not become several scatters.
+    spares_scatters: bool = False
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "forced", frozenset(map(Strategy, self.forced)))
 

@@ -66,3 +66,7 @@ class Tuning:
 
     # Reading a whole line anew beats scattering into it where at least one position in this many is written.
     origins_share: int = 5
+    # The most writes to one layer of a cache that a read or a later write is compared with.
+    most_overlaps: int = 8
+    # Where TopK has a limit, a longer sort merges runs whose length is this power of two.
+    sorted_run_bits: int = 11

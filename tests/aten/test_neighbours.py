@@ -60,7 +60,6 @@ def test_bad_data_fails_the_run_with_the_op_and_the_cause(call, cause):
 @pytest.mark.parametrize(
     "function, args, cause",
     [
-        (onnx_ops.aten_sort, (FLOAT[4000],), "sorts at most 3840"),
         (onnx_ops.aten_unique, (INT64[4],), "depends on the data"),
         (onnx_ops.aten_repeat_interleave, (FLOAT[4], INT64[4]), "depends on the data"),
     ],

@@ -45,7 +45,7 @@ def test_a_write_into_zeros_that_cannot_repeat_is_no_sum(key):
     assert not any(finding.wrong for finding in onnx_ops.check(model))
 
 
-@pytest.mark.parametrize("length, expected", [(3840, set()), (3841, {("refused", False)})])
+@pytest.mark.parametrize("length, expected", [(3840, set()), (3841, {("refused", True)})])
 def test_a_long_sort_of_the_old_exporter(length, expected):
     model = export(lambda x: x.sort().values, [(torch.randn(length),)], route="legacy", opset_version=17)
     assert kinds(model, target="tensorrt") == expected

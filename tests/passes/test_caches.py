@@ -10,6 +10,7 @@ from torch import randn
 import onnx_ops
 from onnx_ops.exporter.arrays import to_array
 from opinfo import backends
+from tests.dice import Dice
 from tests.helpers import NEWEST_OPSET, ORT_TARGETS, T, assert_matches, export, op_types, optimized
 from tools import caches
 
@@ -42,7 +43,8 @@ def assert_in_place(program, model, runs, tmp_path, provider="cpu", allowed=0):
 @pytest.mark.parametrize("target", ORT_TARGETS)
 def test_every_spelling_is_one_scatter_in_place(spelling, target, provider, tmp_path):
     runs = steps(5000, count=1 + (target != "portable"))
-    assert_in_place(spelling, export(spelling, runs, target, "export"), runs, tmp_path, provider)
+    reshapes = target == "cuda" and spelling is caches.reading_each_layer  # the input, which copies nothing
+    assert_in_place(spelling, export(spelling, runs, target, "export"), runs, tmp_path, provider, allowed=reshapes)
 
 
 @pytest.mark.parametrize("spelling", caches.SPELLINGS)
@@ -102,6 +104,59 @@ def test_each_layer_is_read_after_its_write(tmp_path):
         "ScatterND"
     ]
     assert verdict(attend, model, runs, tmp_path)
+
+
+def layer_steps(dice):
+    """Random writes and reads of two layers, at positions that often meet."""
+    writes = [
+        lambda layer, at, new: layer.index_copy_(1, at, new),
+        lambda layer, at, new: layer.index_add_(1, at, new),
+        lambda layer, at, new: layer.index_reduce_(1, at, new, "amax", include_self=False),
+        lambda layer, at, new: layer.index_put_((torch.arange(2)[:, None], at - layer.shape[1]), new, accumulate=True),
+        lambda layer, at, new: layer.scatter_(1, at[None, :, None].expand_as(new), new),
+        lambda layer, at, new: layer[:, 3:5].copy_(new[:, :1]),
+        lambda layer, at, new: layer[1].index_copy_(0, at, new[0]),
+    ]
+    reads = [
+        lambda layer, at: layer[:, at - layer.shape[1]],
+        lambda layer, at: layer[:, 1:7:2],
+        lambda layer, at: layer[:, 4],
+        lambda layer, at: layer[at % 2, at],
+        lambda layer, at: layer[1, :6],
+        lambda layer, at: layer[:, : at[0].item() + 1],
+    ]
+    chosen = [(dice.int(0, 1), dice.pick(writes), dice.int(0, 1), dice.pick(reads)) for _ in range(dice.int(2, 4))]
+
+    def program(cache, positions, new):
+        seen = []
+        for step, (written, write, layer, read) in enumerate(chosen):
+            write(cache[written], positions[step], new[step])
+            seen.append(read(cache[layer], positions[step - 1]) * 2)
+        return cache, *seen
+
+    return program
+
+
+@pytest.mark.parametrize("seed", [0, 1, *(pytest.param(seed, marks=pytest.mark.long) for seed in range(2, 10))])
+def test_reads_and_writes_of_a_layer_see_each_other(seed, provider):
+    dice = Dice(seed)
+    sizes = [(700, 3), (900, 3), (800, 5)][: dice.int(1, 3)]
+    runs = [
+        (randn(3, 2, length, 16), torch.rand(4, 7).argsort()[:, :count], randn(4, 2, count, 16))
+        for length, count in sizes
+    ]
+    program = layer_steps(dice)
+    assert_matches(export(program, runs, dice.pick(ORT_TARGETS), "export"), program, runs, provider)
+
+
+def test_a_bad_position_fails_even_if_the_cache_is_not_returned():
+    def program(cache, position, new):
+        return cache.clone()[1].index_copy_(1, position, new[0])[:, :4]
+
+    (run,) = steps(5000)
+    model = export(program, [run], route="export")
+    with pytest.raises(Exception, match=r"(?i)out of"):
+        assert_matches(model, lambda *x: x[0], [(run[0], T([5000]), run[2])])
 
 
 def test_a_check_survives_the_folding():

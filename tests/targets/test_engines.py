@@ -1,5 +1,8 @@
 """TensorRT, TVM and OpenVINO. Each needs the extra of its name."""
 
+import dataclasses
+import functools
+
 import onnx
 import pytest
 import torch
@@ -7,8 +10,24 @@ from onnxscript import DOUBLE, FLOAT, INT64
 
 from onnx_ops import TranslationError, aten_index_add, to_model
 from onnx_ops.exporter.arrays import to_array, to_tensor
+from onnx_ops.targets import TARGETS, Tuning
 from opinfo.backends import BACKENDS
-from tests.helpers import ALL, INF, NAN, OPENVINO, TENSORRT, TVM, T, assign, check, export, nodes
+from tests.helpers import (
+    ALL,
+    INF,
+    NAN,
+    OPENVINO,
+    TENSORRT,
+    TVM,
+    T,
+    assert_matches,
+    assign,
+    check,
+    direct,
+    export,
+    nodes,
+    optimized,
+)
 from tests.programs import cases, founding, reported
 
 ENGINES = [
@@ -183,3 +202,52 @@ def test_combining_duplicates_keeps_special_values_in_their_row():
     values = T([1.0, INF, 2.0, NAN, 1e30, 3.0])[:, None].repeat(1, 2)
     run = torch.zeros(5, 2), T([4, 0, 4, 1, 2, 3]), values
     check(lambda x, index, values: x.index_add(0, index, values), [run], "tensorrt")
+
+
+def long_sorts(x, index):
+    rest = x[0].nan_to_num(0, 9, -9)
+    return (
+        *x.sort(stable=True, descending=True),
+        x.T.argsort(dim=0, stable=True),
+        rest.topk(4000, largest=False)[0],
+        rest.topk(3)[0],
+        rest.median(),
+        rest.kthvalue(4000)[0],
+        torch.isin(index[:9], index[9:]),
+    )
+
+
+def with_ties(length):
+    x = torch.randint(-99, 99, (2, length)) / 2
+    x[:, ::7], x[:, 1::50], x[:, 2::90] = NAN, INF, -INF
+    return x, torch.randint(2 * length, (length,))
+
+
+@TENSORRT
+@pytest.mark.parametrize("lengths", [(9001,), pytest.param((9001, 4096), marks=pytest.mark.long)])
+def test_tensorrt_builds_long_sorts(lengths):
+    check_engine("tensorrt", long_sorts, [with_ties(length) for length in lengths], "export")
+
+
+@TENSORRT
+@pytest.mark.parametrize("route, lengths", [("stock", (5000,)), ("legacy", (5000,)), ("legacy", (5000, 9))])
+def test_tensorrt_builds_the_long_sorts_of_a_file(route, lengths):
+    def program(x):
+        return *x.sort(0), x.topk(3, 0)[0]
+
+    runs = [(torch.randperm(2 * length).view(length, 2).float(),) for length in lengths]
+    model = optimized(export(program, runs, route=route), target="tensorrt")
+    BACKENDS["tensorrt"](model, {"input_0": to_array(runs[0][0])})
+    assert_matches(model, program, runs)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.int64, torch.bool])
+@pytest.mark.parametrize("descending", [False, True])
+def test_merged_runs_are_stable_at_every_length(dtype, descending, provider):
+    target = dataclasses.replace(TARGETS["tensorrt"], tuning=Tuning(sorted_run_bits=2, most_unrolled=0))
+    limits = [INF, -INF, NAN, -0.0] if dtype.is_floating_point else [2**63 - 1, -(2**63)]
+    values = T([*limits, 0, 1, 2], dtype=torch.float64 if dtype.is_floating_point else torch.int64).to(dtype)
+    for shape in [(2, 0), (0, 9), (1,), (3,), (4,), (2, 5), (3, 2, 16), (17,), (2, 100)]:
+        x = values[torch.randint(len(values), shape)]
+        program = functools.partial(torch.sort, stable=True, descending=descending)
+        assert torch.equal(direct(program, x, target=target, provider=provider, dynamic=True)[1], program(x)[1])

@@ -47,14 +47,20 @@ def scaled(index: Index, shape: Shape, axis: int, stride: Dim = 1) -> Tensor:
     Plain arithmetic would turn a position that is out of range into a neighbour's offset. Looking it up
     wraps, checks and multiplies in one node.
     """
-    positions, length = cast(index.positions, INT64), shape[axis]
-    if index.trusted:
-        return positions * stride
-    if table_pays(shape, axis) or at_most(length, positions.numel):
+    length = shape[axis]
+    if not index.trusted and (table_pays(shape, axis) or at_most(length, index.positions.numel)):
         return emit.lookup(emit.strided(length, stride), index.positions)
+    return checked(index, length) * stride
+
+
+def checked(index: Index, length: Dim) -> Tensor:
+    """The positions as int64 in [0, length), at a cost that does not follow the length."""
+    positions = cast(index.positions, INT64)
+    if index.trusted:
+        return positions
     # The turns that a position makes round the axis must be 0 or -1: the two places in a table of one.
     remainder = emit.modulo(positions, length)
-    return (remainder + emit.lookup(constant([0]), (positions - remainder) / larger(length, 1))) * stride
+    return remainder + emit.lookup(constant([0]), (positions - remainder) / larger(length, 1))
 
 
 def spread(positions: Tensor, length: Dim, axis: int, shape: Shape) -> Tensor:

@@ -6,8 +6,9 @@ import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping
 
-from onnx_ops.graph import emit, history
+from onnx_ops.graph import emit, history, nodes
 from onnx_ops.graph.expression import Dim, Tensor, as_tensor, at_most, replaced
+from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.addressing import wrapped
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.targets import tuning
@@ -71,6 +72,16 @@ class Cut:
         positions = emit.iota(self.count, self.step, start=self.first)
         return Index(positions, distinct=True, run_start=self.first if self.step == 1 else None)
 
+    def lifted(self, plan: Plan, whole: Tensor) -> Plan:
+        """A plan on this cut of `whole`, as one that selects the same from `whole` itself."""
+        columns = addressing.columns(plan, max(plan.last + 1, self.axis + (not self.drops_axis)))
+        if self.drops_axis:
+            columns.insert(self.axis, Index(wrapped(as_tensor(self.first), whole.shape[self.axis])))
+        else:
+            offsets = addressing.scaled(columns[self.axis], plan.data.shape, self.axis, self.step)
+            columns[self.axis] = Index(offsets + self.first)
+        return Plan(whole, dict(enumerate(columns)), 0)
+
 
 @dataclasses.dataclass(frozen=True)
 class View:
@@ -115,6 +126,21 @@ class Edit:
     cut: Cut | None = None
     block: Tensor | None = None
     company: tuple[Edit, ...] = ()  # the writes just before it that can be made along with it, in order
-    # The coordinates and rows of the writes from a given one up to this, by that one and their depth. Each later write
+    # The coordinates and rows of some writes that end with this one, by those and their depth. Each later write
     # of a chain uses them, and they are to be emitted once.
-    tuples: dict[tuple[Edit, int], tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+    tuples: dict[tuple[tuple[Edit, ...], int], tuple[Tensor, Tensor]] = dataclasses.field(default_factory=dict)
+
+
+def is_part_of_an_input(x: Tensor) -> bool:
+    """Whether it is a large input of the graph, or came from one by views and writes, as a cache's layer does."""
+    if at_most(x.numel, tuning().small):
+        return False
+    for _ in range(tuning().most_edits):
+        view, edit = history.recall(x, View), history.recall(x, Edit)
+        if view:
+            x = view.base if view.source is None else view.source
+        elif edit:
+            x = (*edit.company, edit)[0].plan.data
+        else:
+            return x.value is not None and nodes.unwrapped(x.value).producer() is None
+    return False

@@ -8,6 +8,7 @@ from onnx_ops import targets
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import (
     INT32,
+    INT64,
     Shape,
     Tensor,
     as_tensor,
@@ -84,6 +85,14 @@ def _holds_negative_zero(value: Tensor) -> bool:
 def origins(mask: Tensor, sources: Tensor) -> Tensor:
     """For data with new rows appended: each position itself, or where the 1-d mask is set, that new row."""
     return emit.where(mask, sources + mask.numel, emit.iota(mask.numel))
+
+
+def merged(data: Tensor, axis: int, mask: Tensor, new: Tensor) -> Tensor:
+    """Along an axis, `new` where the 1-d mask is set and `data` elsewhere. Unlike Where, it keeps every bit of both."""
+    count = mask.numel
+    dtype = INT32 if at_most(2 * count, 2**31 - 1) else INT64
+    both = emit.concat([data, emit.expand(new, data.shape)], axis)
+    return take(both, axis, cast(mask, dtype) * count + emit.iota(count, dtype=dtype))
 
 
 def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:

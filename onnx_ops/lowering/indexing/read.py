@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from onnx_ops import targets
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Tensor, at_most, exceeds, is_static, product, replaced, static_part
+from onnx_ops.graph.expression import Tensor, at_most, exceeds, product, replaced, static_part
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.edits import narrowed_first
-from onnx_ops.lowering.indexing.plan import Plan
+from onnx_ops.lowering.indexing.layers import read_past_writes, tuples_pay
+from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.targets import Strategy, tuning
 
 
 def read(plan: Plan) -> Tensor:
     if 0 in plan.shape:
         return emit.full(plan.shape, 0, plan.data.dtype)
+    if len(plan.indices) > 1 and (early := read_past_writes(plan)) is not None:
+        return early
     leading = plan.adjacent and plan.first == 0 and len(plan.indices) > 1
     tables_cost = any(
         not (index.trusted or at_most(plan.data.shape[axis], tuning().longest_table))
@@ -31,6 +34,8 @@ def read(plan: Plan) -> Tensor:
 def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
     """One gather along one axis. On the CPU, Gather is slow to copy rows of one element."""
     early = narrowed_first(data, axis, positions.numel, lambda source, own: take(source, own, positions))
+    if early is None:
+        early = read_past_writes(Plan(data, {axis: Index(positions)}, axis))
     if early is not None:
         return early
     shape = replaced(data.shape, axis, *positions.shape)
@@ -54,11 +59,6 @@ def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:
         Way(Strategy.TAKE_ELEMENTS, by_elements, fast=crawls),
         Way(Strategy.TAKE_ROWS, lambda: emit.gather(data, axis, positions)),
     )
-
-
-def tuples_pay(data: Tensor) -> bool:
-    """GatherND lacks some types, and on CUDA it waits for the device to check its indices."""
-    return emit.has_kernel("GatherND", data) and not (targets.current().is_captured and is_static(data))
 
 
 def _by_tuples(plan: Plan) -> Tensor:

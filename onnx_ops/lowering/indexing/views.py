@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator
 
 from onnx_ops import targets
 from onnx_ops.graph import emit, guards, history
-from onnx_ops.graph.expression import Dim, Size, Tensor, as_tensor, at_most, exceeds, product, replaced, vector
+from onnx_ops.graph.expression import Dim, Size, Tensor, at_most, exceeds, product, replaced, vector
 from onnx_ops.lowering.choice import Way, cheapest
-from onnx_ops.lowering.indexing import addressing
-from onnx_ops.lowering.indexing.edits import Cut, Edit, View, are_apart, are_same, narrowed_first
-from onnx_ops.lowering.indexing.plan import Index, Plan
-from onnx_ops.lowering.indexing.write import agreeing, suits_tuples, write, write_together
+from onnx_ops.lowering.indexing.edits import Cut, Edit, View, are_apart, are_same, is_part_of_an_input, narrowed_first
+from onnx_ops.lowering.indexing.layers import may_be_few, read_past_writes
+from onnx_ops.lowering.indexing.plan import Plan
+from onnx_ops.lowering.indexing.repeats import agreeing, overridden
+from onnx_ops.lowering.indexing.write import suits_tuples, write, write_together
 from onnx_ops.targets import Strategy, tuning
 
 
@@ -40,7 +41,14 @@ def viewed(x: Tensor, cut: Cut, read: Callable[[Tensor, int], Tensor], most: Dim
         return viewed(base, dataclasses.replace(cut, axis=axis), read, most)
 
     early = narrowed_first(source, cut.axis, most, further)
+    if early is None:
+        early = _read_past_writes(source, cut, most)
     return history.noted(read(source, cut.axis) if early is None else early, View(x, cut, source))
+
+
+def _read_past_writes(x: Tensor, cut: Cut, most: Dim) -> Tensor | None:
+    rows = read_past_writes(Plan(x, {cut.axis: cut.index(x.shape[cut.axis])}, cut.axis), most)
+    return emit.reshape(rows, replaced(x.shape, cut.axis)) if rows is not None and cut.drops_axis else rows
 
 
 def _edits(x: Tensor) -> Iterator[Edit]:
@@ -111,26 +119,34 @@ def _folded(outer: Edit, cut: Cut, view: Tensor) -> Edit | None:
     whole = outer.plan.data
     if not (inner and origin and origin.cut == cut and are_same(origin.base, whole)):
         return None
-    columns = addressing.columns(inner.plan, max(inner.plan.last + 1, cut.axis + (not cut.drops_axis)))
     if cut.drops_axis:
-        columns.insert(cut.axis, Index(addressing.wrapped(as_tensor(cut.first), whole.shape[cut.axis])))
         box = {axis + (axis >= cut.axis): span for axis, span in inner.box.items()}
     else:
-        offsets = addressing.scaled(columns[cut.axis], inner.plan.data.shape, cut.axis, cut.step)
-        columns[cut.axis] = Index(offsets + cut.first)
         box = {axis: span for axis, span in inner.box.items() if axis != cut.axis}
-    plan = Plan(whole, dict(enumerate(columns)), 0)
-    return Edit(plan, agreeing(inner), True, box | cut.box, cut, outer.block)
+    return Edit(cut.lifted(inner.plan, whole), agreeing(inner), True, box | cut.box, cut, outer.block)
 
 
 def _in_company(edit: Edit) -> Edit:
-    """The write, with those just before it that lie apart from it and from each other."""
+    """The write, with those just before it that can be made at the same time."""
     last = history.recall(edit.plan.data, Edit)
     if last is None or not (suits_tuples(edit.plan) and suits_tuples(last.plan)):
         return edit
-    earlier = (*last.company, last)
-    apart = list(itertools.takewhile(lambda other: are_apart(other.box, edit.box), reversed(earlier)))
-    return dataclasses.replace(edit, company=tuple(reversed(apart))) if len(apart) < tuning().most_edits else edit
+    company, overlaps = [], 0
+    for other in reversed((*last.company, last)):
+        if are_apart(other.box, edit.box):
+            company.append(other)
+        elif overlaps < tuning().most_overlaps and _are_small_writes_to_a_cache(other, edit):
+            company.append(overridden(other, edit))
+            overlaps += 1
+        else:
+            break
+    return dataclasses.replace(edit, company=tuple(reversed(company))) if len(company) < tuning().most_edits else edit
+
+
+def _are_small_writes_to_a_cache(*edits: Edit) -> bool:
+    """Only then does joining them spare more than it costs to find where they meet."""
+    are_small = all(0 not in edit.plan.shape and may_be_few(edit.plan) for edit in edits)
+    return are_small and is_part_of_an_input(edits[0].plan.data)
 
 
 def _pieces(edit: Edit) -> tuple[list[Tensor], list[tuple[Cut, Tensor]]]:

@@ -11,7 +11,6 @@ from onnx_ops.graph import emit, guards, history, nodes
 from onnx_ops.graph.expression import (
     INT32,
     INT64,
-    Dim,
     Shape,
     Tensor,
     at_most,
@@ -27,6 +26,7 @@ from onnx_ops.lowering.indexing import addressing
 from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.lowering.indexing.plan import Plan
 from onnx_ops.lowering.indexing.read import take
+from onnx_ops.lowering.indexing.repeats import agreeing
 from onnx_ops.targets import Strategy, tuning
 
 _BUNDLE = 16  # writes
@@ -57,10 +57,11 @@ def write(plan: Plan, values: Tensor, repeats_agree: bool = False) -> Tensor:
     edit, target, index = Edit(plan, values, conflict_free), targets.current(), plan.indices[plan.first]
     is_run = len(plan.indices) == 1 and plan.adjacent and (index.run_start is not None or index.positions.numel == 1)
     has_runs = target.has_tensor_scatter and target.opset >= 24 and plan.first > 0
+    origins_pay = _origins_pay(plan) or (target.spares_scatters and not conflict_free and _is_dense(plan))
     result = cheapest(
         # On CUDA, TensorScatter takes longer than the other two.
         Way(Strategy.WRITE_A_RUN, lambda: _as_a_run(plan, values), is_run and has_runs, target.minds_cpu),
-        Way(Strategy.WRITE_BY_ORIGINS, lambda: _by_origins(plan, values), fast=_origins_pay(plan)),
+        Way(Strategy.WRITE_BY_ORIGINS, lambda: _by_origins(plan, values), fast=origins_pay),
         Way(Strategy.WRITE_ROWS, lambda: _by_rows(edit), fast=_rows_pay(plan, conflict_free)),
         Way(Strategy.WRITE_ELEMENTS, lambda: _by_elements(plan, values)),
     )
@@ -149,57 +150,21 @@ def _depth_of(edit: Edit) -> int:
 
 def _tuples(edits: Sequence[Edit], depth: int) -> tuple[Tensor, Tensor]:
     """Their coordinates and their rows."""
-    first, last = edits[0], edits[-1]
-    if (first, depth) in last.tuples:
-        return last.tuples[first, depth]
-    if first is last:
+    last, key = edits[-1], (tuple(edits), depth)
+    if key in last.tuples:
+        return last.tuples[key]
+    if len(edits) == 1:
         count, row = product(addressing.grid(last.plan, depth)), last.plan.data.shape[depth:]
         coordinates = emit.reshape(addressing.coordinates(last.plan, depth), (count, depth))
         found = coordinates, emit.reshape(agreeing(last), (count, *row))
     else:
         found = _joined([_tuples([edit], depth) for edit in edits])
-    return last.tuples.setdefault((first, depth), found)
+    return last.tuples.setdefault(key, found)
 
 
 def _joined(parts: Sequence[tuple[Tensor, Tensor]]) -> tuple[Tensor, Tensor]:
     coordinates, rows = zip(*parts, strict=True)
     return emit.concat(coordinates, 0), emit.concat(rows, 0)
-
-
-def agreeing(edit: Edit) -> Tensor:
-    """A write's values in full, such that the order of writing them cannot matter."""
-    values = emit.expand(edit.values, edit.plan.shape)
-    return values if edit.repeats_agree or product(edit.plan.batch) == 1 else _last_values(edit.plan, values)
-
-
-def _last_values(plan: Plan, values: Tensor) -> Tensor:
-    """Give every repeat of an index the value of the last."""
-    offsets, length = addressing.batch_offsets(plan)
-    shape = (*plan.shape[: plan.position], emit.flatten(offsets).numel, *plan.shape[plan.position + offsets.rank :])
-    return emit.gather(emit.reshape(values, shape), plan.position, last_writers(offsets, length))
-
-
-def last_writers(offsets: Tensor, length: Dim) -> Tensor:
-    """For each offset, the flat position of its last repeat. On a GPU it is some one repeat, the same for all."""
-    flat = emit.flatten(offsets)
-    count = flat.numel
-
-    def by_comparing() -> Tensor:
-        places = emit.modulo(cast(flat, INT64), length)
-        matches = cast(emit.placed(places, 0, 2).equals(places), ir.DataType.FLOAT)
-        last = emit.reduced("ReduceMax", matches * cast(emit.iota(count), matches.dtype), 1)
-        return emit.reshape(cast(last, INT64), offsets.shape)
-
-    def by_table() -> Tensor:
-        dtype = INT32 if at_most(count, 2**31 - 1) else INT64
-        table = emit.scatter_elements(emit.full((length,), 0, dtype), 0, flat, emit.iota(count, dtype=dtype))
-        return emit.lookup(table, offsets)
-
-    is_few = count != 0 and at_most(count, tuning().tuple_cost)
-    return cheapest(
-        Way(Strategy.LAST_BY_COMPARING, by_comparing, is_few, not at_most(length, tuning().small)),
-        Way(Strategy.LAST_BY_TABLE, by_table),
-    )
 
 
 def along_one_axis(plan: Plan, values: Tensor) -> tuple[Tensor, int, Tensor, Tensor]:
@@ -224,6 +189,12 @@ def _origins_pay(plan: Plan) -> bool:
     has_lines = plan.adjacent and plan.row == 1 and exceeds(product(data.shape[: plan.first]), 1)
     is_dense = at_most(data.numel, tuning().origins_share * product(plan.shape)) and exceeds(data.numel, tuning().small)
     return target.minds_cpu and has_lines and is_dense and (not target.minds_gpu or data.dtype in _PADDED)
+
+
+def _is_dense(plan: Plan) -> bool:
+    """Whether a further copy of the data costs a CPU less than writing the rows element by element."""
+    has_rows = targets.current().minds_cpu and not at_most(plan.row, tuning().short_row)
+    return has_rows and at_most(plan.data.numel, tuning().sparse_share * product(plan.shape))
 
 
 def _by_origins(plan: Plan, values: Tensor) -> Tensor:

@@ -7,9 +7,9 @@ import math
 import operator
 
 import numpy as np
+from onnxscript import ir
 
 from onnx_ops import targets
-from onnx_ops.errors import require_support
 from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import (
     INT32,
@@ -30,6 +30,7 @@ from onnx_ops.graph.expression import (
 from onnx_ops.kernels.families import Sort
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import counts
+from onnx_ops.lowering.ordering import merging
 from onnx_ops.targets import Strategy, tuning
 
 
@@ -39,7 +40,6 @@ def argsort(x: Tensor, descending: bool = False, may_be_dense: bool = True) -> T
     if at_most(length, 1) or x.numel == 0:
         return emit.full(x.shape, 0)
     limit = target.longest_sort
-    require_support(not (limit and exceeds(length, limit)), f"target {target.name!r} sorts at most {limit} elements")
     keys = emit.widened("arithmetic", x)
 
     def by_kernel() -> Tensor:
@@ -59,8 +59,36 @@ def argsort(x: Tensor, descending: bool = False, may_be_dense: bool = True) -> T
             x.rank == 1 and keys.dtype.is_integer() and not limit,
             may_be_dense and not target.minds_gpu and not at_most(length, tuning().few_reduced),
         ),
-        Way(Strategy.SORT_WHOLE, lambda: _stable(keys, descending)),
+        Way(Strategy.SORT_WHOLE, lambda: _stable(keys, descending), not is_too_long(length, length)),
+        Way(Strategy.SORT_BY_MERGING, lambda: _by_merging(keys, descending), bool(limit)),
     )
+
+
+def is_too_long(count: Dim, length: Dim) -> bool:
+    """Whether the target's TopK may refuse to pick `count` of `length`. Any other unknown count is likely small."""
+    limit = targets.current().longest_sort
+    return limit is not None and (exceeds(count, limit) or (count == length and not at_most(length, limit)))
+
+
+def _by_merging(x: Tensor, descending: bool) -> Tensor:
+    """Sort runs that TopK can take, and merge those."""
+    *outer, length = x.shape
+    width = larger(smaller(length, 2 ** tuning().sorted_run_bits), 1)
+    runs = (length + width - 1) // width
+    filler = emit.full((*outer, runs * width - length), _last_key(x.dtype, descending), x.dtype)
+    table = emit.reshape(emit.concat([x, filler], x.rank - 1), (product(outer) * runs, width))
+    in_runs = emit.reshape(_stable(table, descending), (product(outer), runs, width))
+    order = in_runs + emit.placed(emit.strided(runs, width), 0, 2)
+    order = emit.sliced(emit.reshape(order, (product(outer), runs * width)), 1, 0, length, length)
+    keys, level = _moderate(emit.lines(x))
+    return emit.reshape(merging.merged_order(order, width, runs, (keys, level), descending), x.shape)
+
+
+def _last_key(dtype: ir.DataType, descending: bool) -> float:
+    if dtype.is_floating_point():
+        return -math.inf if descending else math.nan
+    limits = np.iinfo(dtype.numpy())
+    return limits.min if descending else limits.max
 
 
 def dense_range(x: Tensor, room: Dim) -> tuple[Tensor, Tensor, Tensor]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from onnx_ops import targets
-from onnx_ops.graph import emit
+from onnx_ops.graph import emit, history
 from onnx_ops.graph.expression import (
     INT64,
     Tensor,
@@ -19,10 +19,12 @@ from onnx_ops.graph.expression import (
 )
 from onnx_ops.kernels.families import Reduce, can_reduce
 from onnx_ops.lowering.choice import Way, cheapest
-from onnx_ops.lowering.indexing import addressing
+from onnx_ops.lowering.indexing import addressing, layers
+from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.read import read, take
-from onnx_ops.lowering.indexing.write import along_one_axis, fitted, last_writers, write
+from onnx_ops.lowering.indexing.repeats import last_writers
+from onnx_ops.lowering.indexing.write import along_one_axis, fitted, write
 from onnx_ops.lowering.reducing import few, segments
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.lowering.reducing.scatter import scatter_reduce
@@ -51,7 +53,7 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction, may_be_small: b
 
     def unless_small(general: Tensor, is_slow_if_small: bool) -> Tensor:
         """Sizes that are unknown may turn out those of a molecule."""
-        pays = may_be_small and is_slow_if_small and target.minds_cpu and not is_static(rows)
+        pays = may_be_small and is_slow_if_small and target.minds_cpu and not target.spares_scatters
         return cheapest(
             Way(
                 Strategy.SMALL_AFTER_A_LOOK,
@@ -79,6 +81,7 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction, may_be_small: b
     # The Reduce operators are inexact for large integers.
     has_buckets = target.has_nonzero and reduction.dtype.is_floating_point()
     buckets_pay = not target.minds_gpu and wide_rows and not _scatter_is_cheap(view, rows, reduction)
+    buckets_pay &= not target.spares_scatters
     result = cheapest(
         Way(Strategy.REDUCE_DISTINCT, in_place, plan.distinct),
         Way(Strategy.REDUCE_BY_KERNEL, by_kernel, can_reduce(view.dtype, reduction.name), kernel_pays),
@@ -89,7 +92,20 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction, may_be_small: b
         Way(Strategy.REDUCE_BY_SCATTER, by_scatter, target.has_reducing_scatter),
         Way(Strategy.REDUCE_BY_SCAN, lambda: _by_scan(view, axis, keys, rows, reduction)),
     )
-    return emit.reshape(result, plan.data.shape)
+    result = emit.reshape(result, plan.data.shape)
+    is_to_a_cache = not plan.distinct and layers.may_be_few(plan) and layers.is_layer(plan.data)
+    return history.noted(result, _as_a_write(plan, values, reduction)) if is_to_a_cache else result
+
+
+def _as_a_write(plan: Plan, values: Tensor, reduction: Reduction) -> Edit:
+    """The rows as they end up. Putting the layer back then writes just those, and the layer is never made."""
+    shape = (*plan.shape[: plan.position], product(plan.batch), *plan.shape[plan.position + len(plan.batch) :])
+    old, terms = (emit.reshape(x, shape) for x in (read(plan), emit.expand(values, plan.shape)))
+    offsets, length = addressing.batch_offsets(plan)
+    slots = emit.reshape(emit.expand(last_writers(offsets, length), plan.batch), shape[plan.position :][:1])
+    excerpt = Plan(old, {plan.position: Index(slots, trusted=True)}, plan.position)
+    totals = accumulate(excerpt, terms, reduction, may_be_small=False)
+    return Edit(plan, emit.reshape(emit.gather(totals, plan.position, slots), plan.shape), repeats_agree=True)
 
 
 def _by_buckets(data: Tensor, axis: int, keys: Tensor, rows: Tensor, reduction: Reduction) -> Tensor:

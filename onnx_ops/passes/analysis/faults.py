@@ -21,7 +21,7 @@ from onnx_ops.graph.nodes import (
     reduction_of,
     stored,
 )
-from onnx_ops.graph.record import is_signed
+from onnx_ops.graph.record import is_signed, signature
 from onnx_ops.passes.analysis import patterns
 from onnx_ops.passes.analysis.coordinates import Indexing
 from onnx_ops.passes.analysis.inference import Knowledge, dims
@@ -44,6 +44,13 @@ def faults_of(node: ir.Node, setting: Setting) -> Iterator[tuple[str, str]]:
     for kind, detector in _DETECTORS.items():
         if message := detector(node, setting):
             yield kind, message
+
+
+def needs_mending(node: ir.Node, target: Target, knowledge: Knowledge) -> bool:
+    """Whether it may answer wrongly or be refused, with any provider that the target has."""
+    providers = ("cpu", "cuda") if target.is_onnx_runtime else (None,)
+    settings = [Setting(target, provider, (), knowledge) for provider in providers]
+    return any(detector(node, setting) for setting in settings for detector in (_race, _loses_nan, _fails, _refused))
 
 
 def _data_type(node: ir.Node) -> ir.DataType | None:
@@ -141,10 +148,21 @@ def _of_a_missing_type(node: ir.Node, target: Target) -> str | None:
 
 
 def _too_long(node: ir.Node, setting: Setting) -> str | None:
-    """The old exporter takes the count of a sort from a Shape, even if that is static."""
-    limit = setting.target.longest_sort
-    counts = setting.knowledge.integers(node.inputs[-1]) if limit and node.op_type == "TopK" else None
-    return f"TopK of more than {limit}" if limit and counts and counts[0] > limit else None
+    is_refused = is_too_long(node, setting.target, setting.knowledge)
+    return f"TopK of more than {setting.target.longest_sort}" if is_refused else None
+
+
+def is_too_long(node: ir.Node, target: Target, knowledge: Knowledge) -> bool:
+    """Whether a TopK picks more than the target can, or sorts a dynamic length. Its count may come from a Shape."""
+    limit = target.longest_sort
+    held = knowledge.contents(node.inputs[-1]) if limit and is_op(node, "TopK") else None
+    if not limit or held is None or held.size != 1 or node.doc_string == signature(target):
+        return False
+    if isinstance(count := held.item(), int):
+        return count > limit
+    lengths = dims(inputs(node)[0]) if is_typed(node.inputs[0]) else ()
+    axis = attribute(node, "axis", -1)
+    return -len(lengths) <= axis < len(lengths) and count == lengths[axis]
 
 
 def _too_many(node: ir.Node, target: Target) -> str | None:

@@ -108,6 +108,23 @@ class Knowledge:
     def integers(self, value: ir.Value | None) -> list[int] | None:
         return contents.numbers(self.contents(value))
 
+    def certain_branch(self, node: ir.Node) -> ir.Graph | None:
+        """That of an If which every run takes."""
+        answer = self.integers(node.inputs[0]) if is_op(node, "If") else None
+        return attribute(node, "then_branch" if answer[0] else "else_branch") if answer and len(answer) == 1 else None
+
+    def takes_everything(self, cut: ir.Node) -> bool:
+        """Whether a Slice is certain to leave its data as it is."""
+        data, starts, stops, axes, steps = (*cut.inputs, None, None)[:5]
+        firsts, lasts = self.integers(starts), self.contents(stops)
+        if data is None or not is_typed(data) or firsts is None or lasts is None or any(firsts):
+            return False
+        along, rank = self.integers(axes) if axes else list(range(len(firsts))), len(dims(data))
+        if along is None or len(along) != lasts.size or not all(-rank <= axis < rank for axis in along):
+            return False
+        goes_by_one = not steps or self.integers(steps) == [1] * len(firsts)
+        return goes_by_one and all(last == dims(data)[axis] for axis, last in zip(along, lasts.flat, strict=True))
+
     def is_misdeclared(self, value: ir.Value) -> bool:
         """Whether the runtime may have its shape wrong, as it follows from an output with the example's sizes."""
         return value in self._misdeclared
@@ -195,7 +212,8 @@ class Knowledge:
         if is_op(node, "Constant") and (tensor := attribute(node, "value")) is not None:
             return [Found(ir.TensorType(tensor.dtype), tensor.shape.numpy())]
         if is_op(node, "If"):
-            return [_in_common(*pair) for pair in zip(*(x.outputs for x in nodes.subgraphs(node)), strict=False)]
+            sides = [taken] * 2 if (taken := self.certain_branch(node)) is not None else nodes.subgraphs(node)
+            return [_in_common(*pair) for pair in zip(*(side.outputs for side in sides), strict=False)]
         if is_op(node, "Loop"):
             return _after_a_loop(attribute(node, "body"))
         if kernel := kernel_of(node):
@@ -227,6 +245,8 @@ class Knowledge:
             return self._counted(*inputs(node))
         if is_op(node, "Reshape"):
             return self._reshaped(node, *inputs(node))
+        if is_op(node, "Slice") and self.takes_everything(node):
+            return leaf(inputs(node)[0]).shape
         if is_op(node, "Squeeze", "Unsqueeze"):  # ONNX keeps their names
             return None
         known = None if found.dims is None else [dim if isinstance(dim, int) else None for dim in found.dims]
@@ -271,6 +291,10 @@ class Knowledge:
     def _evaluated(self, node: ir.Node) -> Any:
         if node.op_type == "Shape" and is_typed(node.inputs[0]):
             return dims(inputs(node)[0])[attribute(node, "start", 0) : attribute(node, "end")]
+        if node.op_type == "Size" and (shape := inputs(node)[0].shape) is not None and shape.is_static():
+            return math.prod(shape.numpy())
+        if (taken := self.certain_branch(node)) is not None:
+            return self.contents(taken.outputs[0])
         if node.op_type == "ConstantOfShape" and "value" in node.attributes:
             return np.full(_numbers(node.outputs[0]), attribute(node, "value").numpy().item(), object)
         operands: list[Any] = [self.contents(x) for x in inputs(node)]

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 from onnxscript import ir
 
-from onnx_ops.graph import emit, nodes
+from onnx_ops.graph import emit, history, nodes
 from onnx_ops.graph.expression import INT32, INT64, Shape, Tensor, cast, constant
 from onnx_ops.graph.nodes import RESHAPING, attribute, inputs, is_typed, made_by, stored
 from onnx_ops.passes.analysis.inference import Knowledge, Length, dims
@@ -48,11 +48,15 @@ class Spread:
     def values(self) -> list[ir.Value]:
         return [self.source] if isinstance(self.source, ir.Value) else []
 
-    def compact(self, tensors: Tensors, shape: Shape) -> Tensor:
-        """The source, with the sizes of `shape` or 1."""
+    def aligned(self, tensors: Tensors) -> Tensor:
+        """The source, with an axis for each of `dims`."""
         x = self._source(tensors)
         own = iter(dim for dim in x.shape if dim != 1)
-        x = emit.reshape(x, [dim if dim == 1 else next(own) for dim in self.dims])
+        return emit.reshape(x, [dim if dim == 1 else next(own) for dim in self.dims])
+
+    def compact(self, tensors: Tensors, shape: Shape) -> Tensor:
+        """The source, with the sizes of `shape` or 1."""
+        x = self.aligned(tensors)
         wanted = tuple(1 if dim == 1 else full for dim, full in zip(self.dims, shape, strict=True))
         if self.is_exact:
             return emit.relabeled(x, wanted)
@@ -84,11 +88,16 @@ def _changes_something(node: ir.Node) -> bool:
 
 def untransposed(value: ir.Value) -> tuple[ir.Value, list[int]]:
     """The value before its Transposes, and for each of its axes where that comes from."""
-    order, value = list(range(len(dims(value)))), plain(value)
-    while (node := made_by(value, "Transpose")) and is_typed(node.inputs[0]):
+    order, value = list(range(len(dims(value)))), _plain_with_its_history(value)
+    while (node := made_by(plain(value), "Transpose")) and is_typed(node.inputs[0]):
         permutation = nodes.permutation(node, len(order))
-        value, order = plain(inputs(node)[0]), [permutation[axis] for axis in order]
+        value, order = _plain_with_its_history(inputs(node)[0]), [permutation[axis] for axis in order]
     return value, order
+
+
+def _plain_with_its_history(value: ir.Value) -> ir.Value:
+    """An Identity may be all that a view leaves in the graph."""
+    return value if history.load(value) not in (None, history.load(plain(value))) else plain(value)
 
 
 def spread(value: ir.Value, depth: int = _DEEPEST) -> Spread:
@@ -227,6 +236,23 @@ def mask(coordinates: ir.Value) -> ir.Value | None:
     if order != [1, 0] or not node or not is_typed(node.inputs[0]):
         return None
     return inputs(node)[0] if len(dims(inputs(node)[0])) == shape[1] else None
+
+
+def are_equal(one: ir.Value, other: ir.Value, depth: int = _DEEPEST // 2) -> bool:
+    """Whether both are computed alike, as is a mask that is spelt twice."""
+    one, other = plain(one), plain(other)
+    if one is other:
+        return True
+    if (ours := stored(one)) is not None and (theirs := stored(other)) is not None:
+        return (ours.dtype, ours.shape, ours.tobytes()) == (theirs.dtype, theirs.shape, theirs.tobytes())
+    left, right = (made_by(x, *nodes.ELEMENTWISE, *RESHAPING, "CastLike", "Gather", "Slice") for x in (one, other))
+    if not (depth and left and right) or _signature(left) != _signature(right):
+        return False
+    return all(are_equal(a, b, depth - 1) for a, b in zip(inputs(left), inputs(right), strict=True))
+
+
+def _signature(node: ir.Node) -> tuple[object, ...]:
+    return node.op_type, [x is None for x in node.inputs], nodes.settings(node)
 
 
 def is_zero(value: ir.Value) -> bool:

@@ -30,7 +30,7 @@ def put_reads_first(graph: ir.Graph) -> None:
     places = _with_writers_last(graph, set(readers))
     has_waits = False
     for writer, found in readers.items():
-        late = [x for x in found if not order.precedes(x, writer) and not is_op(x, "Identity")]
+        late = [x for x in found if not order.precedes(x, writer) and not is_op(x, "Identity", "Reshape")]
         # Every wait agrees with one order of the nodes, so they cannot close a cycle.
         if late and all(_can_be_awaited(x) and places.get(x, len(places)) < places[writer] for x in late):
             has_waits |= _wait(writer, late)

@@ -108,7 +108,9 @@ def reduce_elements(node: ir.Node, _: Knowledge) -> Lift:
         result = aten("scatter_reduce.two", x, *arguments, reduction.name, include_self=start is None)
         return result if start is None or start == reduction.identity else _limited(result, x, start, reduction)
 
-    return _lifted(node, inputs(reset)[0] if reset and start is not None else data, index, lower)
+    if reset and start is not None:
+        return dataclasses.replace(_lifted(node, inputs(reset)[0], index, lower), absorbed=1)
+    return _lifted(node, data, index, lower)
 
 
 def _lifted(node: ir.Node, data: ir.Value, index: _Index, scatter: Callable[..., Tensor]) -> Lift:

@@ -8,7 +8,7 @@ import numpy as np
 from onnxscript import ir
 
 from onnx_ops import targets
-from onnx_ops.graph import emit
+from onnx_ops.graph import emit, nodes
 from onnx_ops.graph.expression import BOOL, INT64, Tensor
 from onnx_ops.graph.nodes import inputs, is_op, is_typed, made_by, stored
 from onnx_ops.passes.analysis.inference import leaf
@@ -45,7 +45,7 @@ def mend_an_empty_reduction(node: ir.Node) -> Tensor:
 def _keeping_its_axes(node: ir.Node) -> Tensor:
     """On CUDA, a reduction that drops an empty axis fails. So the axes are dropped afterwards."""
     like, given = leaf(node.outputs[0]), [Tensor(ir.DataType.UNDEFINED, (), value=x) for x in inputs(node)]
-    settings = {name: found.value for name, found in node.attributes.items()}
+    settings = nodes.settings(node)
     axes = stored(node.inputs[1]) if len(given) > 1 else np.zeros(0)
     if settings.get("keepdims", 1) or settings.get("noop_with_empty_axes") or axes is None:
         return Tensor(like.dtype, like.shape, node.op_type, tuple(given), settings)

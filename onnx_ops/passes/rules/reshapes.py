@@ -10,7 +10,8 @@ from onnx_ops.graph.nodes import attribute, inputs, is_typed, made_by, reduction
 from onnx_ops.lowering.indexing import addressing, indices
 from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.lowering.indexing.plan import Index, Plan
-from onnx_ops.lowering.indexing.write import agreeing, suits_tuples, write_together
+from onnx_ops.lowering.indexing.repeats import agreeing
+from onnx_ops.lowering.indexing.write import suits_tuples, write_together
 from onnx_ops.passes.analysis.inference import dims
 from onnx_ops.passes.rules.rule import decline, decline_unless
 

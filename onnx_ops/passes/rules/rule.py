@@ -42,8 +42,9 @@ class Lift:
     """The node's result is `lower` of the tensors of these values, transposed into `order` if there is one."""
 
     values: Sequence[ir.Value]
-    lower: Callable[[Tensors], Tensor]
+    lower: Callable[[Tensors], Tensor | tuple[Tensor, ...]]
     order: Sequence[int] = ()
+    absorbed: int = 0  # how many scatters before the node it stands for too
 
 
 Rule = Callable[[ir.Node, Knowledge], Lift]

@@ -28,7 +28,7 @@ def read_by_tuples(node: ir.Node, knowledge: Knowledge) -> Lift:
     indexing = _indexing(node, knowledge)
     decline_unless(indexing.has_an_index, "it reads everything")
     is_as_ours = indexing.is_plain and len(indexing.columns) > 1 and emit.has_kernel("GatherND", leaf(indexing.data))
-    decline_unless(not is_as_ours, "it is a plain read already")
+    decline_unless(not is_as_ours or history.load(indexing.data), "it is a plain read already")
 
     def lower(tensors: Tensors) -> Tensor:
         plan, labels = indexing.plan(tensors)
