@@ -74,8 +74,9 @@ def _jobs(args: argparse.Namespace) -> list[Job]:
 def _require_runnable(parser: argparse.ArgumentParser, args: argparse.Namespace) -> None:
     if set(args.dtype) & set(COMPLEX_DTYPES) and set(args.route) & {"direct", "table"}:
         parser.error("complex dtypes need --route export")
-    if args.kernels and (set(args.route) - {"direct", "export"} or "tensorrt" in args.target):
-        parser.error("--kernels needs --route direct or export, and a target for ONNX Runtime")
+    can_have_kernels = all(TARGETS[name].can_have_kernels for name in args.target)
+    if args.kernels and (set(args.route) - {"direct", "export"} or not can_have_kernels):
+        parser.error("--kernels needs --route direct or export, and a target for ONNX Runtime on a CPU or CUDA")
     x = np.zeros(2, np.float32)
     try:
         probe = onnx_ops.to_model(onnx_ops.aten_slice, x, 0, 1)

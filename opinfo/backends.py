@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import math
 import sys
@@ -41,7 +42,10 @@ def profiled(model: onnx.ModelProto, feed: Feed, provider: str, threads: int) ->
     with tempfile.TemporaryDirectory() as folder:
         options = runtime.onnxruntime().SessionOptions()
         options.enable_profiling, options.profile_file_prefix = True, f"{folder}/profile"
-        session = runtime.session(model.SerializeToString(), provider, threads, options, uses_kernels(model))
+        if provider == "webgpu":
+            session = webgpu_session(model, options)
+        else:
+            session = runtime.session(model.SerializeToString(), provider, threads, options, uses_kernels(model))
         outputs = runtime.run(session, feed)
         events = json.loads(Path(session.end_profiling()).read_text())
     return outputs, [{"name": event["name"], **event["args"]} for event in events if event["cat"] == "Node"]
@@ -55,15 +59,43 @@ def _inlined(events: list[Event]) -> list[str]:
 def cuda(model: onnx.ModelProto, feed: Feed) -> Answer:
     """Remarks name the nodes that handled more than a shape on the CPU, which ONNX Runtime allows silently."""
     outputs, events = profiled(model, feed, "cuda", threads=1)
-    fallbacks = {
+    return outputs, _fallbacks(events, _LARGEST_SHAPE_VECTOR) + (_inlined(events) if uses_kernels(model) else [])
+
+
+def _fallbacks(events: list[Event], largest_allowed: int) -> list[str]:
+    found = {
         f"{event['op_name']}({dtype}) ran on the CPU"
         for event in events
         if event.get("provider") == "CPUExecutionProvider"
         for tensor in event["input_type_shape"]
         for dtype, shape in tensor.items()
-        if math.prod(shape) > _LARGEST_SHAPE_VECTOR
+        if math.prod(shape) > largest_allowed
     }
-    return outputs, sorted(fallbacks) + (_inlined(events) if uses_kernels(model) else [])
+    return sorted(found)
+
+
+def webgpu(model: onnx.ModelProto, feed: Feed) -> Answer:
+    """Remarks as for `cuda`. In a model that measures no tensor, they name every node that ran on the CPU."""
+    outputs, events = profiled(model, feed, "webgpu", threads=1)
+    measures = any(node.op_type == "Shape" for node in model.graph.node)
+    return outputs, _fallbacks(events, _LARGEST_SHAPE_VECTOR if measures else 0)
+
+
+def webgpu_session(model: onnx.ModelProto, options: Any) -> Any:
+    options.add_provider_for_devices([_webgpu_device()], {"enableInt64": "1"})
+    return runtime.onnxruntime().InferenceSession(model.SerializeToString(), options, enable_fallback=False)
+
+
+@functools.cache
+def _webgpu_device() -> Any:
+    import onnxruntime_ep_webgpu as plugin
+
+    ort = runtime.onnxruntime()
+    ort.register_execution_provider_library("webgpu", plugin.get_library_path())
+    for device in ort.get_ep_devices():
+        if device.ep_name == plugin.get_ep_name():
+            return device
+    raise RuntimeError("WebGPU finds no device: see docs/webgpu.md for one that needs no GPU")
 
 
 def cuda_graph(model: onnx.ModelProto, feed: Feed) -> Answer:
@@ -144,6 +176,11 @@ def openvino(model: onnx.ModelProto, feed: Feed) -> Answer:
 
 
 BACKENDS: dict[str, Callable[[onnx.ModelProto, Feed], Answer]] = {
-    backend.__name__: backend for backend in (cpu, cuda, cuda_graph, tensorrt, tvm, openvino)
+    backend.__name__: backend for backend in (cpu, cuda, cuda_graph, webgpu, tensorrt, tvm, openvino)
 }
-ENGINE_PACKAGES = {"tensorrt": ["tensorrt-rtx-cu13-libs"], "tvm": ["apache-tvm"], "openvino": ["openvino"]}
+ENGINE_PACKAGES = {
+    "tensorrt": ["tensorrt-rtx-cu13-libs"],
+    "tvm": ["apache-tvm"],
+    "openvino": ["openvino"],
+    "webgpu": ["onnxruntime-ep-webgpu"],
+}

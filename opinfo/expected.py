@@ -25,9 +25,15 @@ def may_be_refused(sample: Sample, target: str, route: str) -> bool:
         return sample.reduces
     if (route, sample.op, sample.kwargs.get("dim")) == ("table", "unique_consecutive", -1):
         return True
+    if TARGETS[target].is_webgpu:
+        return sample.tensors[0].dtype == torch.int64 or _may_loop(sample)
     if TARGETS[target].is_onnx_runtime:
         return False
     return not sample.has_known_shape or any(x.dtype in _NOT_IN_TENSORRT for x in sample.tensors)
+
+
+def _may_loop(sample: Sample) -> bool:
+    return sample.op == "_grouped_mm" or (sample.op == "unique" and sample.kwargs.get("dim") is not None)
 
 
 def lost(op: str, dtype: str) -> int:

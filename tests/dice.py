@@ -11,20 +11,22 @@ from onnx_ops.targets import TARGETS, Strategy
 from opinfo.samples import REAL_DTYPES
 from tests.helpers import INF, KERNELS, NAN, NEWEST_OPSET, forcing
 
+REFUSED_TYPES = {"tensorrt": ("float64", "int8", "uint8", "int16"), "webgpu": ("int64",)}
+
 
 class Dice:
-    def __init__(self, seed, engine=False):
+    def __init__(self, seed, engine=False, target=None):
         self.random = random.Random(seed)  # Hypothesis would favour the first options, and miss the rare strategies
         torch.manual_seed(seed)
-        target = "portable" if engine else self.pick(list(TARGETS))
+        target = target or ("portable" if engine else self.pick(list(TARGETS)))
         self.engine, self.is_dynamic = engine, not engine and self.flip()
         self.has_constants = self.int(0, 2) == 2
         self.target = forcing(*(name for name in Strategy if not engine and self.int(0, 2) == 2), target=target)
-        if target != "tensorrt" and not engine:
+        if self.target.can_have_kernels and not engine:
             has_kernels = self.int(0, 3) >= (2 if KERNELS else 3)
             self.target = dataclasses.replace(self.target, has_kernels=has_kernels, opset=self.pick([18, NEWEST_OPSET]))
         self.has_nonzero = self.target.has_nonzero and not engine
-        lacking = REAL_DTYPES if engine else ("float64", "int8", "uint8", "int16") if target == "tensorrt" else ()
+        lacking = REAL_DTYPES if engine else REFUSED_TYPES.get(target, ())
         self.dtype = getattr(torch, self.pick(["float32"] * 4 + [x for x in REAL_DTYPES if x not in lacking]))
 
     def int(self, low, high):

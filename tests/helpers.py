@@ -33,6 +33,7 @@ def needs(module, extra):
 
 
 TENSORRT = needs("tensorrt_rtx_bindings", "tensorrt")
+WEBGPU = needs("onnxruntime_ep_webgpu", "webgpu")
 NATIVE = pytest.mark.skipif(not KERNELS, reason="needs the native kernels")
 TVM, OPENVINO, MODELS = needs("tvm", "tvm"), needs("openvino", "openvino"), needs("transformers", "models")
 

@@ -179,7 +179,7 @@ def _summed(bins: Tensor, length: Dim, weights: Tensor) -> Tensor:
 
 
 def _counted(bins: Tensor, length: Dim, dtype: ir.DataType) -> Tensor:
-    ones = constant(1, counts.exact_float(bins.numel) if targets.current().has_reducing_scatter else INT64)
+    ones = constant(1, counts.counting_type(bins.numel) if targets.current().has_reducing_scatter else INT64)
     return cast(_summed(bins, length, ones), dtype)
 
 

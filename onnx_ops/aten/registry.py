@@ -25,7 +25,7 @@ FUNCTIONS: dict[str, Function] = {}
 _OPSET = onnxscript.values.Opset(DOMAIN, 1)
 _SHARED_KEYWORDS = """
     Keywords of every function:
-        target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
         before: For graph values, the node before which the new ones go. The default is the graph's end.
 """
 

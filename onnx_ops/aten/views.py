@@ -10,7 +10,7 @@ from collections.abc import Hashable, Sequence
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
 from onnx_ops.aten.registry import aten_op
-from onnx_ops.errors import require
+from onnx_ops.errors import require, require_support
 from onnx_ops.graph import emit, guards, history
 from onnx_ops.graph.expression import (
     Dim,
@@ -49,6 +49,15 @@ def aten_select(self: Tensor, dim: int, index: SymInt) -> Tensor:
     cut = _one_position(self, dim, index)
     position = as_tensor(cut.first) if cut.box else wrapped(as_tensor(cut.first), self.shape[cut.axis])
     return views.viewed(self, cut, lambda x, axis: emit.gather(x, axis, position))
+
+
+def unbound(self: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """`unbind`, for a target that cannot slice integers. Elsewhere it stays PyTorch's own translation."""
+    axis = checks.axis_of(dim, self)
+    length = self.shape[axis]
+    require_support(isinstance(length, int), f"the size of dim {dim} must be static")
+    assert isinstance(length, int)
+    return tuple(emit.gather(self, axis, as_tensor(position)) for position in range(length))
 
 
 @aten_op("slice.Tensor")

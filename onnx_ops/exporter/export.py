@@ -40,7 +40,7 @@ def export(
         model: A module, a function of tensors, or an `ExportedProgram`.
         args: Example arguments. As in `torch.onnx.export`, a dict at their end holds keywords.
         f: Where to save the model, if anywhere.
-        target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
         kernels: Whether to use the nodes that `kernels_path()` speeds up. The model still runs without that library.
         **options: Those of `torch.onnx.export`. Entries in `custom_translation_table` win over ours.
 
@@ -68,7 +68,7 @@ def export(
     is_verbose = options.get("verbose") is not False  # as the exporter reads it
     if (
         is_verbose
-        and resolved.is_onnx_runtime
+        and resolved.can_have_kernels
         and not resolved.has_kernels
         and any(choice.lacks_kernel for choice in choices)
     ):

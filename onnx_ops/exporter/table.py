@@ -12,11 +12,13 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.aten import calls, ordering, views
 from onnx_ops.aten.registry import OPS
+from onnx_ops.aten.views import unbound
 from onnx_ops.errors import TranslationError, require, require_support
 from onnx_ops.exporter import internals, origin, strided
 from onnx_ops.exporter.messages import source_line
 
 _NARROWED = calls.Op("aten::narrow", views.narrowed)
+_UNBOUND = calls.Op("aten::unbind.int", unbound)
 _TOP = calls.Op("aten::topk", ordering.top)
 
 
@@ -24,7 +26,7 @@ def translation_table(target: str | targets.Target = "portable") -> dict[Any, Ca
     """A new dict for the `custom_translation_table` argument of `torch.onnx.export`.
 
     Args:
-        target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
 
     Example:
         >>> table = onnx_ops.translation_table("cpu")
@@ -41,6 +43,8 @@ def translation_table(target: str | targets.Target = "portable") -> dict[Any, Ca
         table[overload] = entry(dataclasses.replace(op, name=overload.name()), resolved)
     if resolved.longest_sort:
         table[torch.ops.aten.topk.default] = entry(_TOP, resolved)
+    if resolved.is_webgpu:
+        table[torch.ops.aten.unbind.int] = entry(_UNBOUND, resolved)
     if hasattr(torch.ops.transformers, "grouped_mm_fallback"):  # there once transformers has loaded its experts
         overload = torch.ops.transformers.grouped_mm_fallback.default
         table[overload] = entry(dataclasses.replace(OPS["_grouped_mm.default"], name=overload.name()), resolved)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 from onnxscript import ir
 
+from onnx_ops import targets
+from onnx_ops.errors import require_support
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import (
     BOOL,
@@ -31,6 +33,8 @@ from onnx_ops.targets import tuning
 
 Tensors = tuple[Tensor, ...]
 Advance = Callable[..., Tensors]
+
+_WEBGPU_BITS = 30  # it has no Loop, and no buffer of more than 2**32 bytes
 
 
 def branches(condition: Tensor, then: Tensors, otherwise: Tensors, operands: Tensors) -> Tensors:
@@ -63,6 +67,8 @@ def doubling(bound: Dim, states: Tensors, advance: Advance) -> Tensors:
     """Apply `advance(power, *states)` for each power of two below `bound`. One more step must do no harm."""
     if isinstance(bound, int):
         trips: Dim = max(bound - 1, 0).bit_length()
+    elif targets.current().is_webgpu:
+        trips = _WEBGPU_BITS
     else:
         logarithm = emit.unary("Log", cast(as_tensor(larger(2 * bound - 1, 1)), ir.DataType.FLOAT))
         trips = emit.size_of(logarithm * (1.0001 / math.log(2)))
@@ -82,6 +88,7 @@ def concat_loop(trips: Dim, piece: Callable[[Tensor], Tensor], axis: int, shape:
 
 
 def _loop(trips: Dim, initial: Sequence[Tensor], advance: Advance) -> Tensors:
+    require_support(not targets.current().is_webgpu, "it needs a Loop, which target 'webgpu' lacks")
     step, states = Tensor(INT64, ()), tuple(Tensor(x.dtype, x.shape) for x in initial)
     body = Body(step, states, advance(step, *states), carries_sequence=initial[0].op == "SequenceConstruct")
     inputs = (as_tensor(trips), constant(True, BOOL), *initial)

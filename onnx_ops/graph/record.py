@@ -19,6 +19,7 @@ from onnx_ops.graph import internals
 from onnx_ops.graph.expression import BOOL, DOMAIN, INT32, INT64, Body, Branch, Tensor, ancestors, is_on_host, is_size
 
 OPSET = 18
+Respelling = Callable[[Tensor], Tensor | None]
 
 _MIXING = frozenset({"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where", "Concat", "Xor"})
 _MIXING |= {"Equal", "Less", "Greater", "GreaterOrEqual"}
@@ -133,12 +134,14 @@ def record(
     substitutes: Mapping[Tensor, Tensor],
     sink: Sink,
     recorded: dict[Tensor, ir.Value] | None = None,
+    respell: Respelling | None = None,
 ) -> list[ir.Value]:
     """A new value for each result. Nodes that a substitute does not need take it in place of its original.
 
     Tensors that are `recorded` already are not emitted again, and the new ones are added there.
+    `respell` may give any node another spelling, or None to keep it.
     """
-    recorder = _Recorder(op, sink, itertools.count(), values={} if recorded is None else recorded)
+    recorder = _Recorder(op, sink, itertools.count(), respell, values={} if recorded is None else recorded)
     for original, substitute in substitutes.items():
         recorder.values[original] = recorder.value(substitute)
     return recorder.outputs(results)
@@ -151,6 +154,7 @@ class _Recorder:
     op: str
     sink: Sink
     numbers: Iterator[int]
+    respell: Respelling | None
     outer: _Recorder | None = None
     values: dict[Tensor, ir.Value] = dataclasses.field(default_factory=dict)
     nodes: dict[Hashable, Sequence[ir.Value]] = dataclasses.field(default_factory=dict)
@@ -159,14 +163,18 @@ class _Recorder:
 
     def value(self, result: Tensor) -> ir.Value:
         for tensor in ancestors([result], lambda x: self._known(x) is None):
-            if (known := self._known(tensor)) is None:
-                inputs = tuple(self.values[x] if x is not None else None for x in tensor.inputs)
-                known = self._outputs(tensor, self._kept_on_device(tensor, inputs))[tensor.output]
-            self.values[tensor] = known
+            known = self._known(tensor)
+            self.values[tensor] = self._emitted(tensor) if known is None else known
         return self.values[result]
 
+    def _emitted(self, tensor: Tensor) -> ir.Value:
+        if self.respell and (other := self.respell(tensor)) is not None:
+            return self.value(other)
+        inputs = tuple(self.values[x] if x is not None else None for x in tensor.inputs)
+        return self._outputs(tensor, self._kept_on_device(tensor, inputs))[tensor.output]
+
     def _kept_on_device(self, tensor: Tensor, inputs: tuple[ir.Value | None, ...]) -> tuple[ir.Value | None, ...]:
-        """With CUDA, ONNX Runtime moves a node to the CPU if it reads only sizes, constants and the graph's inputs."""
+        """With a GPU, ONNX Runtime moves a node to the CPU if it reads only sizes, constants and the graph's inputs."""
         target = targets.current()
         pays = tensor.op in _MIXING or (tensor.op == "Gather" and not target.minds_cpu)  # which may read only a little
         if not (pays and target.minds_gpu):
@@ -176,7 +184,7 @@ class _Recorder:
             return inputs
 
         def copied(x: Tensor) -> ir.Value:
-            return self._outputs(Tensor(x.dtype, (), "Or" if x.dtype == BOOL else "Max"), (self.values[x],) * 2)[0]
+            return self._outputs(Tensor(x.dtype, (), "And" if x.dtype == BOOL else "Max"), (self.values[x],) * 2)[0]
 
         return tuple(
             copied(x) if x is not None and x in given and x.dtype in _COPIED else v
@@ -230,7 +238,7 @@ class _Recorder:
 
     def _branch(self, branch: Branch) -> ir.Graph:
         graph, sink = self._subgraph("branch")
-        inner = _Recorder(self.op, sink, self.numbers, enclosing=self)
+        inner = _Recorder(self.op, sink, self.numbers, self.respell, enclosing=self)
         graph.outputs.extend(inner.outputs(branch.results))
         return graph
 
@@ -240,7 +248,8 @@ class _Recorder:
         going = annotate(ir.Value(name=f"{sink.prefix}going"), Tensor(BOOL, ()))
         states = {x: annotate(ir.Value(name=f"{sink.prefix}state{i}"), x) for i, x in enumerate(body.states)}
         graph.inputs.extend([step, going, *states.values()])
-        inner = _Recorder(self.op, sink, self.numbers, self, {body.step: step, **states}, own={step, *states.values()})
+        given = {body.step: step, **states}
+        inner = _Recorder(self.op, sink, self.numbers, self.respell, self, given, own=set(given.values()))
         results = inner.outputs(body.results)
         for value in (*states.values(), *results) if body.carries_sequence else ():
             value.type, value.shape = ir.SequenceType(ir.TensorType(body.states[0].dtype)), None

@@ -55,7 +55,7 @@ def check(
 
     Args:
         model: A ModelProto, or the path of an .onnx file of opset 11 or later.
-        target: "portable", "cpu", "cuda" or "tensorrt".
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu".
         provider: "cpu" or "cuda", where ONNX Runtime will run it. The default goes by the target.
 
     Returns:
@@ -73,8 +73,8 @@ def check(
     target = targets.resolve(target)
     if provider is not None:
         runtime.require_known(provider)
-    if provider is None and target.is_onnx_runtime:
-        provider = "cpu" if target.minds_cpu else "cuda"
+    if provider is None and target.providers:
+        provider = target.providers[0]
     proto, folder = files.located(model)
     opened = Editable(proto, folder).model
     original, before = account.original_nodes(opened.graph), _survey(opened, target, provider)
@@ -112,7 +112,7 @@ def _slow(original: account.Original, mended: set[ir.Node]) -> list[Finding]:
 
 
 def _for_kernels(model: ir.Model, target: targets.Target) -> list[Finding]:
-    if not target.is_onnx_runtime:
+    if not target.can_have_kernels:
         return []
     original = account.original_nodes(model.graph)
     try:

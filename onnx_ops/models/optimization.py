@@ -32,7 +32,7 @@ def optimize(
 
     Args:
         model: A ModelProto, or the path of an .onnx file of opset 11 or later. A file's external data is loaded.
-        target: "portable", "cpu", "cuda" or "tensorrt". It changes the speed, never the answer.
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
         kernels: Whether to use the nodes that `kernels_path()` speeds up. The model still runs without that library.
 
     Example:

@@ -1,4 +1,7 @@
-"""The one table of what ONNX Runtime's providers lack, from versions 1.30 and 1.32. A test holds it against them."""
+"""The one table of what ONNX Runtime's providers lack, which a test holds against them.
+
+It is that of version 1.32 for the CPU, 1.30 for CUDA, and version 0.4 of the WebGPU plugin with `enableInt64`.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,8 @@ _SMALL = {T.INT8, T.UINT8, T.INT16}
 _RARE = {T.UINT16, T.UINT32, T.UINT64}
 _INTEGERS = {T.BOOL, T.INT32, T.INT64} | _SMALL | _RARE
 _NO_NONZERO = {T.INT8, T.INT16, T.BFLOAT16, T.DOUBLE} | _RARE
+_ALL = {T.FLOAT, T.DOUBLE} | _HALVES | _INTEGERS
+_NOT_IN_SHADERS = _ALL - {T.FLOAT16, T.FLOAT, T.INT32, T.UINT32}
 
 # By provider, then by operator with its reduction, if any. "arithmetic" pools the elementwise and reducing operators.
 _LACKS: dict[str, dict[str, set[ir.DataType]]] = {
@@ -42,7 +47,19 @@ _LACKS: dict[str, dict[str, set[ir.DataType]]] = {
         "NonZero": _NO_NONZERO,
         "CumSum": {T.BOOL, T.UINT16, T.BFLOAT16} | _SMALL,
         "TopK": {T.BOOL} | _HALVES | _RARE,
-        "Unique": {T.FLOAT, T.DOUBLE} | _HALVES | _INTEGERS,
+        "Unique": _ALL,
+    },
+    "webgpu": {
+        **dict.fromkeys(("NonZero", "Compress", "Unique", "ConstantOfShape", "Size"), _ALL),
+        **dict.fromkeys(("Or", "Xor", "Mod", "IsNaN"), _ALL),
+        **dict.fromkeys(("Slice", "GatherElements", "TopK"), _ALL - {T.FLOAT16, T.FLOAT}),
+        **dict.fromkeys(("GatherND", "ScatterElements", "ScatterND", "CumSum", "ArgMax", "ArgMin"), _NOT_IN_SHADERS),
+        **dict.fromkeys(("Transpose", "Squeeze", "Split", "Pad", "Shape"), _NOT_IN_SHADERS),
+        **{f"ScatterElements {way}": _NOT_IN_SHADERS for way in ("add", "mul", "max", "min")},
+        **{f"ScatterND {way}": _NOT_IN_SHADERS | {T.FLOAT16} for way in ("add", "mul", "max", "min")},
+        **dict.fromkeys(("Concat", "Tile"), _NOT_IN_SHADERS - {T.INT64}),
+        "Where": _NOT_IN_SHADERS - {T.INT64, T.BOOL},
+        **dict.fromkeys(("Gather", "Expand"), _NOT_IN_SHADERS - {T.INT64, T.BOOL, T.UINT8}),
     },
 }
 # The next type that holds all the values of each.
@@ -55,8 +72,9 @@ def lacks(provider: str, operator: str, reduction: str, dtype: ir.DataType | Non
 
 
 def fails(provider: str, operator: str, reduction: str, dtype: ir.DataType | None) -> bool:
-    """Whether the model fails to load or to run. CUDA leaves to the CPU what it lacks, except for reductions."""
-    has_no_help = reduction != "none" or lacks("cpu", operator, reduction, dtype)
+    """Whether the model fails to load or to run. A GPU leaves to the CPU what it lacks, unless it finds out too late."""
+    is_found_late = reduction != "none" and (provider == "cuda" or dtype == T.FLOAT16)
+    has_no_help = is_found_late or lacks("cpu", operator, reduction, dtype)
     return lacks(provider, operator, reduction, dtype) and has_no_help
 
 
@@ -64,7 +82,7 @@ def widening() -> Widening:
     """For the operators that we emit on users' values: the type to use in place of one that a provider lacks."""
 
     def served(operator: str, dtype: ir.DataType) -> ir.DataType:
-        while any(lacks(provider, operator, "none", dtype) for provider in _LACKS):
+        while any(lacks(provider, operator, "none", dtype) for provider in ("cpu", "cuda")):
             dtype = _WIDER[dtype]
         return dtype
 

@@ -68,6 +68,7 @@ class Strategy(str, enum.Enum):
     SORT_WHOLE = "sort whole"
     SORT_BY_MERGING = "sort by merging"
 
+    TIES_BY_A_FIRST_SORT = "ties by a first sort"
     TIES_AFTER_A_LOOK = "ties after a look"
     TIES_BY_A_SECOND_SORT = "ties by a second sort"
 

@@ -61,8 +61,22 @@ class Target:
     # `optimize` sets it for a node with no fault to mend, which must not become several scatters.
     spares_scatters: bool = False
 
+    # It has no float64, no Loop and none of our kernels, and lowering/webgpu.py spells round its other gaps.
+    is_webgpu: bool = False
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "forced", frozenset(map(Strategy, self.forced)))
+
+    @property
+    def providers(self) -> tuple[str, ...]:
+        """Those of ONNX Runtime that must run its graphs, with the likeliest first."""
+        if not self.is_onnx_runtime:
+            return ()
+        return ("webgpu", "cpu") if self.is_webgpu else ("cpu", "cuda") if self.minds_cpu else ("cuda", "cpu")
+
+    @property
+    def can_have_kernels(self) -> bool:
+        return self.is_onnx_runtime and not self.is_webgpu
 
     def wide(self, operator: str, dtype: ir.DataType) -> ir.DataType:
         """The type in which `operator` handles values of `dtype`."""
@@ -96,6 +110,16 @@ TARGETS = {
             has_tensor_scatter=False,
             tuning=Tuning(most_unrolled=0),
         ),
+        Target(
+            "webgpu",
+            minds_cpu=False,
+            widening={**_KERNEL_GAPS, "Where": {**_KERNEL_GAPS["Where"], T.BOOL: T.INT32}, "GatherND": {}},
+            is_captured=True,
+            has_tensor_scatter=False,
+            is_webgpu=True,
+            # Each thread of its CumSum adds up all that comes before it.
+            tuning=Tuning(longest_count=1024, count_width=256),
+        ),
     )
 }
 
@@ -106,8 +130,10 @@ def resolve(target: str | Target, kernels: bool = False) -> Target:
     if not isinstance(target, Target) and target not in TARGETS:
         raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
     found = target if isinstance(target, Target) else TARGETS[target]
-    if kernels and not found.is_onnx_runtime:
-        raise ValueError(f"the kernels are for ONNX Runtime, not for target {found.name!r}: leave one of the two out")
+    if kernels and not found.can_have_kernels:
+        raise ValueError(
+            f"the kernels are for ONNX Runtime on a CPU or CUDA, not for target {found.name!r}: leave one of the two out"
+        )
     return dataclasses.replace(found, has_kernels=True) if kernels else found
 
 

@@ -5,6 +5,7 @@ import onnx
 from onnxscript import ir
 
 from onnx_ops import runtime
+from opinfo.backends import webgpu_session
 
 T = ir.DataType
 TYPES = [T.BOOL, T.INT8, T.UINT8, T.INT16, T.UINT16, T.INT32, T.UINT32, T.INT64, T.UINT64]
@@ -55,9 +56,12 @@ def works(operator, dtype, provider):
         model.graph.input.append(onnx.helper.make_tensor_value_info(name, element_type, x.shape))
     model.graph.output.append(onnx.ValueInfoProto(name="y"))
     options = runtime.onnxruntime().SessionOptions()
-    options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(provider == "cuda")))
+    options.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(provider != "cpu")))
     try:
-        runtime.run(runtime.session(model.SerializeToString(), provider, options=options), feed)
+        if provider == "webgpu":
+            runtime.run(webgpu_session(model, options), feed)
+        else:
+            runtime.run(runtime.session(model.SerializeToString(), provider, options=options), feed)
     except Exception:  # ONNX Runtime's errors share no narrower base
         return False
     return True

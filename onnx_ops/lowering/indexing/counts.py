@@ -4,24 +4,27 @@ from __future__ import annotations
 
 from onnxscript import ir
 
+from onnx_ops import targets
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Dim, Shape, Tensor, at_most, binary, cast, smaller, vector
 
 
-def exact_float(limit: Dim) -> ir.DataType:
+def counting_type(limit: Dim) -> ir.DataType:
     """A type that holds every count up to `limit`. CUDA adds floats natively, but integers in a retry loop."""
-    return ir.DataType.FLOAT if at_most(limit, 2**24 - 1) else ir.DataType.DOUBLE
+    if at_most(limit, 2**24 - 1):
+        return ir.DataType.FLOAT
+    return ir.DataType.INT32 if targets.current().is_webgpu else ir.DataType.DOUBLE
 
 
 def tally(shape: Shape, axis: int, index: Tensor) -> Tensor:
-    """How many of a scatter's indices reach each element of a target of this shape, as floats."""
-    dtype = exact_float(index.shape[axis])
+    """How many of a scatter's indices reach each element of a target of this shape, in the counting type."""
+    dtype = counting_type(index.shape[axis])
     return emit.scatter_elements(emit.full(shape, 0, dtype), axis, index, emit.full(index.shape, 1, dtype), "add")
 
 
 def count_set(mask: Tensor, axis: int) -> Tensor:
-    """How many elements are set along an axis that is not empty, as floats."""
-    return emit.reduced("ReduceSum", cast(mask, exact_float(mask.shape[axis])), axis)
+    """How many elements are set along an axis that is not empty, in the counting type."""
+    return emit.reduced("ReduceSum", cast(mask, counting_type(mask.shape[axis])), axis)
 
 
 def any_set(mask: Tensor) -> Tensor:

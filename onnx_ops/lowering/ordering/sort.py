@@ -117,12 +117,17 @@ def _stable(x: Tensor, descending: bool = False) -> Tensor:
     axis, length = x.rank - 1, x.shape[-1]
     keys, level = _moderate(x)
     ordered, origin = _top(keys, descending)
-    level = cast(emit.gather_elements(level, axis, origin), INT64)
-    tie_break = origin + level * (0 - length if descending else length)
+    tie_break = origin + cast(emit.gather_elements(level, axis, origin), INT64) * (0 - length if descending else length)
     flat = emit.flatten(ordered)
     is_tie = flat.equals(counts.previous(flat))
     rank = emit.reshape(emit.running_total(~is_tie), x.shape)
     mended = emit.gather_elements(origin, axis, _top(rank * (8 * length) + tie_break)[1])
+
+    def level_first() -> Tensor:
+        """WebGPU's TopK takes no integers, but it keeps ties in order."""
+        by_level = _top(cast(level, ir.DataType.FLOAT), descending)[1]
+        by_key = _top(emit.gather_elements(keys, axis, by_level), descending)[1]
+        return emit.gather_elements(by_level, axis, by_key)
 
     def after_a_look() -> Tensor:
         # A tie across two rows may raise a false alarm, unless each row's numbers lie above those before.
@@ -135,6 +140,7 @@ def _stable(x: Tensor, descending: bool = False) -> Tensor:
 
     look_pays = targets.current().minds_cpu and not at_most(x.numel, tuning().few_sorted)
     return cheapest(
+        Way(Strategy.TIES_BY_A_FIRST_SORT, level_first, targets.current().is_webgpu),
         Way(Strategy.TIES_AFTER_A_LOOK, after_a_look, fast=look_pays),
         Way(Strategy.TIES_BY_A_SECOND_SORT, lambda: mended),
     )

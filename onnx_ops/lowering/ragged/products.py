@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
+from onnx_ops import targets
+from onnx_ops.errors import require_support
 from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import Shape, Tensor, as_tensor, cast, constant, replaced, vector
 from onnx_ops.lowering.choice import Way, cheapest
@@ -21,6 +23,9 @@ def grouped(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
     left, right = emit.widened("MatMul", left), emit.widened("MatMul", right)
     groups, (starts, ends) = bounds.numel - 1, group_bounds.starts_and_ends(bounds)
     used = emit.size_of(emit.gather(bounds, 0, as_tensor(groups)))
+    is_counted, is_webgpu = isinstance(groups, int) and groups > 0, targets.current().is_webgpu
+    is_fatal = is_webgpu and left.rank == right.rank
+    require_support(not is_fatal, "the groups cut the shared axis, and WebGPU's MatMul crashes where one is empty")
     shape: Shape
     if left.rank == right.rank:
         axis, shape = 0, (groups, left.shape[0], right.shape[1])
@@ -62,7 +67,7 @@ def grouped(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
 
     # The runtime takes stored weights apart once, on loading. Others are copied in each run, so only the busy ones are.
     result = cheapest(
-        Way(Strategy.PRODUCTS_WRITTEN_OUT, written_out, isinstance(groups, int) and groups > 0, is_stored),
-        Way(Strategy.PRODUCTS_IN_A_LOOP, in_a_loop),
+        Way(Strategy.PRODUCTS_WRITTEN_OUT, written_out, is_counted, is_stored),
+        Way(Strategy.PRODUCTS_IN_A_LOOP, in_a_loop, not (is_webgpu and is_counted)),
     )
     return cast(dataclasses.replace(result, shape=shape), dtype)

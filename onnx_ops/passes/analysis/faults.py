@@ -29,6 +29,7 @@ from onnx_ops.targets import Target, gaps
 
 _LARGE = 2**16  # elements
 _LONG_AXIS = 1024  # what a dynamic length counts as
+_GPUS = {"cuda": "CUDA", "webgpu": "WebGPU"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,8 +49,7 @@ def faults_of(node: ir.Node, setting: Setting) -> Iterator[tuple[str, str]]:
 
 def needs_mending(node: ir.Node, target: Target, knowledge: Knowledge) -> bool:
     """Whether it may answer wrongly or be refused, with any provider that the target has."""
-    providers = ("cpu", "cuda") if target.is_onnx_runtime else (None,)
-    settings = [Setting(target, provider, (), knowledge) for provider in providers]
+    settings = [Setting(target, provider, (), knowledge) for provider in target.providers or (None,)]
     return any(detector(node, setting) for setting in settings for detector in (_race, _loses_nan, _fails, _refused))
 
 
@@ -116,11 +116,12 @@ def _fails(node: ir.Node, setting: Setting) -> str | None:
 
 
 def _falls_back(node: ir.Node, setting: Setting) -> str | None:
-    dtype = _data_type(node)
-    is_lacking = setting.provider == "cuda" and gaps.lacks("cuda", node.op_type, reduction_of(node), dtype)
-    if not (dtype and is_lacking) or _fails(node, setting):
+    dtype, provider = _data_type(node), setting.provider
+    if not (dtype and provider in _GPUS and gaps.lacks(provider, node.op_type, reduction_of(node), dtype)):
         return None
-    return f"CUDA has no kernel for {dtype.name}, so it runs on the CPU"
+    if _fails(node, setting) or setting.knowledge.is_on_host(node):
+        return None
+    return f"{_GPUS[provider]} has no kernel for {dtype.name}, so it runs on the CPU"
 
 
 def _refused(node: ir.Node, setting: Setting) -> str | None:

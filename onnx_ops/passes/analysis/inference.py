@@ -94,6 +94,7 @@ class Knowledge:
         self._names: dict[str, str] = {}  # by how a size is computed from others
         self._contents: dict[ir.Value, contents.Contents] = {}
         self._misdeclared: set[ir.Value] = set()
+        self._on_host: set[ir.Value] = set()
         self._outputs_of_the_model: set[ir.Value] = set()
 
     def contents(self, value: ir.Value | None) -> contents.Contents | None:
@@ -107,6 +108,10 @@ class Knowledge:
 
     def integers(self, value: ir.Value | None) -> list[int] | None:
         return contents.numbers(self.contents(value))
+
+    def is_on_host(self, node: ir.Node) -> bool:
+        """Whether it works on sizes and constants alone, which a runtime never gives to a GPU."""
+        return all(value in self._on_host or stored(value) is not None for value in inputs(node))
 
     def certain_branch(self, node: ir.Node) -> ir.Graph | None:
         """That of an If which every run takes."""
@@ -282,6 +287,8 @@ class Knowledge:
     def _evaluate(self, node: ir.Node) -> None:
         if not (is_standard(node) and node.outputs):
             return
+        if is_op(node, "Shape", "Size") or self.is_on_host(node):
+            self._on_host.update(x for x in node.outputs if _is_small(x) or is_op(node, "Constant"))
         result = node.outputs[0]
         if _is_small(result) and result.dtype in (INT64, INT32, BOOL):
             with contextlib.suppress(IndexError, ValueError):  # the model fails here, if it ever runs this node
