@@ -75,10 +75,12 @@ def _fallbacks(events: list[Event], largest_allowed: int) -> list[str]:
 
 
 def webgpu(model: onnx.ModelProto, feed: Feed) -> Answer:
-    """Remarks as for `cuda`. In a model that measures no tensor, they name every node that ran on the CPU."""
+    """Remarks as for `cuda`. In a model with no sizes to compute, they name every node that ran on the CPU."""
     outputs, events = profiled(model, feed, "webgpu", threads=1)
-    measures = any(node.op_type == "Shape" for node in model.graph.node)
-    return outputs, _fallbacks(events, _LARGEST_SHAPE_VECTOR if measures else 0)
+    dims = [dim for entry in (*model.graph.input, *model.graph.output) for dim in entry.type.tensor_type.shape.dim]
+    reads_sizes = any(node.op_type == "Shape" for node in model.graph.node)
+    has_sizes_to_compute = reads_sizes or not all(dim.HasField("dim_value") for dim in dims)
+    return outputs, _fallbacks(events, _LARGEST_SHAPE_VECTOR if has_sizes_to_compute else 0)
 
 
 def webgpu_session(model: onnx.ModelProto, options: Any) -> Any:

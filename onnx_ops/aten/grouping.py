@@ -120,7 +120,7 @@ def aten_bincount(self: Tensor, weights: Tensor | None = None, minlength: SymInt
     emit.require_data_sizes()
     least, bins = checks.integer(minlength), cast(self, INT64)
     guards.ensure_at_most(0, least, "minlength must not be negative")
-    low, high = counts.extent(bins)
+    low, high = counts.extent(bins, counts.counting_type(emit.END))
     guards.ensure(low.equals(0), "the input must not be negative")
     length = larger(if_less(0, self.numel, emit.size_of(high) + 1, 0), least)
     if weights is None:

@@ -12,13 +12,12 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.aten import calls, ordering, views
 from onnx_ops.aten.registry import OPS
-from onnx_ops.aten.views import unbound
 from onnx_ops.errors import TranslationError, require, require_support
 from onnx_ops.exporter import internals, origin, strided
 from onnx_ops.exporter.messages import source_line
 
 _NARROWED = calls.Op("aten::narrow", views.narrowed)
-_UNBOUND = calls.Op("aten::unbind.int", unbound)
+_UNBOUND = calls.Op("aten::unbind.int", views.unbound)
 _TOP = calls.Op("aten::topk", ordering.top)
 
 

@@ -9,6 +9,7 @@ import dataclasses
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from onnx_ops.errors import require_support
 from onnx_ops.graph import emit
@@ -30,8 +31,6 @@ from onnx_ops.graph.expression import (
 )
 from onnx_ops.lowering.indexing.counts import compacted
 from onnx_ops.targets import gaps
-
-_LIMITS = np.iinfo(np.int32)
 
 
 def respelled(node: Tensor, has_int64_data: bool) -> Tensor | None:
@@ -68,9 +67,13 @@ def _may_carry_an_argument(node: Tensor) -> bool:
     return any(x.dtype == INT64 and x.value is not None for x in ancestors([node], passes_values_on))
 
 
+def _nearest_in_32_bits(numbers: NDArray[np.int64]) -> NDArray[np.int64]:
+    return np.array(numbers.clip(-(2**31), 2**31 - 1))
+
+
 def _is_long(x: Tensor) -> bool:
     is_stored = x.dtype == INT64 and x.op in ("Constant", "ConstantOfShape")
-    return is_stored and bool((x.attributes["value"] != x.attributes["value"].clip(_LIMITS.min, _LIMITS.max)).any())
+    return is_stored and not np.array_equal(x.attributes["value"], _nearest_in_32_bits(x.attributes["value"]))
 
 
 def _holds_a_long_number(node: Tensor) -> bool:
@@ -82,9 +85,7 @@ def _clamped(node: Tensor) -> Tensor:
     def clamp(x: Tensor | None) -> Tensor | None:
         if x is None or not _is_long(x):
             return x
-        return dataclasses.replace(
-            x, attributes={"value": np.array(x.attributes["value"].clip(_LIMITS.min, _LIMITS.max))}
-        )
+        return dataclasses.replace(x, attributes={"value": _nearest_in_32_bits(x.attributes["value"])})
 
     return dataclasses.replace(node, inputs=tuple(map(clamp, node.inputs)))
 
@@ -109,7 +110,10 @@ def _true_count(node: Tensor) -> Tensor:
 def _modulo(node: Tensor) -> Tensor:
     """Our divisors are positive."""
     x, divisor = _operands(node)
-    rest = x - x / divisor * divisor
+    quotient = x / divisor
+    if x.numel == 1:  # the runtime takes 1 / n * n for n / n, also in integers
+        quotient = binary("Max", quotient, quotient)
+    rest = x - quotient * divisor
     return rest + cast(rest < 0, x.dtype) * divisor
 
 
@@ -119,8 +123,10 @@ def _filled(node: Tensor) -> Tensor | None:
     return None if is_static(node) else Tensor(node.dtype, node.shape, "Expand", (value, *node.inputs))
 
 
-def _slice(node: Tensor) -> Tensor:
+def _slice(node: Tensor) -> Tensor | None:
     x, start, _, axes, step = _operands(node)
+    if x.holds_sizes:  # which are on the host
+        return None
     axis = int(axes.attributes["value"][0])
     first = emit.where(start < 0, binary("Max", start + x.shape[axis], 0), start)
     return emit.gather(x, axis, emit.iota(node.shape[axis]) * step + first)

@@ -72,7 +72,7 @@ def lacks(provider: str, operator: str, reduction: str, dtype: ir.DataType | Non
 
 
 def fails(provider: str, operator: str, reduction: str, dtype: ir.DataType | None) -> bool:
-    """Whether the model fails to load or to run. A GPU leaves to the CPU what it lacks, unless it finds out too late."""
+    """Whether the model fails to load or run. A GPU leaves to the CPU what it lacks, unless it finds out too late."""
     is_found_late = reduction != "none" and (provider == "cuda" or dtype == T.FLOAT16)
     has_no_help = is_found_late or lacks("cpu", operator, reduction, dtype)
     return lacks(provider, operator, reduction, dtype) and has_no_help

@@ -132,7 +132,7 @@ def resolve(target: str | Target, kernels: bool = False) -> Target:
     found = target if isinstance(target, Target) else TARGETS[target]
     if kernels and not found.can_have_kernels:
         raise ValueError(
-            f"the kernels are for ONNX Runtime on a CPU or CUDA, not for target {found.name!r}: leave one of the two out"
+            f"the kernels are for ONNX Runtime on a CPU or CUDA, not for target {found.name!r}: leave one of them out"
         )
     return dataclasses.replace(found, has_kernels=True) if kernels else found
 

@@ -12,6 +12,7 @@ from hypothesis import HealthCheck, Phase, assume, given, note, settings
 from hypothesis import strategies as st
 
 from onnx_ops import runtime
+from onnx_ops.errors import UnsupportedError
 from onnx_ops.lowering.choice import watched
 from onnx_ops.targets import Strategy
 from opinfo.backends import BACKENDS
@@ -60,6 +61,13 @@ def eager(function, args, kwargs):
     return function(*args, **kwargs)
 
 
+def is_beyond_webgpu(function, kwargs, dice):
+    """As docs/webgpu.md lists them."""
+    return function is torch.ops.aten._grouped_mm.default or (
+        function is torch.unique and "dim" in kwargs and dice.is_dynamic
+    )
+
+
 def check_family(family, dice, run):
     function, args, kwargs = family(dice)
     note(f"{function} {args} {kwargs} {dice.target.name} {sorted(x.value for x in dice.target.forced)}")
@@ -68,7 +76,11 @@ def check_family(family, dice, run):
         assume(all(x.numel() for x in torch.utils._pytree.tree_leaves((args, want)) if isinstance(x, torch.Tensor)))
     mode = Declaring(dice, run)
     with watched() as choices:
-        got = mode(lambda x: function(x, *args[1:], **kwargs), args[0])
+        try:
+            got = mode(lambda x: function(x, *args[1:], **kwargs), args[0])
+        except UnsupportedError:
+            assume(not (dice.target.is_webgpu and is_beyond_webgpu(function, kwargs, dice)))
+            raise
     assert mode.calls
     torch.testing.assert_close(got, want, equal_nan=True)
     if family in (families.index, families.masked, families.views) and want.is_floating_point() and not dice.engine:

@@ -11,6 +11,7 @@ from onnx_ops import TranslationError, to_model
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from onnx_ops.targets import TARGETS, gaps
 from opinfo.backends import BACKENDS
+from opinfo.routes import Direct
 from tests import families
 from tests.dice import Dice
 from tests.helpers import ALL, NAN, WEBGPU, T, assign, direct, export
@@ -84,7 +85,7 @@ def test_the_users_int64_data_is_never_narrowed():
 @pytest.mark.parametrize(
     "function, args, cause",
     [
-        (onnx_ops.aten_index_reduce, (INT64[4], 0, INT64[9], INT64[9], "amax", False), "convert to int32"),
+        (onnx_ops.aten_sort, (INT64[4],), "convert to int32"),
         (onnx_ops.aten_grouped_mm, (FLOAT[8, 4], FLOAT["groups", 4, 4], INT32["groups"]), "needs a Loop"),
         (onnx_ops.aten_grouped_mm, (FLOAT[4, 8], FLOAT[8, 4], INT32[2]), "cut the shared axis"),
     ],
@@ -96,7 +97,7 @@ def test_what_webgpu_would_get_wrong_is_refused(function, args, cause):
 
 def test_the_kernels_are_not_for_webgpu():
     with pytest.raises(ValueError, match="not for target 'webgpu'"):
-        to_model(onnx_ops.aten_slice, FLOAT[4], 0, 1, target="webgpu", kernels=True)
+        onnx_ops.optimize(parse("g (float[2] x) => (float[2] y) { y = Neg (x) }"), target="webgpu", kernels=True)
 
 
 def test_check_finds_what_falls_back_but_not_the_work_on_shapes():
@@ -117,3 +118,16 @@ def test_check_finds_nothing_in_our_own_export():
     runs = [(torch.randn(n, 4), torch.randint(n, (2, k)), torch.rand(n) < 0.5) for n, k in ((9, 30), (7, 20))]
     found = onnx_ops.check(export(layer, runs, "webgpu", "export"), target="webgpu")
     assert not [finding for finding in found if finding.kind in ("falls back", "fails", "nan")]
+
+
+@pytest.mark.parametrize("length", [0, 1, 9])
+def test_steps_that_are_written_out_suit_any_length(length):
+    inputs = torch.randn(2, length).sort()[0], torch.randn(2, 3)
+    assert torch.equal(direct(torch.searchsorted, *inputs, target="webgpu", dynamic=True), torch.searchsorted(*inputs))
+
+
+def test_a_constant_index_of_one_is_wrapped_in_a_dynamic_length():
+    x, row, values = torch.randn(2, 3, 3), T(0), torch.randn(3)
+    mode = Direct("webgpu", True, lambda model, feed: BACKENDS["cpu"](model, feed)[0])
+    mode.is_constant = lambda name: name == "indices_1"
+    torch.testing.assert_close(mode(lambda x: x.index_put((row, T(1)), values), x), x.index_put((row, T(1)), values))

@@ -31,9 +31,9 @@ def any_set(mask: Tensor) -> Tensor:
     return emit.reshape(emit.grand_total(cast(mask, ir.DataType.FLOAT)), (1,)) > 0
 
 
-def extent(x: Tensor) -> tuple[Tensor, Tensor]:
-    """The least and the greatest of 0 and these 1-d integers, as float64: CUDA would reduce integers in float32."""
-    values = cast(emit.concat([x, emit.full((1,), 0, x.dtype)], 0), ir.DataType.DOUBLE)
+def extent(x: Tensor, dtype: ir.DataType = ir.DataType.DOUBLE) -> tuple[Tensor, Tensor]:
+    """The least and the greatest of 0 and these 1-d integers, in another type: CUDA reduces integers in float32."""
+    values = cast(emit.concat([x, emit.full((1,), 0, x.dtype)], 0), dtype)
     return emit.reduced("ReduceMin", values, 0), emit.reduced("ReduceMax", values, 0)
 
 
