@@ -68,6 +68,23 @@ class Declared(Captured):
         return _SYMBOL.sub(lambda symbol: self._facts.twins.get(symbol[0], symbol[0]), name)
 
 
+def separate_merged_sizes(model: ir.Model) -> None:
+    """Stop declaring equal the inputs' sizes that share only capture's symbol: the runtime reuses buffers by that."""
+    axes = [
+        (x, axis) for x in model.graph.inputs for axis, dim in enumerate(x.shape or ()) if _SYMBOL.fullmatch(str(dim))
+    ]
+    names = {(x, axis): str(x.shape[axis]) for x, axis in axes if x.shape}
+    merged = {name for name, count in collections.Counter(names.values()).items() if count > 1}
+    for value in (x for node in model.graph.all_nodes() for x in node.outputs):
+        if value.shape:
+            value.shape = ir.Shape(
+                [dim if merged.isdisjoint(_SYMBOL.findall(str(dim))) else None for dim in value.shape]
+            )
+    for number, ((value, axis), name) in enumerate(names.items()):
+        if name in merged and value.shape:
+            value.shape = ir.Shape([*value.shape[:axis], f"{name}_{number}", *value.shape[axis + 1 :]])
+
+
 def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Facts:
     user_inputs = set(program.graph_signature.user_inputs)
     inputs = program.graph.find_nodes(op="placeholder")

@@ -21,6 +21,7 @@ from onnx_ops.exporter import (
     custom_ops,
     internals,
     messages,
+    origin,
     paths,
     precision,
     selections,
@@ -168,6 +169,8 @@ class _Steps:
         self.checks = 0
         if model.opset_imports[""] >= OPSET:
             finish(model, self.target, is_ours=True)
+        if self.target.is_webgpu:  # whose graphs measure copies of their integer inputs
+            origin.separate_merged_sizes(model)
         if self.others:
             editing.drop_unused_weights(model.graph)
         self.is_finished = True  # only now, as the exporter would merely log an error

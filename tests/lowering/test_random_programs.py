@@ -63,9 +63,8 @@ def eager(function, args, kwargs):
 
 def is_beyond_webgpu(function, kwargs, dice):
     """As docs/webgpu.md lists them."""
-    return function is torch.ops.aten._grouped_mm.default or (
-        function is torch.unique and "dim" in kwargs and dice.is_dynamic
-    )
+    is_a_product = function is torch.ops.aten._grouped_mm.default
+    return is_a_product or (function is torch.unique and "dim" in kwargs and dice.is_dynamic)
 
 
 def check_family(family, dice, run):

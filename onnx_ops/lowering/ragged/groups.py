@@ -59,7 +59,7 @@ def totals(rows: Rows, bounds: Tensor, reduction: Reduction) -> Tensor:
         Way(
             Strategy.GROUPS_IN_BUCKETS,
             in_buckets,
-            target.has_nonzero and whole.numel != 0,
+            target.has_buckets and whole.numel != 0,
             large and not target.minds_gpu,
         ),
         Way(Strategy.GROUPS_BY_OWNERS, by_owners),

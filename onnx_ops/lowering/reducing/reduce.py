@@ -79,7 +79,7 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction, may_be_small: b
     kernel_pays = not (is_converted and exceeds(view.numel, tuning().sparse_share * rows.numel))
     wide_rows = not at_most(plan.row, tuning().short_row)
     # The Reduce operators are inexact for large integers.
-    has_buckets = target.has_nonzero and reduction.dtype.is_floating_point()
+    has_buckets = target.has_buckets and reduction.dtype.is_floating_point()
     buckets_pay = not target.minds_gpu and wide_rows and not _scatter_is_cheap(view, rows, reduction)
     buckets_pay &= not target.spares_scatters
     result = cheapest(

@@ -11,6 +11,7 @@ from onnx_ops import targets
 from onnx_ops.graph import emit, history
 from onnx_ops.graph.expression import Tensor, cast
 from onnx_ops.graph.nodes import attribute, inputs, reduction_of
+from onnx_ops.lowering.indexing.layers import read_past_writes
 from onnx_ops.lowering.indexing.read import read
 from onnx_ops.lowering.indexing.write import fitted, write
 from onnx_ops.lowering.reducing.combine import Reduction
@@ -28,10 +29,10 @@ def read_by_tuples(node: ir.Node, knowledge: Knowledge) -> Lift:
     indexing = _indexing(node, knowledge)
     decline_unless(indexing.has_an_index, "it reads everything")
     is_as_ours = indexing.is_plain and len(indexing.columns) > 1 and emit.has_kernel("GatherND", leaf(indexing.data))
-    decline_unless(not is_as_ours or history.load(indexing.data), "it is a plain read already")
 
     def lower(tensors: Tensors) -> Tensor:
         plan, labels = indexing.plan(tensors)
+        decline_unless(not is_as_ours or read_past_writes(plan) is not None, "it is a plain read already")
         return arranged(read(plan), labels, indexing.labels(indexing.kept))
 
     return Lift(indexing.values, lower)
