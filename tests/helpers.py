@@ -156,3 +156,7 @@ def python_without(module, code):
     """Run code in an interpreter where importing `module` fails."""
     command = [sys.executable, "-c", f"import sys; sys.modules[{module!r}] = None\n{code}"]
     return subprocess.run(command, capture_output=True, text=True)
+
+
+def scatter_count(model):
+    return sum(op in ("ScatterND", "ScatterElements", "TensorScatter") for op in op_types(model))

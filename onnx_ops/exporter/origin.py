@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 import re
 import weakref
 from collections.abc import Iterator, Sequence
@@ -70,19 +71,17 @@ class Declared(Captured):
 
 def separate_merged_sizes(model: ir.Model) -> None:
     """Stop declaring equal the inputs' sizes that share only capture's symbol: the runtime reuses buffers by that."""
-    axes = [
-        (x, axis) for x in model.graph.inputs for axis, dim in enumerate(x.shape or ()) if _SYMBOL.fullmatch(str(dim))
-    ]
-    names = {(x, axis): str(x.shape[axis]) for x, axis in axes if x.shape}
-    merged = {name for name, count in collections.Counter(names.values()).items() if count > 1}
-    for value in (x for node in model.graph.all_nodes() for x in node.outputs):
-        if value.shape:
-            value.shape = ir.Shape(
-                [dim if merged.isdisjoint(_SYMBOL.findall(str(dim))) else None for dim in value.shape]
-            )
-    for number, ((value, axis), name) in enumerate(names.items()):
-        if name in merged and value.shape:
-            value.shape = ir.Shape([*value.shape[:axis], f"{name}_{number}", *value.shape[axis + 1 :]])
+    uses = collections.Counter(str(dim) for x in model.graph.inputs for dim in x.shape or ())
+    merged = {name for name, count in uses.items() if count > 1 and _SYMBOL.fullmatch(name)}
+    numbers = itertools.count()
+
+    def is_merged(dim: object) -> bool:
+        return not merged.isdisjoint(_SYMBOL.findall(str(dim)))
+
+    for x in model.graph.inputs:
+        x.shape = x.shape and ir.Shape([f"{dim}_{next(numbers)}" if str(dim) in merged else dim for dim in x.shape])
+    for x in (x for node in model.graph.all_nodes() for x in node.outputs):
+        x.shape = x.shape and ir.Shape([None if is_merged(dim) else dim for dim in x.shape])
 
 
 def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Facts:

@@ -40,6 +40,7 @@ class Strategy(str, enum.Enum):
     INTERLEAVE = "interleave"
     SLICE_BY_INDEX = "slice by index"
 
+    FILL_BY_ROWS = "fill by rows"
     FILL_BY_GATHER = "fill by gather"
     FILL_BY_WHERE = "fill by where"
 

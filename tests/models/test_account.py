@@ -3,10 +3,11 @@
 import onnx
 import pytest
 import torch
+import torch_geometric
 
 import onnx_ops
 from onnx_ops.cli import main
-from tests.helpers import ALL, T, export, optimized
+from tests.helpers import ALL, KERNELS, T, assert_matches, assign, export, op_types, optimized, scatter_count
 from tests.models.test_optimize import FLIPPED, parsed
 
 
@@ -66,3 +67,59 @@ def test_the_commands_group_what_repeats(tmp_path, capsys):
         "rewrote GatherND 'read' and 2 more, by the rule 'read by tuples'",
         "left GatherElements 'w', as its index differs from element to element",
     ]
+
+
+class Attention(torch.nn.Module):
+    def __init__(self, name):
+        super().__init__()
+        self.layer = getattr(torch_geometric.nn, name)(8, 4, heads=2)
+
+    def forward(self, x, edges):
+        return self.layer(x, edges)
+
+
+@pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv"])
+def test_the_old_exporters_attention_gets_the_kernels(name):
+    layer, runs = Attention(name).eval(), [(torch.randn(n, 8), torch.randint(n, (2, 6 * n))) for n in (9, 30)]
+    model = export(layer, runs, route="legacy", opset_version=18)
+    found = kinds(model)
+    assert ("kernels", False) in found and "unknown" not in {kind for kind, _ in found}
+    result = optimized(model, kernels=True)
+    assert any(node.domain == "onnx_ops" for node in result.graph.node) and not scatter_count(result)
+    assert_matches(result, layer, runs, kernels=KERNELS)
+
+
+def windows(x):
+    """The regions of a shifted window's mask, as in Swin."""
+    regions, parts = torch.zeros_like(x), (slice(0, -7), slice(-7, -3), slice(-3, None))
+    for number, (rows, columns) in enumerate((rows, columns) for rows in parts for columns in parts):
+        regions[:, rows, columns] = x[:, rows, columns] * number
+    return regions
+
+
+@pytest.mark.parametrize("route", ["stock", "legacy"])
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_no_scatter_is_added_without_a_fault_to_mend(route, dynamic):
+    runs = [(torch.randn(2, n, n, 1),) for n in (56, 28)][: 1 + dynamic]
+    model = export(windows, runs, route=route)
+    result = optimized(model, must_change=False)
+    assert scatter_count(result) <= scatter_count(model)
+    assert not [finding for finding in onnx_ops.check(result) if finding.mended]
+    assert_matches(result, windows, runs)
+
+
+@pytest.mark.parametrize("route", ["stock", "legacy"])
+def test_rows_are_written_through_a_mask_as_rows(route):
+    masks = torch.rand(3, 300) < T([[0.5], [0.0], [1.0]])
+    runs = [(torch.randn(300, 16), mask, torch.randn(int(mask.sum()), 16)) for mask in masks]
+    model = export(assign, runs, route=route)
+    assert ("slow", True) in kinds(model)
+    assert_matches(optimized(model), assign, runs)
+
+
+@pytest.mark.parametrize("count, is_rewritten", [(600, True), (20_000, False)])
+def test_transposes_stay_where_they_make_rows_of_many_pixels(count, is_rewritten):
+    places = torch.randperm(256 * 256)[:count]
+    inputs = torch.randn(3, 256, 256), places // 256, places % 256, torch.randn(3, count)
+    model = export(lambda image, i, j, values: assign(image, (ALL, i, j), values), [inputs], route="stock")
+    assert ("Transpose" not in op_types(optimized(model, must_change=is_rewritten))) == is_rewritten

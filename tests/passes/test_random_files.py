@@ -11,7 +11,7 @@ from torch.utils import _pytree as pytree
 import onnx_ops
 from tests import families
 from tests.dice import Dice
-from tests.helpers import ALL, KERNELS, NEWEST_OPSET, assert_matches, export, optimized, run
+from tests.helpers import ALL, KERNELS, NEWEST_OPSET, assert_matches, export, optimized, run, scatter_count
 from tests.lowering.test_random_programs import seeded
 
 EXAMPLES = int(os.environ.get("ONNX_OPS_FILES", 2))
@@ -62,6 +62,8 @@ def check_optimized(program, inputs, dice):
     after = onnx_ops.check(result, target=dice.target)
     assert not [finding for finding in after if finding.mended]
     assert {finding.kind for finding in before if not finding.mended} <= {"sharing", *(x.kind for x in after)}
+    mends_a_fault = any(x.kind in ("race", "nan", "fails", "refused") and x.mended for x in before)
+    assert mends_a_fault or scatter_count(result) <= scatter_count(model)
     ours = run(result, inputs, kernels=has_kernels and KERNELS)
     note(f"{options} {dice.target.name} {[node.op_type for node in model.graph.node]}")
     try:

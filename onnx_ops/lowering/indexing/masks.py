@@ -43,10 +43,26 @@ def fill(data: Tensor, mask: Tensor, value: Tensor) -> Tensor:
     # gets one, as runtimes know that pattern from attention.
     branches = padded(mask.shape, 1)[-1] != 1 and not at_most(product(shape), tuning().small)
     gather_pays = targets.current().minds_cpu and branches and not value.literal
+    # Otherwise it starts afresh for each row, which costs more than a short one. A run-time float takes three passes.
+    is_one_row = bool(shape) and padded(mask.shape, 1)[-1] == 1 and product(value.shape[:-1]) == 1
+    has_short_rows = is_one_row and at_most(shape[-1], 2 * tuning().short_row)
+    where_is_slow = has_short_rows or (data.dtype.is_floating_point() and not value.literal)
+    rows_pay = targets.current().minds_cpu and where_is_slow and not at_most(product(shape), tuning().small)
     return cheapest(
+        Way(Strategy.FILL_BY_ROWS, lambda: _fill_by_rows(data, mask, value, shape), is_one_row, rows_pay),
         Way(Strategy.FILL_BY_GATHER, lambda: _fill_by_gather(data, mask, value, shape), can_gather, gather_pays),
         Way(Strategy.FILL_BY_WHERE, lambda: emit.expand(_fill_by_where(data, mask, value), shape)),
     )
+
+
+def _fill_by_rows(data: Tensor, mask: Tensor, row: Tensor, shape: Shape) -> Tensor:
+    """Append the row to the others, and read it in place of those that are masked."""
+    rows = emit.lines(emit.expand(data, shape))
+    count, width = rows.shape
+    flags = emit.reshape(emit.expand(mask, (*shape[:-1], 1)), (count,))
+    extended = emit.concat([rows, emit.expand(emit.reshape(row, (1, row.numel)), (1, width))], 0)
+    origin = binary("Max", cast(flags, INT64) * count, emit.iota(count))
+    return emit.reshape(take(extended, 0, origin), shape)
 
 
 def _fill_by_gather(data: Tensor, mask: Tensor, value: Tensor, shape: Shape) -> Tensor:

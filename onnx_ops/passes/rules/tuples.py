@@ -9,9 +9,10 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.graph import emit, history
-from onnx_ops.graph.expression import Tensor, cast
+from onnx_ops.graph.expression import Tensor, at_most, cast, exceeds, product
 from onnx_ops.graph.nodes import attribute, inputs, reduction_of
 from onnx_ops.lowering.indexing.layers import read_past_writes
+from onnx_ops.lowering.indexing.plan import Plan
 from onnx_ops.lowering.indexing.read import read
 from onnx_ops.lowering.indexing.write import fitted, write
 from onnx_ops.lowering.reducing.combine import Reduction
@@ -21,6 +22,7 @@ from onnx_ops.passes.analysis.coordinates import Indexing, Labels, arranged
 from onnx_ops.passes.analysis.inference import Knowledge, dims, leaf
 from onnx_ops.passes.analysis.patterns import WHOLE, Spread, Tensors
 from onnx_ops.passes.rules.rule import REDUCTIONS, Lift, aten, decline_unless, resolved, values_among
+from onnx_ops.targets import tuning
 
 
 def read_by_tuples(node: ir.Node, knowledge: Knowledge) -> Lift:
@@ -72,10 +74,24 @@ def write_by_tuples(node: ir.Node, knowledge: Knowledge) -> Lift:
 
     def lower(tensors: Tensors) -> Tensor:
         plan, labels = indexing.plan(tensors)
+        is_free = not (is_refused or follows_a_view_or_write)
+        decline_unless(not (is_free and _transposing_pays(plan, node)), "it writes too much to gain by fewer copies")
         values = scatter.arranged_updates(tensors, indexing.kept, labels)
         return write(plan, values, repeats_agree=True)  # the specification forbids repeats
 
     return Lift(scatter.values, lower, indexing.order)
+
+
+def _transposing_pays(plan: Plan, scatter: ir.Node) -> bool:
+    """Whether the file's Transposes turn many single elements into rows, which a CPU writes far faster."""
+    data, coordinates = map(leaf, inputs(scatter)[:2])
+    depth = coordinates.shape[-1]
+    makes_rows = isinstance(depth, int) and exceeds(product(data.shape[depth:]), plan.row)
+    has_short_rows = at_most(plan.row, tuning().short_row)
+    indexed = product(plan.data.shape[axis] for axis in plan.indices)
+    count = product(plan.batch)
+    is_few = at_most(2 * tuning().sparse_share * count, indexed) or at_most(count, tuning().few_written)
+    return targets.current().minds_cpu and makes_rows and has_short_rows and not is_few
 
 
 def reduce_by_tuples(node: ir.Node, knowledge: Knowledge) -> Lift:
