@@ -8,7 +8,7 @@ from typing import TypeVar
 from onnxscript import ir
 
 from onnx_ops.graph.expression import History, Tensor
-from onnx_ops.graph.nodes import through, unwrapped
+from onnx_ops.graph.nodes import all_nodes, through, unwrapped
 
 Fact = TypeVar("Fact")
 _KEY = "onnx_ops.history"
@@ -34,6 +34,12 @@ def store(value: ir.Value, x: Tensor, checks: tuple[Tensor, ...] = ()) -> None:
     """Keep the history of `x` with the value that was made for it, under these checks."""
     if x.history:
         value.meta[_KEY] = dataclasses.replace(x.history, checks=tuple(dict.fromkeys(x.history.checks + checks)))
+
+
+def forget(graph: ir.Graph) -> None:
+    """What was stored refers to nodes that a pass may since have removed."""
+    for value in (x for node in all_nodes(graph) for x in node.outputs):
+        value.meta.pop(_KEY, None)
 
 
 def load(value: ir.Value) -> History | None:

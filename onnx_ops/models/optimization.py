@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -21,6 +22,8 @@ from onnx_ops.passes.finishing import opsets
 from onnx_ops.passes.finishing.finish import finish
 from onnx_ops.passes.rewriting import rewrite
 from onnx_ops.passes.rules.rule import Declined
+
+_MOST_ROUNDS = 4  # what one round leaves may be a spelling that the next can improve
 
 
 def optimize(
@@ -81,13 +84,22 @@ def improve(model: ir.Model, target: targets.Target) -> bool:
     if opset(model) < opsets.OLDEST:
         raise ValueError(f"the model has opset {opset(model)}: export it with opset {opsets.OLDEST} or later")
     target, original = dataclasses.replace(target, opset=max(opset(model), OPSET)), all_nodes(model.graph)
-    for step in (rewrite, finish):
-        old = set(all_nodes(model.graph))
-        step(model, target)
-        version = opsets.needed(node for node in all_nodes(model.graph) if node not in old)
-        if version > opset(model):
-            try:
-                opsets.raise_to(model, version, old)
-            except Declined as reason:
-                raise Declined(f"the new nodes need opset {version}, and {reason}") from None
+    for _ in range(_MOST_ROUNDS):
+        if not _changes(rewrite, model, target):
+            break
+    _changes(finish, model, target)
     return all_nodes(model.graph) != original
+
+
+def _changes(step: Callable[[ir.Model, targets.Target], None], model: ir.Model, target: targets.Target) -> bool:
+    """Take the step, and raise the opset as far as its nodes need."""
+    old = set(all_nodes(model.graph))
+    step(model, target)
+    new = [node for node in all_nodes(model.graph) if node not in old]
+    version = opsets.needed(new)
+    if version > opset(model):
+        try:
+            opsets.raise_to(model, version, old)
+        except Declined as reason:
+            raise Declined(f"the new nodes need opset {version}, and {reason}") from None
+    return bool(new)

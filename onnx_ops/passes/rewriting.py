@@ -48,6 +48,7 @@ def rewrite(model: ir.Model, target: targets.Target) -> None:
     """The new nodes are those of opset 18 or later, whatever the model's is."""
     with inferred(model) as knowledge, targets.selected(target):
         record.start_pass(model.graph)
+        history.forget(model.graph)
         detours.remove_all(model.graph, knowledge)
         for rules in (_RULES_OF_MANY_NODES, _RULES):
             rewriter = _Rewriter(target, knowledge)
@@ -104,7 +105,8 @@ class _Rewriter:
 
         def require_gain(*results: Tensor) -> None:
             recorded = self._origin(node).recorded or ()
-            added = count_nodes(results, SCATTERS, recorded.__contains__)
+            scatters = (*SCATTERS, "NonZero") if self.target.is_webgpu else SCATTERS  # there it is spelt by one
+            added = count_nodes(results, scatters, recorded.__contains__)
             removed = is_op(node, *SCATTERS) + lift.absorbed
             decline_unless(is_a_mend or added <= removed, "its faster spelling has more scatters")
 
