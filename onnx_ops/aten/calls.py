@@ -16,7 +16,7 @@ from onnx_ops import targets
 from onnx_ops.errors import TranslationError, require, require_support
 from onnx_ops.graph import arguments as graph_values
 from onnx_ops.graph import guards, history, internals, record
-from onnx_ops.graph.expression import INT64, Tensor, ancestors, constant, exceeds
+from onnx_ops.graph.expression import Tensor, ancestors, constant, exceeds
 from onnx_ops.lowering import webgpu
 
 Arguments = Mapping[str, Any]
@@ -87,22 +87,14 @@ class Op:
                 sink = record.into_tracer() if traced and not before else record.into_host(values, before)
                 checks = tuple(zeros.values())
                 waiting = guards.threaded(results, checks, origin.recorded or ())
-                outputs = record.record(self.name, results, waiting, sink, origin.recorded, _respelling(arguments))
+                respell = webgpu.respelling([x.dtype for x in leaves(arguments) if isinstance(x, Tensor)])
+                outputs = record.record(self.name, results, waiting, sink, origin.recorded, respell)
             except TranslationError as error:
                 call = ", ".join(f"{name}={argument!r}" for name, argument in arguments.items())
                 raise type(error)(f"{self.name}({call}): {error}") from None
         if origin.recorded is not None:
             history.store(outputs[0], results[0], checks)
         return tuple(outputs) if isinstance(result, tuple) else outputs[0]
-
-
-def _respelling(arguments: Arguments) -> record.Respelling | None:
-    if not targets.current().is_webgpu:
-        return None
-    types = [x.dtype for x in leaves(arguments) if isinstance(x, Tensor)]
-    # An op on narrower integers may take its other arguments as int64 numbers, not as positions.
-    has_int64_data = INT64 in types and types[0].is_integer()
-    return functools.partial(webgpu.respelled, has_int64_data=has_int64_data)
 
 
 def _converted(tensors: Mapping[ir.Value, Tensor], _: str, x: Any) -> Any:

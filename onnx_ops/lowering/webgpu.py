@@ -6,11 +6,14 @@ A spelling reads its node's own inputs, and never what they were made from: a ch
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
+from onnxscript import ir
 
+from onnx_ops import targets
 from onnx_ops.errors import require_support
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import (
@@ -29,11 +32,19 @@ from onnx_ops.graph.expression import (
     product,
     vector,
 )
+from onnx_ops.graph.record import Respelling
 from onnx_ops.lowering.indexing.counts import compacted
 from onnx_ops.targets import gaps
 
 
-def respelled(node: Tensor, has_int64_data: bool) -> Tensor | None:
+def respelling(types: Sequence[ir.DataType]) -> Respelling | None:
+    """For a call on tensors of these types, of which the first is the data's. None for any other target."""
+    # An op on narrower integers may take its other arguments as int64 numbers, not as positions.
+    has_int64_data = INT64 in types and types[0].is_integer()
+    return functools.partial(_respelled, has_int64_data=has_int64_data) if targets.current().is_webgpu else None
+
+
+def _respelled(node: Tensor, has_int64_data: bool) -> Tensor | None:
     """An equal tensor that is a step nearer to running on the GPU, or None if there is none.
 
     Positions and counts fit in 32 bits. The user's own int64 data may not, and so is never narrowed.

@@ -10,6 +10,7 @@ from onnx_ops.graph import emit, nodes, record
 from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Shape, Size, Tensor, vector
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_standard, is_typed
 from onnx_ops.kernels.families import kernel_of
+from onnx_ops.lowering import webgpu
 from onnx_ops.passes.analysis import shapes
 from onnx_ops.passes.analysis.inference import DECLARED, leaf
 
@@ -19,7 +20,8 @@ def emitted(x: Tensor, before: ir.Node) -> ir.Value:
 
 
 def all_emitted(results: Sequence[Tensor], before: ir.Node) -> list[ir.Value]:
-    return record.record(DOMAIN, results, {}, record.into_host([], before))
+    respell = webgpu.respelling([x.dtype for x in results])
+    return record.record(DOMAIN, results, {}, record.into_host([], before), respell=respell)
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:
