@@ -100,6 +100,7 @@ class _Loaded:
         options.add_session_config_entry("session.force_spinning_stop", "1")  # or idle pools slow the next contender
         options.enable_profiling, options.profile_file_prefix = bool(profile), profile
         self.session = runtime.session(model.SerializeToString(), device, torch.get_num_threads(), options, kernels)
+        self.original = inputs[0]
         self.inputs = inputs = (inputs[0].clone() if in_place else inputs[0], *inputs[1:])
         self.binding = self.session.io_binding()
         for entry in self.session.get_inputs():
@@ -114,6 +115,7 @@ class _Loaded:
         self.session.run_with_iobinding(self.binding)
 
     def matches(self, expected: list[torch.Tensor]) -> bool:
+        self.inputs[0].copy_(self.original)  # an earlier run may have added to it in place
         self()
         outputs = map(torch.from_dlpack, self.binding.get_outputs())
         return all(_close(got, want) for got, want in zip(outputs, expected, strict=False))
@@ -182,7 +184,7 @@ def measure(
     """Figures for each model, which comes with the seconds that its export took, each rival, "eager" and "copy"."""
     body, given = Program(copy.deepcopy(case[0])).eval().to(device), tuple(x.to(device).contiguous() for x in case[1])
     inputs = (given[0].clone() if in_place else given[0], *given[1:])
-    expected = pytree.tree_leaves(body(*(x.float() if x.dtype == torch.float16 else x for x in inputs)))
+    expected = pytree.tree_leaves(body(*(x.float() if x.dtype == torch.float16 else x.clone() for x in given)))
     # A read must produce its output, and a reduction must at least see all its values.
     source = torch.empty(max(x.nbytes for x in [*pytree.tree_leaves(body(*inputs)), *inputs[1:]]), dtype=torch.uint8)
     source, sink = source.zero_().to(device), torch.zeros_like(source, device=device)
@@ -195,6 +197,7 @@ def measure(
     for name, rival in rivals.items():
         try:
             run = rival(body, inputs)
+            inputs[0].copy_(given[0])
             is_right = all(map(_close, pytree.tree_leaves(run()), expected))
         except Exception as error:  # torch.compile cannot take every program
             print(f"  {name} fails: {str(error)[:200]}")

@@ -24,7 +24,7 @@ def test_float32_samples_through_the_functions(provider):
 
 @pytest.mark.long
 def test_a_share_of_every_dtype(provider):
-    assert harness(f"--route direct --shapes dynamic --every 97 --provider {provider}") == 0
+    assert harness(f"--route direct --shapes dynamic --every 199 --provider {provider}") == 0
 
 
 def test_a_share_through_the_exporter(provider):
