@@ -1,3 +1,5 @@
+import gc
+
 import pytest
 import torch  # before onnxruntime, which then finds the CUDA libraries that torch loaded
 
@@ -20,6 +22,13 @@ def pytest_addoption(parser):
 
 def pytest_collection_modifyitems(config, items):
     items[:] = [item for item in items if config.getoption("--all") or not item.get_closest_marker("long")]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def spare_the_collector():
+    """Or it would walk all of torch and transformers many times in each export."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True)

@@ -92,8 +92,9 @@ def check_family(family, dice, run):
 def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtests):
     taken = set()
 
-    def check(family, dice):
+    def check(family, dice, sought=None):
         def run(model, feed):
+            assume(sought is None or any(choice.taken in sought for choice in choices))  # as running is slow
             onnx.checker.check_model(model, full_check=True)
             if dice.int(0, 3) == 3 and not model.functions:  # which it would inline
                 model = onnxscript.optimizer.optimize(model)
@@ -107,7 +108,8 @@ def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtes
             assert not left_to_the_cpu or dice.has_constants or dice.target.name not in ("portable", "cuda")
             return outputs
 
-        taken.update(check_family(family, dice, run))
+        with watched() as choices:
+            taken.update(check_family(family, dice, run))
 
     @seeded(EXAMPLES)
     @given(seed=st.integers(0, 2**32))
@@ -121,7 +123,7 @@ def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtes
         if missing := set(Strategy) - taken:
             dice = Dice(seed)
             dice.target = dataclasses.replace(dice.target, forced=missing)
-            check(dice.pick(families.FAMILIES), dice)
+            check(dice.pick(families.FAMILIES), dice, missing)
 
     for family in families.FAMILIES:
         with subtests.test(family.__name__):

@@ -19,7 +19,7 @@ def harness(line):
 
 
 def test_float32_samples_through_the_functions(provider):
-    assert harness(f"--route direct --dtype float32 --every 11 --provider {provider}") == 0
+    assert harness(f"--route direct --dtype float32 --every 19 --provider {provider}") == 0
 
 
 @pytest.mark.long

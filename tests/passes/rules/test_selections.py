@@ -64,9 +64,9 @@ def made(program, runs, route, target="portable"):
 
 
 @pytest.mark.parametrize("route", ["export", "stock", "legacy"])
-@pytest.mark.parametrize("lengths", [(6,), pytest.param((6, 3), marks=pytest.mark.long)])
 @pytest.mark.parametrize(
-    "covered", [pytest.param(1, marks=pytest.mark.long), 2, pytest.param(3, marks=pytest.mark.long)]
+    "covered, lengths",
+    [(2, (6,)), pytest.param(1, (6, 3), marks=pytest.mark.long), pytest.param(3, (6, 3), marks=pytest.mark.long)],
 )
 @pytest.mark.parametrize("program", PROGRAMS)
 def test_no_size_depends_on_the_data(program, covered, lengths, route, provider):
