@@ -79,14 +79,14 @@ class Attention(torch.nn.Module):
 
 
 @pytest.mark.parametrize("name", ["GATConv", "GATv2Conv", "TransformerConv"])
-def test_the_old_exporters_attention_gets_the_kernels(name):
+def test_the_old_exporters_attention_gets_the_kernels(name, provider):
     layer, runs = Attention(name).eval(), [(torch.randn(n, 8), torch.randint(n, (2, 6 * n))) for n in (9, 30)]
     model = export(layer, runs, route="legacy", opset_version=18)
     found = kinds(model)
     assert ("kernels", False) in found and "unknown" not in {kind for kind, _ in found}
     result = optimized(model, kernels=True)
     assert any(node.domain == "onnx_ops" for node in result.graph.node) and not scatter_count(result)
-    assert_matches(result, layer, runs, kernels=KERNELS)
+    assert_matches(result, layer, runs, provider, kernels=KERNELS)
 
 
 def windows(x):
@@ -109,12 +109,12 @@ def test_no_scatter_is_added_without_a_fault_to_mend(route, dynamic):
 
 
 @pytest.mark.parametrize("route", ["stock", "legacy"])
-def test_rows_are_written_through_a_mask_as_rows(route):
+def test_rows_are_written_through_a_mask_as_rows(route, provider):
     masks = torch.rand(3, 300) < T([[0.5], [0.0], [1.0]])
     runs = [(torch.randn(300, 16), mask, torch.randn(int(mask.sum()), 16)) for mask in masks]
     model = export(assign, runs, route=route)
     assert ("slow", True) in kinds(model)
-    assert_matches(optimized(model), assign, runs)
+    assert_matches(optimized(model), assign, runs, provider)
 
 
 @pytest.mark.parametrize("count, is_rewritten", [(600, True), (20_000, False)])

@@ -9,10 +9,12 @@ from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 import onnx_ops
+from onnx_ops.exporter.arrays import to_array
 from tests import families
 from tests.dice import Dice
 from tests.helpers import ALL, KERNELS, NEWEST_OPSET, assert_matches, export, optimized, run, scatter_count
 from tests.lowering.test_random_programs import seeded
+from tests.nan_safety import assert_no_nan_in_spinning_scatters
 
 EXAMPLES = int(os.environ.get("ONNX_OPS_FILES", 2))
 INDEXING = [
@@ -44,7 +46,15 @@ def forget_sizes(model, dice):
                 dim.Clear()
 
 
-def check_optimized(program, inputs, dice):
+def suits_cuda(model, inputs):
+    """A node that was left alone may fail there, or never return. Our own must be proved safe."""
+    if any(finding.kind in ("nan", "fails") for finding in onnx_ops.check(model, provider="cuda")):
+        return False
+    assert_no_nan_in_spinning_scatters(model, {f"input_{i}": to_array(x) for i, x in enumerate(inputs)})
+    return True
+
+
+def check_optimized(program, inputs, dice, provider):
     """Where the stock file runs at all, the optimized one gives the same, or else what PyTorch gives."""
     options = dice.pick([{"route": "stock"}, {"route": "legacy", "opset_version": dice.pick([11, 13, 16, 18])}])
     try:
@@ -64,23 +74,24 @@ def check_optimized(program, inputs, dice):
     assert {finding.kind for finding in before if not finding.mended} <= {"sharing", *(x.kind for x in after)}
     mends_a_fault = any(x.kind in ("race", "nan", "fails", "refused") and x.mended for x in before)
     assert mends_a_fault or scatter_count(result) <= scatter_count(model)
-    ours = run(result, inputs, kernels=has_kernels and KERNELS)
+    assume(provider == "cpu" or suits_cuda(result, inputs))
+    ours = run(result, inputs, provider, kernels=has_kernels and KERNELS)
     note(f"{options} {dice.target.name} {[node.op_type for node in model.graph.node]}")
     try:
         torch.testing.assert_close(ours, theirs, equal_nan=True)
     except AssertionError:  # ONNX Runtime drops a NaN that both the specification and PyTorch keep
         assert any(x.isnan().any() or (x == 0).any() for x in inputs)
-        assert_matches(result, program, [inputs])
+        assert_matches(result, program, [inputs], provider)
 
 
 @pytest.mark.parametrize("family", INDEXING)
 @seeded(EXAMPLES)
 @given(seed=st.integers(0, 2**32))
-def test_optimized_files_keep_their_answers(family, seed):
+def test_optimized_files_keep_their_answers(family, provider, seed):
     dice = Dice(seed)
     call = family(dice)
     note(call)
-    check_optimized(*as_program(*call), dice)
+    check_optimized(*as_program(*call), dice, provider)
 
 
 def chain(dice):
@@ -129,12 +140,12 @@ def chain(dice):
 @pytest.mark.long
 @seeded(4 * EXAMPLES)
 @given(seed=st.integers(0, 2**32))
-def test_chains_of_writes_through_views(seed):
+def test_chains_of_writes_through_views(provider, seed):
     dice = Dice(seed)
     program, inputs = chain(dice)
     if dice.flip():
-        return check_optimized(program, inputs, dice)
+        return check_optimized(program, inputs, dice, provider)
     axes = {axis: torch.export.Dim.AUTO for axis in range(inputs[0].ndim) if dice.is_dynamic and dice.flip()}
     options = {"dynamic_shapes": ((axes, *[None] * (len(inputs) - 1)),), "opset_version": dice.pick([18, NEWEST_OPSET])}
     route = "export" if dice.target.has_kernels else dice.pick(["table", "export"])
-    assert_matches(export(program, [inputs], dice.target, route, **options), program, [inputs])
+    assert_matches(export(program, [inputs], dice.target, route, **options), program, [inputs], provider)

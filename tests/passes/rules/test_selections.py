@@ -87,16 +87,16 @@ def test_tensorrt_builds_them(covered, lengths, route):
 
 
 @pytest.mark.parametrize("route", ["export", "stock"])
-def test_every_bit_is_kept(route):
+def test_every_bit_is_kept(route, provider):
     signalling_nan = T([0x7FA00001], dtype=torch.int32).view(torch.float32)
     x = torch.cat([T([-0.0, 0.0, 0.0, INF, NAN, 1e-42]), signalling_nan])
     inputs = x, T([False, True, False, False, False, False, False]), torch.full((7,), -1.0)
-    (got,) = run(made(scaled_by_another, [inputs], route), inputs)
+    (got,) = run(made(scaled_by_another, [inputs], route), inputs, provider)
     assert got.view(torch.int32).tolist() == scaled_by_another(*inputs).view(torch.int32).tolist()
 
 
 @pytest.mark.parametrize("route", ["export", "stock"])
-def test_what_lies_outside_the_mask_is_never_a_divisor(route):
+def test_what_lies_outside_the_mask_is_never_a_divisor(route, provider):
     def divided(x, mask, other):
         x = x.clone()
         x[mask] = x[mask] // other[mask] + 100 % (other[mask] - 1)
@@ -106,10 +106,10 @@ def test_what_lies_outside_the_mask_is_never_a_divisor(route):
     runs = [(x, T([True, False, False, False]), other), (x, T([False] * 4), other)]
     model = made(divided, runs, route)
     assert SIZED_BY_DATA.isdisjoint(op_types(model))
-    assert_matches(model, divided, runs)
+    assert_matches(model, divided, runs, provider)
 
 
-def test_a_mask_on_a_later_axis_or_in_a_view():
+def test_a_mask_on_a_later_axis_or_in_a_view(provider):
     def program(x, mask):
         x = x.clone()
         x[:, mask] += 1
@@ -118,7 +118,7 @@ def test_a_mask_on_a_later_axis_or_in_a_view():
 
     runs = [(randn(3, 5, 4), T([True, False, True, False, False]))]
     model = export(program, runs, "tensorrt", "export")
-    assert_matches(model, program, runs)
+    assert_matches(model, program, runs, provider)
 
 
 def centred(x, mask, other):
