@@ -75,6 +75,11 @@ class Target:
         return ("webgpu", "cpu") if self.is_webgpu else ("cpu", "cuda") if self.minds_cpu else ("cuda", "cpu")
 
     @property
+    def is_for_cuda(self) -> bool:
+        """Whether only the speed of ONNX Runtime's CUDA provider counts."""
+        return self.providers[:1] == ("cuda",)
+
+    @property
     def has_buckets(self) -> bool:
         """Which take a Loop, and sizes that depend on the data."""
         return self.has_nonzero and not self.is_webgpu

@@ -9,6 +9,7 @@ import onnx_ops
 from onnx_ops.cli import main
 from tests.helpers import ALL, KERNELS, T, assert_matches, assign, export, op_types, optimized, scatter_count
 from tests.models.test_optimize import FLIPPED, parsed
+from tools import caches
 
 
 def kinds(model, **options):
@@ -123,3 +124,30 @@ def test_transposes_stay_where_they_make_rows_of_many_pixels(count, is_rewritten
     inputs = torch.randn(3, 256, 256), places // 256, places % 256, torch.randn(3, count)
     model = export(lambda image, i, j, values: assign(image, (ALL, i, j), values), [inputs], route="stock")
     assert ("Transpose" not in op_types(optimized(model, must_change=is_rewritten))) == is_rewritten
+
+
+@pytest.mark.parametrize(
+    "program, make, lengths",
+    [
+        (caches.by_scatter, lambda n: (torch.randn(2, 3, n, 16), T([1]), torch.randn(2, 3, 1, 16)), [90]),
+        (lambda x, v: x.select_scatter(v, 1, 2), lambda n: (torch.randn(n, 4, 16), torch.randn(n, 16)), [90, 7]),
+        (
+            lambda x, mask, v: x.masked_scatter(mask[:, None].expand_as(x), v),
+            lambda n: (torch.randn(n, 16), torch.rand(n) < 0.5, torch.randn(n, 16)),
+            [90, 7],
+        ),
+    ],
+)
+def test_a_write_that_only_a_cpu_would_gain_by_is_left_for_cuda(program, make, lengths):
+    model = export(program, [make(n) for n in lengths], route="stock")
+    assert optimized(model, must_change=False, target="cuda") == model != optimized(model, target="cpu")
+
+
+def test_cuda_reads_around_a_kept_axis_by_tuples(provider):
+    def program(x, i, j):
+        return x[i, :, j]
+
+    runs = [(torch.randn(n, 5, 2 * n), *torch.randint(-n, n, (2, count))) for n, count in ((9, 4), (3, 20), (2, 0))]
+    model = optimized(export(program, runs, route="stock"), target="cuda")
+    assert "GatherND" in op_types(model) and {"Transpose", "Mod"}.isdisjoint(op_types(model))
+    assert_matches(model, program, runs, provider)

@@ -72,7 +72,8 @@ def check_optimized(program, inputs, dice, provider):
     after = onnx_ops.check(result, target=dice.target)
     assert not [finding for finding in after if finding.mended]
     assert {finding.kind for finding in before if not finding.mended} <= {"sharing", *(x.kind for x in after)}
-    mends_a_fault = any(x.kind in ("race", "nan", "fails", "refused") and x.mended for x in before)
+    on_a_cpu = onnx_ops.check(model, target=dice.target, provider="cpu")  # which must run a GPU's graphs too
+    mends_a_fault = any(x.kind in ("race", "nan", "fails", "refused") and x.mended for x in (*before, *on_a_cpu))
     assert mends_a_fault or scatter_count(result) <= scatter_count(model)
     assume(provider == "cpu" or suits_cuda(result, inputs))
     ours = run(result, inputs, provider, kernels=has_kernels and KERNELS)

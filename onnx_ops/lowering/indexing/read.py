@@ -18,7 +18,9 @@ def read(plan: Plan) -> Tensor:
         return emit.full(plan.shape, 0, plan.data.dtype)
     if len(plan.indices) > 1 and (early := read_past_writes(plan)) is not None:
         return early
-    leading = plan.adjacent and plan.first == 0 and len(plan.indices) > 1
+    is_leading = plan.adjacent and plan.first == 0
+    # A kept axis between the indices needs a coordinate too. A GPU minds that less than the nodes that check offsets.
+    suits_tuples = len(plan.indices) > 1 and (is_leading or (targets.current().is_for_cuda and not plan.adjacent))
     tables_cost = any(
         not (index.trusted or at_most(plan.data.shape[axis], tuning().longest_table))
         for axis, index in plan.indices.items()
@@ -26,7 +28,7 @@ def read(plan: Plan) -> Tensor:
     grid = _is_grid(plan)
     return cheapest(
         Way(Strategy.READ_BY_AXES, lambda: _by_axes(plan), grid, grid and _grid_grows(plan)),
-        Way(Strategy.READ_BY_TUPLES, lambda: _by_tuples(plan), leading, tables_cost and tuples_pay(plan.data)),
+        Way(Strategy.READ_BY_TUPLES, lambda: _by_tuples(plan), suits_tuples, tables_cost and tuples_pay(plan.data)),
         Way(Strategy.READ_BY_OFFSETS, lambda: take(*addressing.linearized(plan))),
     )
 

@@ -21,6 +21,7 @@ from onnx_ops.passes.analysis.patterns import Spread, Tensors
 from onnx_ops.passes.rules.rule import REDUCTIONS, Lift, aten, decline_unless
 
 _OPPOSITES = {"max": "min", "min": "max"}
+_AS_FAST_ON_A_GPU = "a GPU writes elements as fast as rows"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,6 +68,8 @@ def write_one_slice(node: ir.Node, knowledge: Knowledge) -> Lift:
     decline_unless(covers_a_slice and not index.spread.axes, "it writes no single slice")
     source = _before_unsqueezing(updates, axis)
     position = patterns.number_if_known(single, knowledge) if isinstance(single, ir.Value) else single.item()
+    may_be_joined = not isinstance(position, ir.Value) or any(history.load(x) is not None for x in (data, source))
+    decline_unless(may_be_joined or not targets.current().is_for_cuda, _AS_FAST_ON_A_GPU)
 
     def lower(tensors: Tensors) -> Tensor:
         x, at = tensors[data], tensors[position] if isinstance(position, ir.Value) else position
@@ -86,9 +89,9 @@ def write_elements(node: ir.Node, _: Knowledge) -> Lift:
     """A plain ScatterElements of whole rows, or one through a view."""
     data, index = inputs(node)[0], _Index.of(node)
     decline_unless(_reset_to(node) is None, "it belongs to the reduction that follows")
-    follows_a_view_or_write = history.load(data) is not None
-    gains = index.is_expanded or follows_a_view_or_write or not targets.current().is_onnx_runtime
-    decline_unless(gains, "it is a plain write of elements already")
+    if history.load(data) is None and targets.current().is_onnx_runtime:
+        decline_unless(index.is_expanded, "it is a plain write of elements already")
+        decline_unless(not targets.current().is_for_cuda, _AS_FAST_ON_A_GPU)
     return _lifted(node, data, index, lambda *arguments: aten("scatter.src", *arguments))
 
 

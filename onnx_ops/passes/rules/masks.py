@@ -52,6 +52,7 @@ def put_rows_through_a_mask(node: ir.Node, _: Knowledge) -> Lift:
     covered = len(dims(data)) - len(dims(rows)) + 1
     picks_rows = 0 < covered < len(dims(data)) and all(axis < covered for axis in patterns.spread(mask).axes)
     decline_unless(picks_rows and dims(rows)[1:] == dims(data)[covered:], "its mask may not pick whole rows")
+    _require_rows_to_pay(mask, data)
     return _put(node, mask, rows, covered)
 
 
@@ -61,6 +62,7 @@ def scatter_through_a_mask(node: ir.Node, knowledge: Knowledge) -> Lift:
     decline_unless(len(dims(mask)) == len(dims(data)), "its mask picks whole rows")
     if (supply := _supply(updates, coordinates, knowledge)) is None:
         decline("its updates are not the first elements of a source")
+    _require_rows_to_pay(mask, data)
     flags = patterns.spread(mask)
 
     def lower(tensors: Tensors) -> Tensor:
@@ -88,6 +90,14 @@ def _mask_of(node: ir.Node) -> ir.Value:
     decline_unless(fits, "its mask may not have the data's shape")
     decline_unless(not made_by(data, "Transpose"), "its data is transposed")
     return mask
+
+
+def _require_rows_to_pay(mask: ir.Value, data: ir.Value) -> None:
+    """A GPU gains too little by moving rows to repay the nodes of `_conformed`."""
+    is_same_size = dims(mask) == dims(data)[: len(dims(mask))]
+    decline_unless(
+        is_same_size or not targets.current().is_for_cuda, "a GPU would lose by fitting its mask to the data"
+    )
 
 
 def _conformed(x: Tensor, shape: Shape) -> Tensor:
