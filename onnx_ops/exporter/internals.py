@@ -208,6 +208,7 @@ def before_optimization(prepare: Callable[[Any], None]) -> Iterator[None]:
 
     def translated(captured: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
         _name_the_true_results(captured)
+        _drop_unread_strides(captured.graph)
         program = translate(captured, *args, **kwargs)
         prepare(program.model)
         return program
@@ -223,6 +224,15 @@ def _name_the_true_results(program: ExportedProgram) -> None:
         wide = result.args[0] if isinstance(result, Node) and result.args else None
         if isinstance(wide, Node) and wide.name == spec.arg.name != result.name:
             wide.name, result.name = result.name, wide.name
+
+
+def _drop_unread_strides(graph: torch.fx.Graph) -> None:
+    """torch 2.11 asserts the strides of an example with gaps. The exporter drops that, but not what it compared."""
+    from_strides = set(graph.find_nodes(op="call_function", target=torch.ops.aten.sym_stride.int))
+    for node in graph.nodes:
+        if from_strides.intersection(node.all_input_nodes):
+            from_strides.add(node)
+    graph.eliminate_dead_code(lambda node: node not in from_strides or node.is_impure())
 
 
 @contextlib.contextmanager

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from torch.utils import _pytree as pytree
 
 import onnx_ops
+from onnx_ops import runtime
 from onnx_ops.exporter.arrays import to_array
 from tests import families
 from tests.dice import Dice
@@ -62,10 +63,11 @@ def check_optimized(program, inputs, dice, provider):
             options = {"route": "stock"}  # the old exporter divides by zero
         model = export(program, [inputs], **options)
         theirs = run(model, inputs, threads=1)
+        if dice.is_dynamic:
+            forget_sizes(model, dice)
+        runtime.session(model.SerializeToString(), provider)  # with sizes unknown, 1.30 fails on some Reshapes
     except Exception:
         assume(False)
-    if dice.is_dynamic:
-        forget_sizes(model, dice)
     has_kernels = dice.target.has_kernels
     before = onnx_ops.check(model, target=dice.target)
     result = optimized(model, must_change=any(finding.mended for finding in before), target=dice.target)
@@ -148,5 +150,6 @@ def test_chains_of_writes_through_views(provider, seed):
         return check_optimized(program, inputs, dice, provider)
     axes = {axis: torch.export.Dim.AUTO for axis in range(inputs[0].ndim) if dice.is_dynamic and dice.flip()}
     options = {"dynamic_shapes": ((axes, *[None] * (len(inputs) - 1)),), "opset_version": dice.pick([18, NEWEST_OPSET])}
-    route = "export" if dice.target.has_kernels else dice.pick(["table", "export"])
+    is_untraceable = axes and torch.__version__ < "2.12"  # which gives each slice of a dynamic axis an unknown size
+    route = "export" if dice.target.has_kernels or is_untraceable else dice.pick(["table", "export"])
     assert_matches(export(program, [inputs], dice.target, route, **options), program, [inputs], provider)

@@ -5,9 +5,10 @@ import logging
 import pstats
 
 import pytest
+import torch
 
 import onnx_ops
-from tests.helpers import op_types
+from tests.helpers import ALL, assert_matches, assign, export, forcing, op_types, optimized
 from tests.texts import FEED, kept, parse, races, ramp
 
 
@@ -57,3 +58,21 @@ def test_a_node_that_is_left_says_why(caplog):
         race = onnx_ops.check(model)[0]
     assert not race.mended and race.message.endswith("it stays, as its tuples have no known, valid length")
     assert "reduce_by_tuples leaves ScatterND 'y', as its tuples" in caplog.text
+
+
+def test_no_computed_reshape_feeds_a_fixed_one():
+    """ONNX Runtime 1.30 would not load it."""
+
+    def program(x, values):
+        return assign(x, (ALL, 3, slice(2, 4), ALL), values)
+
+    inputs = torch.randn(1, 4, 6, 2), torch.randn(1, 2, 2)
+    model = export(program, [inputs], route="legacy", opset_version=11)
+    for entry in (*model.graph.input, *model.graph.output):
+        entry.type.tensor_type.shape.dim[-1].Clear()
+    result = optimized(model, target=forcing("write by origins"))
+    fixed = {node.output[0] for node in result.graph.node if node.op_type == "Constant"}
+    reshapes = [node for node in result.graph.node if node.op_type == "Reshape"]
+    computed = {node.output[0] for node in reshapes if node.input[1] not in fixed}
+    assert not [node.name for node in reshapes if node.input[0] in computed and node.input[1] in fixed]
+    assert_matches(result, program, [inputs])

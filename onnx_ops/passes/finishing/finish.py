@@ -16,7 +16,7 @@ from onnx_ops.passes.analysis.inference import inferred
 from onnx_ops.passes.finishing import ordering
 from onnx_ops.passes.finishing.functions import Functions
 from onnx_ops.passes.fusion.fuse import fuse
-from onnx_ops.passes.rules import activations, empties, joins, linears, reshapes, rule, scales
+from onnx_ops.passes.rules import activations, empties, fixed_shapes, joins, linears, reshapes, rule, scales
 
 _WORTH_FUSING = ("Gather", "GatherElements", "Softplus")
 
@@ -40,6 +40,7 @@ def finish(model: ir.Model, target: targets.Target, is_ours: bool = False) -> No
         apply_inferred(reshapes.write_to_the_input, reshapes.candidates(model.graph))
         apply_inferred(linears.move_to_the_nodes, _found(model, linears.may_read_gathered_rows))
         apply_inferred(activations.drop_the_threshold, _found(model, activations.may_be_a_threshold))
+        apply_inferred(fixed_shapes.state_the_shape, fixed_shapes.candidates(model.graph))
         if ordering.may_be_needed(model.graph):
             with inferred(model, is_ours):
                 ordering.put_reads_first(model.graph)
