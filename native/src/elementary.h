@@ -25,9 +25,11 @@ ON_BOTH auto bits_of(T x) {
   return bits_as<typename Format<T>::Bits>(x);
 }
 
+// Of a number, or of a vector of them.
 template <class T>
 ON_BOTH T magnitude(T x) {
-  return bits_as<T>(bits_of(x) & ~Format<T>::kSign);
+  using Bits = std::conditional_t<std::is_floating_point_v<T>, typename Format<T>::Bits, decltype(x < x)>;
+  return bits_as<T>(bits_as<Bits>(x) & ~bits_as<Bits>(-T()));
 }
 
 template <class T>

@@ -14,7 +14,7 @@
   FUNCTION(tanh, 1, hyperbolic_tangent(a))                                                   \
   FUNCTION(sigmoid, 1, 1 / (1 + exponential(-a)))                                            \
   FUNCTION(softplus, 1, (a > 0 ? a : 0) + logarithm_of_one_plus(exponential(-magnitude(a)))) \
-  FUNCTION(relu, 1, a < 0 ? 0 : a)                                                           \
+  FUNCTION(relu, 1, either(a < 0, T(), a))                                                      \
   FUNCTION(elu, 1, either(a < 0, exponential_less_one(-magnitude(a)), a))                    \
   FUNCTION(half, 1, rounded_to_half(a))                                                      \
   FUNCTION(add, 2, a + b)                                                                    \
@@ -33,8 +33,8 @@
 namespace onnx_ops {
 
 // Both sides are computed first, which leaves no branch.
-template <class T>
-ON_BOTH T either(bool condition, T then, T otherwise) {
+template <class Condition, class T>
+ON_BOTH T either(Condition condition, T then, T otherwise) {
   return condition ? then : otherwise;
 }
 
@@ -47,6 +47,12 @@ enum class Function : uint8_t {
 // Those that take a series.
 constexpr bool is_long(Function f) { return f == Function::elu || (f >= Function::exp && f <= Function::softplus); }
 
+// Those that the CPU joins into chains. Their formulas must also hold for vectors of numbers.
+constexpr bool is_link(Function f) {
+  const bool is_of_two = f >= Function::add && f <= Function::leaky_relu && f != Function::pow;
+  return is_of_two || f == Function::neg || f == Function::abs || f == Function::relu;
+}
+
 template <Function>
 struct Formula;
 
@@ -55,6 +61,7 @@ struct Formula;
   struct Formula<Function::name> {                                         \
     static constexpr int kOperands = operands;                             \
     static constexpr bool kIsLong = is_long(Function::name);               \
+    static constexpr bool kIsLink = is_link(Function::name);               \
     template <class T>                                                     \
     static ON_BOTH T of(T a, [[maybe_unused]] T b, [[maybe_unused]] T c) { \
       return value;                                                        \

@@ -17,12 +17,13 @@ int64_t scaled_run(const Extent& factor, const Extent& whole) {
 }  // namespace
 
 Plan::Plan(const Call& call, const std::vector<int>& wanted, Habits habits)
-    : edges(call.edges(wanted[0])), call_(call), made_(call.steps.size(), -1), readers_(call.steps.size()) {
+    : edges(call.edges(wanted[0])), call_(call), habits_(habits), made_(call.steps.size(), -1), readers_(call.steps.size()) {
   for (const Step& step : call.steps) {
     for (int place = 0; place < step.operand_count; ++place) ++readers_[step.operands[place]];
   }
   for (const int step : wanted) finish(step);
-  assign_registers(habits);
+  join_chains();
+  assign_registers();
 }
 
 int64_t Plan::footprint() const {
@@ -145,11 +146,12 @@ int Plan::sum(int number) {
   made.outer = own.product(1, axis), made.count = own.sizes[axis], made.inner = own.product(axis + 1, own.rank);
   made.width = made.outer * made.inner;
   const int* pair = call_.steps[terms].operands;
-  if (made.inner == 1 && is_only_for(terms, Function::mul)) {
+  const bool takes_a_summand = made.inner == 1 && !may_end_a_chain(made);
+  if (takes_a_summand && is_only_for(terms, Function::mul)) {
     const bool is_a_distance = pair[0] == pair[1] && is_only_for(pair[0], Function::sub, 2);
     made.summand = is_a_distance ? Summand::kSquaredDifference : Summand::kProduct;
     if (is_a_distance) pair = call_.steps[pair[0]].operands;
-  } else if (made.inner == 1 && is_only_for(terms, Function::abs) && is_only_for(pair[0], Function::sub)) {
+  } else if (takes_a_summand && is_only_for(terms, Function::abs) && is_only_for(pair[0], Function::sub)) {
     made.summand = Summand::kAbsoluteDifference, pair = call_.steps[pair[0]].operands;
   }
   made.operands[0] = made.summand == Summand::kFirst ? computed(terms) : spread(pair[0], own);
@@ -195,21 +197,52 @@ void Plan::finish(int number) {
   add(last);
 }
 
-// A register is used again for rows of its width, once its last reader has run. A number keeps its own.
-void Plan::assign_registers(Habits habits) {
-  std::vector<int> last_reader(instructions.size()), busy_until;
-  for (size_t number = 0; number < instructions.size(); ++number) {
+bool Plan::is_wide_link(const Instruction& made) const {
+  return made.action == Action::kApply && is_link(made.function) && made.width >= habits_.chained_width;
+}
+
+bool Plan::may_end_a_chain(const Instruction& made) const {
+  if (made.action == Action::kSum) return made.inner == 1 && made.count >= habits_.chained_width;
+  const bool is_plain_result = made.result >= 0 && made.operands[1] < 0;
+  return is_wide_link(made) || (is_plain_result && made.width >= habits_.chained_width);
+}
+
+// Each instruction holds at most one of its operands.
+void Plan::join_chains() {
+  constexpr int kNone = -1, kSeveral = -2;
+  std::vector<int> only_reader(instructions.size(), kNone);
+  for (int number = 0; number < int(instructions.size()); ++number) {
     for (const int operand : instructions[number].operands) {
-      if (operand >= 0) last_reader[operand] = number;
+      if (operand < 0 || only_reader[operand] == number) continue;
+      only_reader[operand] = only_reader[operand] == kNone ? number : kSeveral;
+    }
+  }
+  for (const Instruction& reader : instructions) {
+    if (!may_end_a_chain(reader)) continue;
+    for (const int operand : reader.operands) {
+      if (operand < 0 || only_reader[operand] == kSeveral || !is_wide_link(instructions[operand])) continue;
+      instructions[operand].is_held = true;
+      break;
+    }
+  }
+}
+
+// A register is used again for rows of its width, once its last reader has run. A number keeps its own.
+void Plan::assign_registers() {
+  std::vector<int> last_reader(instructions.size()), busy_until;
+  for (int number = instructions.size() - 1; number >= 0; --number) {
+    const int turn = instructions[number].is_held ? last_reader[number] : number;  // a chain runs at its end
+    for (const int operand : instructions[number].operands) {
+      if (operand >= 0) last_reader[operand] = std::max(last_reader[operand], turn);
     }
   }
   for (int number = 0; number < int(instructions.size()); ++number) {
     Instruction& made = instructions[number];
     const bool is_in_place =
-        made.action == Action::kLoad && made.type == call_.type && made.width >= habits.in_place_width;
-    if (is_in_place || made.result >= 0) continue;
+        made.action == Action::kLoad && made.type == call_.type && made.width >= habits_.in_place_width;
+    if (is_in_place || made.is_held || made.result >= 0) continue;
     const bool is_number = made.action == Action::kNumber;
-    const int free_from = number + (habits.overwrites && made.action == Action::kApply);
+    const int free_from = number + (habits_.overwrites && made.action == Action::kApply);
     size_t slot = is_number ? widths_.size() : 0;
     while (slot < widths_.size() && (widths_[slot] != made.width || busy_until[slot] >= free_from)) ++slot;
     if (slot == widths_.size()) widths_.push_back(made.width), busy_until.push_back(0);

@@ -65,6 +65,7 @@ struct Instruction {
   int lookup = -1;  // to load or reduce by
   int result = -1;  // of the plan's
   Summand summand = Summand::kFirst;
+  bool is_held = false;  // it is a link whose only reader takes it over, so that it needs no register
   int slot = -1;  // the register that it fills, if any
 };
 
@@ -74,6 +75,7 @@ class Plan {
   struct Habits {
     int64_t in_place_width;  // rows from this width on are read where they lie
     bool overwrites;         // a function may fill the register of an operand that is then done with
+    int64_t chained_width;   // from this width on, links are joined into chains
   };
 
   // For some results of a call, which have equally many edges.
@@ -85,6 +87,9 @@ class Plan {
   int64_t work() const;
   // Where each register starts for a tile of this many edges, and at the end their total. They are `slack` apart.
   std::vector<int64_t> places(int64_t tile, int64_t slack) const;
+
+  // Whether an instruction can take over the value of a link.
+  bool may_end_a_chain(const Instruction& instruction) const;
 
   const int64_t edges;
   std::vector<Instruction> instructions;
@@ -104,9 +109,12 @@ class Plan {
   int sum(int step);
   bool is_only_for(int step, Function function, int readers = 1) const;
   void finish(int step);
-  void assign_registers(Habits habits);
+  bool is_wide_link(const Instruction& instruction) const;
+  void join_chains();
+  void assign_registers();
 
   const Call& call_;
+  const Habits habits_;
   std::vector<int> made_;     // the instruction of each step
   std::vector<int> readers_;  // how many each step has
   std::vector<int> widths_;   // of the registers

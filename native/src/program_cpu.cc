@@ -1,6 +1,7 @@
 // EdgeProgram on the CPU. A task takes its edges in tiles, whose registers stay in the first-level cache.
 #include <optional>
 
+#include "chain.h"
 #include "tile.h"
 #include "vectors.h"
 
@@ -13,14 +14,14 @@ constexpr int64_t kMostStoringTasks = 64;
 constexpr int64_t kWorkForCopies = 64, kWholeBytes = 1 << 19;
 
 template <class T>
-constexpr Plan::Habits kOnCpu = {kLanes<T>, false};
+constexpr Plan::Habits kOnCpu = {kLanes<T>, false, kLanes<T>};
 
 // The position that each of a plan's lookups gives for each of some edges.
 struct Records {
   const uint32_t* first;
-  int64_t edge_step, lookup_step;
+  int64_t lookup_step;
 
-  Positions of(int lookup) const { return {first + lookup * lookup_step, edge_step}; }
+  Positions of(int lookup) const { return first + lookup * lookup_step; }
 };
 
 // It returns whether all were in range as they stand.
@@ -40,14 +41,14 @@ bool copy_plain_positions(const Index* indices, int64_t count, uint64_t length, 
 }
 
 void write_positions(Context& context, Lookup lookup, int64_t first, int64_t count, uint32_t* positions) {
-  auto copy_from = [&](auto* indices) {
-    return copy_plain_positions(indices + first, count, lookup.length, positions);
-  };
-  if (const void* const indices = lookup.indices.data; indices && lookup.step) {
-    const bool is_done = lookup.indices.is_wide ? copy_from(static_cast<const int64_t*>(indices))
-                                                : copy_from(static_cast<const int32_t*>(indices));
-    if (is_done) return;
+  auto copy_from = [&](auto* indices) { return copy_plain_positions(indices + first, count, lookup.length, positions); };
+  if (!lookup.indices.data) {
+    const uint32_t step = lookup.step, start = first * step;
+#pragma omp simd
+    for (int at = 0; at < int(count); ++at) positions[at] = start + at * step;
+    return;
   }
+  if (lookup.step && lookup.indices.with_data(copy_from)) return;
   for (int64_t at = 0; at < count; ++at) positions[at] = checked(context, "index", lookup[first + at], lookup.length);
 }
 
@@ -65,10 +66,10 @@ class Machine {
       : context_(context),
         plan_(plan),
         totals_(totals),
-        tile_(std::clamp<int64_t>(edges, 1, longest_tile(plan.footprint() * sizeof(T)))),
+        tile_(divided_up(std::min(edges, longest_tile(plan.footprint() * sizeof(T))), kAbreast) * kAbreast),
         places_(plan.places(tile_, kSlack<T>)),
         registers_(context, plan.results[0].device, places_.back()),
-        starts_((places_.size() + plan.instructions.size()) * (tile_ + kEdgesAhead)) {
+        starts_((places_.size() + plan.instructions.size()) * (tile_ + kEdgesPast)) {
     if (context.has_failed()) return;
     std::fill_n(registers_.data(), places_.back(), T(0));  // the slack is computed on too, and some numbers are slow
     for (const Instruction& step : plan.instructions) {
@@ -82,22 +83,22 @@ class Machine {
 
   // For edges in their own order.
   void run(int64_t first, int64_t last) {
-    const int64_t stretch = kLongestTile / tile_ * tile_, room = stretch + kEdgesAhead;
+    const int64_t stretch = kLongestTile / tile_ * tile_, room = stretch + kEdgesPast;
     std::vector<uint32_t> positions(room * plan_.lookups.size());
     for (; first < last && !context_.has_failed(); first += stretch) {
       for (size_t lookup = 0; lookup < plan_.lookups.size(); ++lookup) {
         write_positions(context_, plan_.lookups[lookup], first, std::min(room, last - first),
                         &positions[lookup * room]);
       }
-      run({positions.data(), 1, room}, first, std::min(first + stretch, last));
+      run({positions.data(), room}, first, std::min(first + stretch, last));
     }
   }
 
-  // The records start with that of `first`, and go on for `kEdgesAhead` past `last`.
+  // The records start with that of `first`, and go on for `kEdgesPast` past `last`.
   void run(Records records, int64_t first, int64_t last) {
     for (records_ = records; first < last && !context_.has_failed(); first += tile_) {
       for (const Instruction& step : plan_.instructions) execute(step, first, std::min(tile_, last - first));
-      records_.first += tile_ * records.edge_step;
+      records_.first += tile_;
     }
   }
 
@@ -109,7 +110,7 @@ class Machine {
   // Each register has its own, and so has each load that leaves its rows in place.
   const T** starts_of(const Instruction& step) const {
     const int64_t number = step.slot < 0 ? places_.size() + (&step - plan_.instructions.data()) : step.slot;
-    return starts_.data() + number * (tile_ + kEdgesAhead);
+    return starts_.data() + number * (tile_ + kEdgesPast);
   }
 
   Rows<T> rows_of(const Instruction& step) const {
@@ -122,19 +123,16 @@ class Machine {
     const T* const table = static_cast<const T*>(step.data);
     const Positions positions = positions_of(step);
     const uint32_t width = step.width;
-    const int64_t count = edges + kEdgesAhead;
-    if (positions.gap != 1) {
-      for (int64_t edge = 0; edge < count; ++edge) starts[edge] = table + positions[edge] * width;
-      return;
-    }
+    const int64_t count = edges + kEdgesPast;
     with_widest_vectors([=]() INLINED {
 #pragma omp simd
-      for (int64_t edge = 0; edge < count; ++edge) starts[edge] = table + uint64_t(positions.first[edge]) * width;
+      for (int64_t edge = 0; edge < count; ++edge) starts[edge] = table + uint64_t(positions[edge]) * width;
     });
   }
 
   void execute(const Instruction& step, int64_t first, int64_t edges) const {
-    if (!step.width) return;
+    if (!step.width || step.is_held) return;
+    if (ends_a_chain(step)) return run_chain(step, first, edges);
     Rows<T> operands[3];
     bool is_flat = true;  // the tile can be taken as one long row
     for (int place = 0; place < 3 && step.operands[place] >= 0; ++place) {
@@ -164,6 +162,42 @@ class Machine {
     }
   }
 
+  // One that holds nothing is quicker as a plain loop, if there is one for its operands.
+  bool ends_a_chain(const Instruction& step) const {
+    if (!plan_.may_end_a_chain(step)) return false;
+    auto is_loose = [&](int place) {
+      if (step.operands[place] < 0) return false;
+      const Instruction& operand = plan_.instructions[step.operands[place]];
+      return operand.is_held || (step.action == Action::kApply && operand.slot < 0);
+    };
+    return step.action == Action::kSum || is_loose(0) || is_loose(1);
+  }
+
+  // Adds the links that lead to an instruction, and its own. It returns the rows that the first one takes.
+  Rows<T> add_links(const Instruction& step) const {
+    const bool is_second = step.operands[1] >= 0 && plan_.instructions[step.operands[1]].is_held;
+    const int held = step.operands[is_second], other = step.operands[!is_second];
+    const Instruction& before = plan_.instructions[held];
+    const Rows<T> source = before.is_held ? add_links(before) : rows_of(before);
+    if (step.action != Action::kApply) return source;
+    if (other < 0 || other == held) {
+      links_.push_back({step.function, Held::kBoth, {}});
+    } else {
+      links_.push_back({step.function, is_second ? Held::kSecond : Held::kFirst, rows_of(plan_.instructions[other])});
+    }
+    return source;
+  }
+
+  void run_chain(const Instruction& step, int64_t first, int64_t edges) const {
+    links_.clear();
+    const Chain<T> chain = {add_links(step), links_.data(), links_.data() + links_.size()};
+    if (step.action == Action::kSum) return chain.sum(step, filled_by(step), edges);
+    if (step.action == Action::kReduce)
+      return chain.reduce(step, plan_.results[step.result].op, positions_of(step), totals_[step.result], edges);
+    T* const stored = static_cast<T*>(plan_.results[0].result);
+    chain.fill(step, step.action == Action::kStore ? stored + first * step.width : filled_by(step), edges);
+  }
+
   void cut_or_join(const Instruction& step, const Rows<T>* operands, int64_t edges) const {
     const int64_t length = step.width / step.outer;
     for (int64_t part = 0; part < step.outer; ++part) {
@@ -190,6 +224,7 @@ class Machine {
   const std::vector<int64_t> places_;
   const Scratch<T> registers_;
   mutable std::vector<const T*> starts_;  // of the rows of a tile
+  mutable std::vector<Link<T>> links_;    // of the chain in hand
   Records records_ = {};                  // of the tile in hand
 };
 
@@ -209,8 +244,7 @@ struct Reducer {
     const auto& [context, plan, dealt] = *static_cast<const Reducer*>(self);
     if (task.first == task.last) return;
     Machine<T> machine(context, plan, task.last - task.first, totals);
-    const int64_t fields = plan.lookups.size();
-    dealt ? machine.run({dealt + task.first * fields, fields, 1}, task.first, task.last)
+    dealt ? machine.run({dealt + task.first, plan.edges + kEdgesPast}, task.first, task.last)
           : machine.run(task.first, task.last);
   }
 
@@ -241,16 +275,17 @@ void reduce(const Plan& plan, bool whole, Context& context) {
   const int64_t fields = plan.lookups.size();
   Schedule schedule(sizes.length, sizes.width * sizeof(T), whole);
   const bool needs_dealing = schedule.count(context, destinations, plan.edges);
-  const Scratch<uint32_t> dealt(context, plan.results[0].device, needs_dealing * (plan.edges + kEdgesAhead) * fields);
+  const Scratch<uint32_t> dealt(context, plan.results[0].device, needs_dealing * (plan.edges + kEdgesPast) * fields);
   if (context.has_failed()) return;
   if (needs_dealing) {
-    std::fill_n(dealt.data() + plan.edges * fields, kEdgesAhead * fields, 0);
-    const auto write = [&context, fields, lookups = plan.lookups.data(), records = dealt.data()](
-                           int64_t edge, int64_t place, int64_t) {
-      uint32_t* const record = records + place * fields;
-      __builtin_prefetch(record + 16, 1);
+    const int64_t room = plan.edges + kEdgesPast;
+    for (int64_t field = 0; field < fields; ++field) std::fill_n(dealt.data() + field * room + plan.edges, kEdgesPast, 0);
+    const auto write = [&](int64_t first, int64_t count, const int64_t* places) {
+      uint32_t positions[Schedule::kMostDealt];
       for (int64_t field = 0; field < fields; ++field) {
-        record[field] = checked(context, "index", lookups[field][edge], lookups[field].length);
+        uint32_t* const column = dealt.data() + field * room;
+        write_positions(context, plan.lookups[field], first, count, positions);
+        for (int64_t at = 0; at < count; ++at) column[places[at]] = positions[at];
       }
     };
     schedule.deal(context, destinations, plan.edges, write);

@@ -32,7 +32,7 @@ struct Orders {
   Order orders[kOrdersAtOnce];
 };
 
-constexpr Plan::Habits kOnCuda = {INT64_MAX, true};
+constexpr Plan::Habits kOnCuda = {INT64_MAX, true, INT64_MAX};
 
 struct Job {
   Orders first;

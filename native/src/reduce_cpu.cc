@@ -74,16 +74,19 @@ class Reducer {
   }
 
   void deal(Dealt* dealt) const {
-    const auto write = [dealt, p = p_, shift = schedule_.shift, &context = context_](int64_t term, int64_t place,
-                                                                                     int64_t destination) {
-      Dealt* const entry = dealt + place;
-      __builtin_prefetch(entry + 4, 1);
-      const int64_t source = checked(context, "source", p.source(term), p.row_count);
-      entry->source_and_row = source << shift | (destination & ((int64_t(1) << shift) - 1));
-      if (p.is_scaled && p.heads == 1) {
-        entry->factor = static_cast<const T*>(p.scale)[term * p.scale_step];
-      } else {
-        entry->term = term;
+    const auto write = [&](int64_t first, int64_t count, const int64_t* places) {
+      const Problem p = p_;  // a copy stays in registers while memory is written
+      const int64_t shift = schedule_.shift;
+      for (int64_t term = first; term < first + count; ++term) {
+        Dealt* const entry = dealt + places[term - first];
+        __builtin_prefetch(entry + 4, 1);
+        const int64_t source = checked(context_, "source", p.source(term), p.row_count);
+        entry->source_and_row = source << shift | (from_front(p.keys[term], p.length) & ((int64_t(1) << shift) - 1));
+        if (p.is_scaled && p.heads == 1) {
+          entry->factor = static_cast<const T*>(p.scale)[term * p.scale_step];
+        } else {
+          entry->term = term;
+        }
       }
     };
     schedule_.deal(context_, p_.keys, p_.terms, write);

@@ -36,6 +36,12 @@ struct Indices {
   ON_BOTH int64_t operator[](int64_t at) const {
     return is_wide ? static_cast<const int64_t*>(data)[at] : static_cast<const int32_t*>(data)[at];
   }
+
+  // Calls `visit` with a pointer of their own type, which spares a loop the choice.
+  template <class Visit>
+  auto with_data(Visit visit) const {
+    return is_wide ? visit(static_cast<const int64_t*>(data)) : visit(static_cast<const int32_t*>(data));
+  }
 };
 
 void read_indices(Context& context, size_t position, Indices* indices, int64_t* count);
@@ -85,7 +91,7 @@ template <Operator op, class T>
 ON_BOTH T combined(T total, T term) {
   if (op == Operator::kSum) return total + term;
   const T extreme = (op == Operator::kMax ? term > total : term < total) ? term : total;
-  return term != term ? T(NAN) : extreme;  // choosing `term` here would be compiled to a masked store, which is slow
+  return term != term ? T() + NAN : extreme;  // choosing `term` here would be compiled to a masked store, which is slow
 }
 
 template <Operator op>

@@ -16,7 +16,7 @@
 #define ON_DEVICE __device__ __forceinline__  // whichever this file is compiled for
 #else
 #define ON_BOTH inline __attribute__((always_inline))
-#define ON_DEVICE inline
+#define ON_DEVICE inline __attribute__((always_inline))
 #endif
 
 // Unless the condition holds, fails the run of `context` and leaves the function.

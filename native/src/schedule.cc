@@ -164,6 +164,16 @@ bool Schedule::count(Context& context, Indices destinations, int64_t terms) {
   return !is_ordered && !context.has_failed();
 }
 
+void Schedule::take_places(Indices destinations, int64_t first, int64_t count, int64_t* next, int64_t* places) const {
+  const int64_t length = length_, by = shift;
+  destinations.with_data([=](const auto* keys) {
+    for (int64_t at = 0; at < count; ++at) {
+      const int64_t key = keys[first + at];
+      places[at] = next[(key < 0 ? key + length : key) >> by]++;
+    }
+  });
+}
+
 void Schedule::cut(int64_t work, int64_t width) {
   // A further task must repay the totals that it clears and that are merged.
   // Copies of a whole result cost the most, as they drive each other out of the cache.

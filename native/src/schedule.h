@@ -30,7 +30,7 @@ struct Task {
 
 class Schedule {
  public:
-  static constexpr int64_t kMostBlocks = 1024;
+  static constexpr int64_t kMostBlocks = 1024, kMostDealt = 512;
 
   // For `length` rows of so many bytes, as one block if they are to stay `whole`.
   Schedule(int64_t length, int64_t row_bytes, bool whole);
@@ -40,18 +40,17 @@ class Schedule {
   // Fills `bounds`. It returns whether the terms must be dealt out, as they are not in the order of their blocks.
   bool count(Context& context, Indices destinations, int64_t terms);
 
-  // Calls `write(a term, its place, its destination)` for each. Every thread has its own copy of `write`.
+  // Calls `write(the first term, how many, the place of each)` for all terms, up to `kMostDealt` at a time.
   template <class Write>
-  void deal(Context& context, Indices destinations, int64_t terms, const Write& shared) const {
+  void deal(Context& context, Indices destinations, int64_t terms, const Write& write) const {
     in_parallel(context, places_.size() / blocks, [&](int64_t chunk) {
-      const Write write = shared;  // copies stay in registers while memory is written
-      const Indices keys = destinations;
-      const int64_t length = length_, by = shift, last = std::min((chunk + 1) * chunk_, terms);
-      int64_t next[2 * kMostBlocks + 2];
+      const int64_t last = std::min((chunk + 1) * chunk_, terms);
+      int64_t next[2 * kMostBlocks + 2], places[kMostDealt];
       std::copy_n(&places_[chunk * blocks], blocks, next);
-      for (int64_t term = chunk * chunk_; term < last; ++term) {
-        const int64_t destination = from_front(keys[term], length);
-        write(term, next[destination >> by]++, destination);
+      for (int64_t first = chunk * chunk_; first < last; first += kMostDealt) {
+        const int64_t count = std::min(kMostDealt, last - first);
+        take_places(destinations, first, count, next, places);
+        write(first, count, places);
       }
     });
   }
@@ -65,6 +64,9 @@ class Schedule {
   int64_t spares = 0;
 
  private:
+  // `next` is the first free place of each block.
+  void take_places(Indices destinations, int64_t first, int64_t count, int64_t* next, int64_t* places) const;
+
   const int64_t length_;
   int64_t chunk_ = 0;            // the terms that one thread deals out
   std::vector<int64_t> places_;  // for each chunk and block

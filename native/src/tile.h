@@ -15,13 +15,11 @@ constexpr int kSlack = 4 * kLanes<T>;  // at the end of a register, which a loop
 // Rows come in random order, which no processor foresees. So each is asked for this many edges before its turn.
 constexpr int kEdgesAhead = 8;
 
-// Which row of a tensor each edge of a tile takes. They go on for `kEdgesAhead` edges past the tile.
-struct Positions {
-  const uint32_t* first;
-  int64_t gap;
+constexpr int kAbreast = 4;                        // the edges that a chain takes at a time
+constexpr int kEdgesPast = kEdgesAhead + kAbreast;  // a tile, whose rows may be looked at
 
-  ON_BOTH int64_t operator[](int64_t edge) const { return first[edge * gap]; }
-};
+// Which row of a tensor each edge of a tile takes. They go on for `kEdgesPast`.
+using Positions = const uint32_t*;
 
 // The rows of a tile, in a register or where they lie.
 template <class T>
@@ -32,6 +30,7 @@ struct Rows {
 
   ON_BOTH const T* operator[](int64_t edge) const { return starts[edge]; }
   ON_BOTH const T* coming(int64_t edge) const { return later_starts[edge]; }
+  ON_BOTH bool is_scattered() const { return later_starts != starts; }
 };
 
 // A long function of a register, which it may fill itself. It overruns both by up to `kSlack`.

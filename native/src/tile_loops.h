@@ -71,7 +71,7 @@ struct Table {
   Positions positions;
   int64_t width;
 
-  ON_BOTH const Stored* operator[](int64_t edge) const { return first + positions[edge] * width; }
+  ON_BOTH const Stored* operator[](int64_t edge) const { return first + int64_t(positions[edge]) * width; }
   ON_BOTH const Stored* coming(int64_t edge) const { return (*this)[edge + kEdgesAhead]; }
 };
 

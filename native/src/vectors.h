@@ -17,6 +17,10 @@
 
 namespace onnx_ops {
 
+// A loop of fixed length becomes a few vector instructions, with no set-up.
+template <int length>
+using Length = std::integral_constant<int, length>;
+
 // Every processor of an architecture has the baseline.
 enum class Vectors { kBaseline, kAvx2, kAvx512 };
 
@@ -32,33 +36,36 @@ extern const Vectors kWidestVectors;
 #ifdef __x86_64__
 template <class Body>
 __attribute__((target("avx512f,avx512bw"))) void with_avx512(Body body) {
-  body();
+  body(Length<64>());
 }
 
 template <class Body>
 __attribute__((target("avx2,fma"))) void with_avx2(Body body) {
-  body();
+  body(Length<32>());
 }
 #endif
 
-// `body` and all that it calls must be INLINED, so that they are compiled for each kind of processor.
+// Calls `body` with the bytes of the widest vectors, as a type.
+// It and all that it calls must be INLINED, so that they are compiled for each kind of processor.
 template <class Body>
-void with_widest_vectors(Body body) {
+void with_vector_bytes(Body body) {
 #ifdef __x86_64__
   if (kWidestVectors == Vectors::kAvx512) return with_avx512(body);
   if (kWidestVectors == Vectors::kAvx2) return with_avx2(body);
 #endif
-  body();
+  body(Length<16>());
+}
+
+// The same, for a body that leaves its vectors to the compiler.
+template <class Body>
+void with_widest_vectors(Body body) {
+  with_vector_bytes([=](auto) INLINED { body(); });
 }
 
 constexpr int kLineBytes = 64;
 
 // Into the second-level cache, which can wait for several times as many lines as the first.
 inline INLINED void fetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
-
-// A loop of fixed length becomes a few vector instructions, with no set-up.
-template <int length>
-using Length = std::integral_constant<int, length>;
 
 // Calls `visit` with a length from 1 to 4 as a type, and for any other with 0.
 template <int longest = 4, class Visit>

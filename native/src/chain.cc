@@ -1,0 +1,201 @@
+#include "chain.h"
+
+#include "vectors.h"
+
+namespace onnx_ops {
+namespace {
+
+// Calls `visit` with each number below `count`. Written out, these name registers, where a loop would need memory.
+template <int count, class Visit>
+ON_BOTH void written_out(Visit visit) {
+  if constexpr (count > 1) written_out<count - 1>(visit);
+  visit(count - 1);
+}
+
+// A piece of the rows of `kAbreast` edges, in vectors of so many bytes.
+template <class T, int bytes>
+class Pieces {
+ public:
+  typedef T Vector __attribute__((vector_size(bytes)));
+  static constexpr int kWidth = bytes / sizeof(T), kParts = kLanes<T> / kWidth;
+
+  // All zeros.
+  ON_BOTH Pieces() : vectors_() {}
+
+  // The value of a chain from this column on.
+  ON_BOTH Pieces(const Chain<T>& chain, int64_t edge, int64_t column) {
+    take(chain.source, edge, column, [](Vector, Vector given) INLINED { return given; });
+    ONE_AT_A_TIME
+    for (const Link<T>* link = chain.first; link < chain.last; ++link) {
+      with_formula(link->function, [&](auto formula) INLINED {
+        if constexpr (decltype(formula)::kIsLink) apply<decltype(formula)>(*link, edge, column);
+      });
+    }
+  }
+
+  ON_BOTH void write(int member, T* line) const {
+    written_out<kParts>([&](int part) INLINED { store(vectors_[member][part], line + part * kWidth); });
+  }
+
+  template <Operator op>
+  ON_BOTH void reduce_into(int member, T* totals) const {
+    written_out<kParts>([&](int part) INLINED {
+      store(combined<op>(loaded(totals + part * kWidth), vectors_[member][part]), totals + part * kWidth);
+    });
+  }
+
+  ON_BOTH void add(const Pieces& terms) {
+    each([&](int member, int part) INLINED { vectors_[member][part] += terms.vectors_[member][part]; });
+  }
+
+  // The first `count` elements of each piece become `filler`.
+  ON_BOTH void cover(int count, T filler) {
+    static constexpr T kPlaces[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    each([&](int member, int part) INLINED {
+      Vector& vector = vectors_[member][part];
+      vector = loaded(kPlaces + part * kWidth) < T(count) ? filler - Vector() : vector;
+    });
+  }
+
+  // One half is added to the other until a number is left, so the order is the same whatever the vectors.
+  ON_BOTH T total(int member) const { return folded<kParts>(vectors_[member]); }
+
+ private:
+  static ON_BOTH Vector loaded(const T* source) {
+    Vector vector;
+    memcpy(&vector, source, bytes);
+    return vector;
+  }
+
+  static ON_BOTH void store(Vector vector, T* line) { memcpy(line, &vector, bytes); }
+
+  template <int count, class Part>
+  static ON_BOTH T folded(const Part* parts) {
+    if constexpr (count > 1) {
+      Part sums[count / 2];
+      written_out<count / 2>([&](int part) INLINED { sums[part] = parts[part] + parts[count / 2 + part]; });
+      return folded<count / 2>(sums);
+    } else if constexpr (sizeof(Part) > 16) {
+      typedef T Half __attribute__((vector_size(sizeof(Part) / 2)));
+      Half halves[2];
+      memcpy(halves, parts, sizeof halves);
+      return folded<2>(halves);
+    } else {
+      T numbers[sizeof(Part) / sizeof(T)];
+      memcpy(numbers, parts, sizeof numbers);
+      return sizeof(T) == 8 ? numbers[0] + numbers[1] : (numbers[0] + numbers[2 % (16 / sizeof(T))]) + (numbers[1] + numbers[3 % (16 / sizeof(T))]);
+    }
+  }
+
+  template <class Visit>
+  static ON_BOTH void each(Visit visit) {
+    written_out<kAbreast * kParts>([&](int number) INLINED { visit(number / kParts, number % kParts); });
+  }
+
+  // Each vector becomes `join(itself, the one in its place in these rows)`.
+  template <class Join>
+  ON_BOTH void take(const Rows<T>& rows, int64_t edge, int64_t column, Join join) {
+    column &= rows.mask;
+    if (rows.is_scattered())
+      written_out<kAbreast>([&](int member) INLINED { fetch_line(rows.coming(edge + member) + column); });
+    each([&](int member, int part) INLINED {
+      vectors_[member][part] = join(vectors_[member][part], loaded(rows[edge + member] + column + part * kWidth));
+    });
+  }
+
+  template <class F>
+  ON_BOTH void apply(const Link<T>& link, int64_t edge, int64_t column) {
+    if (F::kOperands == 1 || link.held == Held::kBoth) {
+      each([&](int member, int part) INLINED {
+        Vector& held = vectors_[member][part];
+        held = F::of(held, held, held);
+      });
+    } else if (link.held == Held::kFirst) {
+      take(link.other, edge, column, [](Vector held, Vector other) INLINED { return F::of(held, other, other); });
+    } else {
+      take(link.other, edge, column, [](Vector held, Vector other) INLINED { return F::of(other, held, held); });
+    }
+  }
+
+  Vector vectors_[kAbreast][kParts] = {};
+};
+
+// Calls `visit(the value of the chain, its column, how many of its elements the piece before had too)` along a run.
+// The last piece ends with the run, so it may overlap.
+template <int bytes, class T, class Visit>
+ON_BOTH void each_piece(const Chain<T>& chain, int64_t edge, int64_t first, int64_t length, Visit visit) {
+  const int64_t end = first + length;
+  ONE_AT_A_TIME
+  for (int64_t done = first; done < end; done += kLanes<T>) {
+    const int64_t column = std::min(done, end - kLanes<T>);
+    Pieces<T, bytes> pieces(chain, edge, column);
+    visit(pieces, column, done - column);
+  }
+}
+
+// Calls `visit` with each member of the set that starts at `edge`, short of `edges`.
+template <class Visit>
+ON_BOTH void each_member(int64_t edge, int64_t edges, Visit visit) {
+  written_out<kAbreast>([&](int member) INLINED {
+    if (edge + member < edges) visit(member);
+  });
+}
+
+}  // namespace
+
+template <class T>
+void Chain<T>::fill(const Instruction& step, T* filled, int64_t edges) const {
+  with_vector_bytes([=, chain = *this, width = int64_t(step.width)](auto bytes) INLINED {
+    for (int64_t edge = 0; edge < edges; edge += kAbreast) {
+      each_piece<bytes>(chain, edge, 0, width, [&](auto& pieces, int64_t column, int) INLINED {
+        each_member(edge, edges,
+                    [&](int member) INLINED { pieces.write(member, filled + (edge + member) * width + column); });
+      });
+    }
+  });
+}
+
+template <class T>
+void Chain<T>::sum(const Instruction& step, T* filled, int64_t edges) const {
+  with_vector_bytes([=, chain = *this, runs = int64_t(step.outer), count = int64_t(step.count)](auto bytes) INLINED {
+    for (int64_t edge = 0; edge < edges; edge += kAbreast) {
+      for (int64_t run = 0; run < runs; ++run) {
+        Pieces<T, bytes> sums;
+        each_piece<bytes>(chain, edge, run * count, count, [&](auto& pieces, int64_t, int overlap) INLINED {
+          if (overlap) pieces.cover(overlap, 0);
+          sums.add(pieces);
+        });
+        each_member(edge, edges, [&](int member) INLINED { filled[(edge + member) * runs + run] = sums.total(member); });
+      }
+    }
+  });
+}
+
+template <class T>
+void Chain<T>::reduce(const Instruction& step, Operator op, Positions destinations, Totals<T> totals,
+                      int64_t edges) const {
+  for (int64_t edge = 0; totals.counts && edge < edges; ++edge) ++totals.counts[destinations[edge] - totals.base];
+  // Only the negative zero changes no sum.
+  const T neutral = op == Operator::kSum ? -0.0 : op == Operator::kMax ? -INFINITY : INFINITY;
+  with_vector_bytes([=, chain = *this, width = int64_t(step.width)](auto bytes) INLINED {
+    for (int64_t edge = 0; edge < edges; edge += kAbreast) {
+      T* lines[kAbreast] = {};
+      each_member(edge, edges, [&](int member) INLINED {
+        lines[member] = totals.sums + (destinations[edge + member] - totals.base) * width;
+      });
+      each_piece<bytes>(chain, edge, 0, width, [&](auto& pieces, int64_t column, int overlap) INLINED {
+        if (overlap) pieces.cover(overlap, neutral);
+        with_operator(op, [&](auto by) INLINED {
+          each_member(edge, edges, [&](int member) INLINED {
+            pieces.template reduce_into<decltype(by)::kOp>(member, lines[member] + column);
+          });
+        });
+      });
+    }
+  });
+}
+
+template struct Chain<float>;
+template struct Chain<double>;
+
+}  // namespace onnx_ops
