@@ -174,7 +174,6 @@ void Chain<T>::sum(const Instruction& step, T* filled, int64_t edges) const {
 template <class T>
 void Chain<T>::reduce(const Instruction& step, Operator op, Positions destinations, Totals<T> totals,
                       int64_t edges) const {
-  for (int64_t edge = 0; totals.counts && edge < edges; ++edge) ++totals.counts[destinations[edge] - totals.base];
   // Only the negative zero changes no sum.
   const T neutral = op == Operator::kSum ? -0.0 : op == Operator::kMax ? -INFINITY : INFINITY;
   with_vector_bytes([=, chain = *this, width = int64_t(step.width)](auto bytes) INLINED {

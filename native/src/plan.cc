@@ -139,6 +139,12 @@ bool Plan::is_only_for(int step, Function function, int readers) const {
   return call_.steps[step].verb == Verb::kApply && call_.steps[step].function == function && readers_[step] == readers;
 }
 
+// Whether a step is one, under any shape.
+bool Plan::is_a_link(int step) const {
+  const Step& own = call_.steps[step];
+  return own.verb == Verb::kReshape ? is_a_link(own.operands[0]) : own.verb == Verb::kApply && is_link(own.function);
+}
+
 int Plan::sum(int number) {
   const Extent& own = call_.operand(number, 0).extent;
   const int axis = call_.steps[number].numbers[0], terms = call_.steps[number].operands[0];
@@ -146,14 +152,16 @@ int Plan::sum(int number) {
   made.outer = own.product(1, axis), made.count = own.sizes[axis], made.inner = own.product(axis + 1, own.rank);
   made.width = made.outer * made.inner;
   const int* pair = call_.steps[terms].operands;
-  const bool takes_a_summand = made.inner == 1 && !may_end_a_chain(made);
-  if (takes_a_summand && is_only_for(terms, Function::mul)) {
+  if (made.inner == 1 && is_only_for(terms, Function::mul)) {
     const bool is_a_distance = pair[0] == pair[1] && is_only_for(pair[0], Function::sub, 2);
     made.summand = is_a_distance ? Summand::kSquaredDifference : Summand::kProduct;
     if (is_a_distance) pair = call_.steps[pair[0]].operands;
-  } else if (takes_a_summand && is_only_for(terms, Function::abs) && is_only_for(pair[0], Function::sub)) {
+  } else if (made.inner == 1 && is_only_for(terms, Function::abs) && is_only_for(pair[0], Function::sub)) {
     made.summand = Summand::kAbsoluteDifference, pair = call_.steps[pair[0]].operands;
   }
+  const bool may_follow_a_chain = made.summand != Summand::kFirst && made.count >= habits_.chained_width;
+  if (may_follow_a_chain && (is_a_link(pair[0]) || is_a_link(pair[1])))
+    made.summand = Summand::kFirst;  // its steps lengthen that chain instead
   made.operands[0] = made.summand == Summand::kFirst ? computed(terms) : spread(pair[0], own);
   made.operands[1] = made.summand == Summand::kFirst ? made.operands[0] : spread(pair[1], own);
   return add(made);
@@ -202,7 +210,7 @@ bool Plan::is_wide_link(const Instruction& made) const {
 }
 
 bool Plan::may_end_a_chain(const Instruction& made) const {
-  if (made.action == Action::kSum) return made.inner == 1 && made.count >= habits_.chained_width;
+  if (made.action == Action::kSum) return made.inner == 1 && made.count >= habits_.chained_width && made.summand == Summand::kFirst;
   const bool is_plain_result = made.result >= 0 && made.operands[1] < 0;
   return is_wide_link(made) || (is_plain_result && made.width >= habits_.chained_width);
 }

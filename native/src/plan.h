@@ -108,6 +108,7 @@ class Plan {
   int cut_or_join(int step);
   int sum(int step);
   bool is_only_for(int step, Function function, int readers = 1) const;
+  bool is_a_link(int step) const;
   void finish(int step);
   bool is_wide_link(const Instruction& instruction) const;
   void join_chains();

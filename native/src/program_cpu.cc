@@ -115,7 +115,8 @@ class Machine {
 
   Rows<T> rows_of(const Instruction& step) const {
     const T* const* const starts = starts_of(step);
-    return {starts, starts + (step.slot < 0) * kEdgesAhead, step.action == Action::kNumber ? 0 : -1};
+    const bool is_scattered = step.slot < 0 && plan_.lookups[step.lookup].step;
+    return {starts, starts + is_scattered * kEdgesAhead, step.action == Action::kNumber ? 0 : -1};
   }
 
   void find_rows(const Instruction& step, int64_t edges) const {
@@ -132,6 +133,7 @@ class Machine {
 
   void execute(const Instruction& step, int64_t first, int64_t edges) const {
     if (!step.width || step.is_held) return;
+    if (step.action == Action::kReduce) count_terms(positions_of(step), totals_[step.result], edges);
     if (ends_a_chain(step)) return run_chain(step, first, edges);
     Rows<T> operands[3];
     bool is_flat = true;  // the tile can be taken as one long row
@@ -148,7 +150,7 @@ class Machine {
       case Action::kApply:
         return Loops<T>::apply(step, operands, is_flat, filled_by(step), edges);
       case Action::kSpread:
-        return Loops<T>::spread(step, operands[0], filled_by(step), edges);
+        return Loops<T>::spread(step, operands[0], is_flat, filled_by(step), edges);
       case Action::kSum:
         return Loops<T>::sum(step, operands, is_flat, filled_by(step), edges);
       case Action::kSlice:
@@ -162,6 +164,10 @@ class Machine {
     }
   }
 
+  static void count_terms(Positions destinations, Totals<T> totals, int64_t edges) {
+    for (int64_t edge = 0; totals.counts && edge < edges; ++edge) ++totals.counts[destinations[edge] - totals.base];
+  }
+
   // One that holds nothing is quicker as a plain loop, if there is one for its operands.
   bool ends_a_chain(const Instruction& step) const {
     if (!plan_.may_end_a_chain(step)) return false;
@@ -170,7 +176,7 @@ class Machine {
       const Instruction& operand = plan_.instructions[step.operands[place]];
       return operand.is_held || (step.action == Action::kApply && operand.slot < 0);
     };
-    return step.action == Action::kSum || is_loose(0) || is_loose(1);
+    return is_loose(0) || is_loose(1);
   }
 
   // Adds the links that lead to an instruction, and its own. It returns the rows that the first one takes.

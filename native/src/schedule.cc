@@ -114,6 +114,13 @@ std::vector<Piece> shared_pieces(const Ledger<T>& ledger, const std::vector<Task
   return pieces;
 }
 
+// So many tasks leave none of 2, 4 or 8 threads idle.
+int64_t nearest_power_of_two(int64_t count) {
+  int64_t power = 1;
+  while (3 * power < 2 * count) power *= 2;
+  return power;
+}
+
 }  // namespace
 
 int64_t wrapped(Context& context, const char* kind, int64_t position, int64_t length) {
@@ -181,7 +188,7 @@ void Schedule::cut(int64_t work, int64_t width) {
   const int64_t share = std::max({bounds[blocks] / kMostShares, repaying, kSmallestTask / work, int64_t(1)});
   for (int64_t block = 0; block < blocks; ++block) {
     const int64_t first = bounds[block], last = bounds[block + 1];
-    const int64_t count = std::max<int64_t>((last - first) / share, 1), step = (last - first) / count;
+    const int64_t count = nearest_power_of_two((last - first) / share), step = (last - first) / count;
     for (int64_t part = 0; part < count; ++part) {
       const int64_t end = part + 1 < count ? first + (part + 1) * step : last;
       tasks.push_back({block, first + part * step, end, part ? spares++ : -1, count == 1});

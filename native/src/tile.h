@@ -41,7 +41,7 @@ template <class T>
 struct Loops {
   // Each fills the `width` elements that the instruction has for each edge.
   static void load(const Instruction& step, Positions positions, T* filled, int64_t edges);
-  static void spread(const Instruction& step, Rows<T> source, T* filled, int64_t edges);
+  static void spread(const Instruction& step, Rows<T> source, bool is_flat, T* filled, int64_t edges);
 
   // The operands are flat if all are in registers. Rows that are not have at least `kLanes` elements.
   static void apply(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges);

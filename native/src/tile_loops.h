@@ -75,11 +75,21 @@ struct Table {
   ON_BOTH const Stored* coming(int64_t edge) const { return (*this)[edge + kEdgesAhead]; }
 };
 
+template <int width, class T, class Stored>
+void load_short_rows(const Stored* table, Positions positions, T* filled, int64_t edges) {
+  FOUR_AT_A_TIME
+  for (int64_t edge = 0; edge < edges; ++edge)
+    std::copy_n(table + int64_t(positions[edge]) * width, width, filled + edge * width);
+}
+
 template <class T>
 void Loops<T>::load(const Instruction& step, Positions positions, T* filled, int64_t edges) {
   auto load_as = [&](auto* first) {
-    const Table<std::decay_t<decltype(*first)>> table = {first, positions, step.width};
-    copy_rows(table, 0, step.width, filled, step.width, edges);
+    with_short_length(step.width, [&](auto known) {
+      if constexpr (known != 0) return load_short_rows<known>(first, positions, filled, edges);
+      const Table<std::decay_t<decltype(*first)>> table = {first, positions, step.width};
+      copy_rows(table, 0, step.width, filled, step.width, edges);
+    });
   };
   if (step.type == kHalf) return load_as(static_cast<const Half*>(step.data));
   if (step.type == kBool) return load_as(static_cast<const Flag*>(step.data));
@@ -138,34 +148,35 @@ void Loops<T>::apply(const Instruction& step, const Rows<T>* operands, bool is_f
   });
 }
 
-template <class T>
-void Loops<T>::spread(const Instruction& step, Rows<T> source, T* filled, int64_t edges) {
-  const int64_t outer = step.outer, count = step.count, inner = step.inner;
-  if (inner > 1) {
-    for (int64_t run = 0; run < outer * count; ++run) {
-      copy(source, run / count * inner, inner, filled + run * inner, step.width, edges);
-    }
-    return;
-  }
-  // Each run overruns into the next, which is filled later.
-  auto fill_by = [&](auto piece) {
-    with_widest_vectors([=]() INLINED {
-      T* run = filled;
-      for (int64_t edge = 0; edge < edges; ++edge) {
-        const T* const row = source[edge];
+// Each run overruns into the next, which is filled later.
+template <int piece, class T>
+void fill_runs(Rows<T> source, int64_t runs, int64_t count, T* filled, int64_t edges) {
+  with_widest_vectors([=]() INLINED {
+    T* run = filled;
+    for (int64_t edge = 0; edge < edges; ++edge) {
+      const T* const row = source[edge];
+      FOUR_AT_A_TIME
+      for (int64_t column = 0; column < runs; ++column, run += count) {
+        const T value = row[column];
         ONE_AT_A_TIME
-        for (int64_t column = 0; column < outer; ++column, run += count) {
-          const T value = row[column];
-          ONE_AT_A_TIME
-          for (int64_t first = 0; first < (piece < kLanes<T> ? 1 : count); first += piece) {
+        for (int64_t first = 0; first < (piece < kLanes<T> ? 1 : count); first += piece) {
 #pragma omp simd
-            for (int64_t at = 0; at < decltype(piece)::value; ++at) run[first + at] = value;
-          }
+          for (int64_t at = 0; at < piece; ++at) run[first + at] = value;
         }
       }
-    });
-  };
-  count <= 4 ? fill_by(Length<4>()) : fill_by(Length<kLanes<T>>());
+    }
+  });
+}
+
+template <class T>
+void Loops<T>::spread(const Instruction& step, Rows<T> source, bool is_flat, T* filled, int64_t edges) {
+  const int64_t outer = step.outer, count = step.count, inner = step.inner;
+  if (inner == 1) {
+    const auto fill = count <= 4 ? fill_runs<4, T> : fill_runs<kLanes<T>, T>;
+    return fill(source, outer * (is_flat ? edges : 1), count, filled, is_flat ? 1 : edges);
+  }
+  for (int64_t run = 0; run < outer * count; ++run)
+    copy(source, run / count * inner, inner, filled + run * inner, step.width, edges);
 }
 
 template <Summand summand, int count, class T>
@@ -253,17 +264,25 @@ void Loops<T>::sum(const Instruction& step, const Rows<T>* operands, bool is_fla
   });
 }
 
-// `known` is the width if that is short, and otherwise 0.
-template <Operator op, bool is_scaled, int known, class T>
+// Such rows are in a register.
+template <Operator op, int width, class T>
+void reduce_short_rows(const T* terms, Positions destinations, Totals<T> totals, int64_t edges) {
+  constexpr int kEven = width == 3 ? 2 : width;
+  FOUR_AT_A_TIME
+  for (int64_t edge = 0; edge < edges; ++edge, terms += width) {
+    T* const total = totals.sums + (destinations[edge] - totals.base) * width;
+    reduce_piece<op, false, kEven>(terms, T(), total);
+    reduce_piece<op, false, width - kEven>(terms + kEven, T(), total + kEven);
+  }
+}
+
+template <Operator op, bool is_scaled, class T>
 void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positions destinations, Totals<T> totals,
                  int64_t edges) {
-  const int64_t width = known ? known : step.width, heads = is_scaled ? step.outer : 1,
-                run = known ? known : step.inner;
+  const int64_t width = step.width, heads = is_scaled ? step.outer : 1, run = step.inner;
   with_widest_vectors([=]() INLINED {
     for (int64_t edge = 0; edge < edges; ++edge) {
-      const int64_t row = destinations[edge] - totals.base;
-      if (totals.counts) ++totals.counts[row];
-      T* const total = totals.sums + row * width;
+      T* const total = totals.sums + (destinations[edge] - totals.base) * width;
       const T *const term = terms[edge], *const coming = terms.coming(edge);
       for (int64_t head = 0, column = 0; head < heads; ++head) {
         const T factor = is_scaled ? scales[edge][head] : 1;
@@ -288,10 +307,12 @@ template <class T>
 void Loops<T>::reduce(const Instruction& step, Operator op, const Rows<T>* operands, Positions destinations,
                       Totals<T> totals, int64_t edges) {
   if (step.operands[1] >= 0)
-    return reduce_rows<Operator::kSum, true, 0>(step, operands[0], operands[1], destinations, totals, edges);
+    return reduce_rows<Operator::kSum, true>(step, operands[0], operands[1], destinations, totals, edges);
   with_operator(op, [&](auto by) {
     with_short_length(step.width, [&](auto known) {
-      reduce_rows<decltype(by)::kOp, false, known>(step, operands[0], operands[0], destinations, totals, edges);
+      constexpr Operator kOp = decltype(by)::kOp;
+      if constexpr (known != 0) return reduce_short_rows<kOp, known>(operands[0][0], destinations, totals, edges);
+      reduce_rows<kOp, false>(step, operands[0], operands[0], destinations, totals, edges);
     });
   });
 }

@@ -220,6 +220,22 @@ def slice_of(node: ir.Node, knowledge: Knowledge) -> tuple[int, Span] | None:
     return axis[0], Span(number_if_known(start, knowledge), number_if_known(stop, knowledge), step[0])
 
 
+def row_of_a_matrix(value: ir.Value, knowledge: Knowledge) -> tuple[ir.Value, int] | None:
+    """The matrix of which this 1-d value is a row, and that row's number from the front."""
+    part = nodes.through(value, "Squeeze")[-1]
+    node = made_by(part, "Gather", "Slice")
+    if not (node and is_typed(*inputs(node), value) and len(dims(inputs(node)[0])) == 2 and len(dims(value)) == 1):
+        return None
+    matrix = inputs(node)[0]
+    if node.op_type == "Gather":
+        axis, row = attribute(node, "axis", 0), number_if_known(inputs(node)[1], knowledge)
+        is_one_row = not dims(inputs(node)[1])
+    else:
+        axis, (row, _, _) = slice_of(node, knowledge) or (None, WHOLE)
+        is_one_row = is_typed(part) and dims(part)[1:] == dims(value)
+    return (matrix, row) if is_one_row and axis == 0 and isinstance(row, int) and row >= 0 else None
+
+
 def number_if_known(value: ir.Value, knowledge: Knowledge) -> int | ir.Value:
     known = knowledge.integers(value)
     return known[0] if known else value

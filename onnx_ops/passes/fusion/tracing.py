@@ -95,13 +95,9 @@ class Tracer:
         return self._indices[key]
 
     def _row_of_a_matrix(self, value: ir.Value) -> Term | None:
-        """As in `edge_index[0]`, which a program reads where it lies."""
-        node = made_by(value, "Gather")
-        if node is None or attribute(node, "axis", 0) or not is_typed(*node.inputs):
-            return None
-        matrix, row = leaf(inputs(node)[0]), self.knowledge.integers(node.inputs[1])
-        is_a_row = matrix.rank == 2 and not dims(inputs(node)[1]) and row and row[0] >= 0
-        return programs.index(matrix, row[0]) if is_a_row and row else None
+        """As in `edge_index[0]` or `source, target = edge_index`, which a program reads where it lies."""
+        found = patterns.row_of_a_matrix(value, self.knowledge)
+        return programs.index(leaf(found[0]), found[1]) if found else None
 
     def _input(self, x: Tensor, view: View) -> Term:
         rows, counts = view.rows(x), view.counts(x.shape)
