@@ -22,6 +22,7 @@ _FLAGS = [
     "-fno-rtti",
     "-Wall",
     "-Wextra",
+    "-Wno-psabi",  # every function that takes a vector is inlined
 ]
 _FLAGS += ["-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fopenmp-simd"]
 _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]

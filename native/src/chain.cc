@@ -83,7 +83,9 @@ class Pieces {
     } else {
       T numbers[sizeof(Part) / sizeof(T)];
       memcpy(numbers, parts, sizeof numbers);
-      return sizeof(T) == 8 ? numbers[0] + numbers[1] : (numbers[0] + numbers[2 % (16 / sizeof(T))]) + (numbers[1] + numbers[3 % (16 / sizeof(T))]);
+      return sizeof(T) == 8
+                 ? numbers[0] + numbers[1]
+                 : (numbers[0] + numbers[2 % (16 / sizeof(T))]) + (numbers[1] + numbers[3 % (16 / sizeof(T))]);
     }
   }
 
@@ -165,7 +167,8 @@ void Chain<T>::sum(const Instruction& step, T* filled, int64_t edges) const {
           if (overlap) pieces.cover(overlap, 0);
           sums.add(pieces);
         });
-        each_member(edge, edges, [&](int member) INLINED { filled[(edge + member) * runs + run] = sums.total(member); });
+        each_member(edge, edges,
+                    [&](int member) INLINED { filled[(edge + member) * runs + run] = sums.total(member); });
       }
     }
   });

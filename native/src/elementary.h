@@ -47,6 +47,7 @@ ON_BOTH float rounded_to_half(float x) {
 #ifdef __CUDA_ARCH__
 // clang-format off
 template <class T> ON_BOTH T exponential(T x) { return exp(x); }
+template <class T> ON_BOTH T one_plus_exponential(T x) { return 1 + exp(x); }
 template <class T> ON_BOTH T exponential_less_one(T x) { return expm1(x); }
 template <class T> ON_BOTH T logarithm(T x) { return log(x); }
 template <class T> ON_BOTH T logarithm_of_one_plus(T x) { return log1p(x); }
@@ -71,6 +72,13 @@ constexpr double factorial(int n) { return n ? n * factorial(n - 1) : 1; }
 struct OfExponential {  // (e^x - 1) / x
   static constexpr double coefficient(int n) { return 1 / factorial(n + 1); }
 };
+struct OfTwiceTheExponential {
+  static constexpr double coefficient(int n) { return 2 / factorial(n); }
+};
+struct FittedToTwiceTheExponential {  // for the least relative error, 1e-7, where x is within ln 2 / 2 of 0
+  static constexpr double kOnce[] = {1, 0.999999707, 0.499991488, 0.16667637, 0.0418980225, 0.0082902978};
+  static constexpr double coefficient(int n) { return 2 * kOnce[n]; }
+};
 struct OfAreaTangent {  // atanh(s) / s, in s^2
   static constexpr double coefficient(int n) { return 1. / (2 * n + 1); }
 };
@@ -80,7 +88,7 @@ struct OfErrorFunction {  // erf(x) / x, in x^2
   }
 };
 
-// The first terms of a Taylor series.
+// The first terms of a series.
 template <class Series, int terms, int first = 0, class T>
 ON_BOTH T series(T x) {
   constexpr T kCoefficient = Series::coefficient(first);
@@ -91,20 +99,37 @@ ON_BOTH T series(T x) {
   }
 }
 
+// x, kept within some limits, is `small` and a whole number of times ln 2.
+template <class T>
+struct Remainder {
+  ON_BOTH Remainder(T x, T lowest, T highest, int bias) {
+    const T rounder = T(1.5) * Format<T>::kWhole + bias;
+    x = x > highest ? highest : x;
+    x = x < lowest ? lowest : x;
+    const T shifted = multiply_add(x, T(1.4426950408889634), rounder), twos = shifted - rounder;
+    small = multiply_add(twos, T(-kLn2Tail), multiply_add(twos, T(-kLn2Head), x));
+    exponent = bits_of(shifted);
+  }
+
+  T small;
+  typename Format<T>::Bits exponent;  // its low bits are that number plus the bias
+};
+
+template <class T>
+ON_BOTH T power_of_two(typename Format<T>::Bits biased_exponent) {
+  return bits_as<T>(biased_exponent << Format<T>::kFraction);
+}
+
 // e^x is (1 + rest) * one * other. A single power of two would overflow and underflow too early.
 template <class T>
 struct Exponential {
   ON_BOTH explicit Exponential(T x) {
     using F = Format<T>;
-    constexpr T kLimit = (F::kBias + F::kFraction + 2) * kLn2Head, kRounder = T(1.5) * F::kWhole;
-    x = x > kLimit ? kLimit : x;
-    x = x < -kLimit ? -kLimit : x;
-    const T shifted = multiply_add(x, T(1.4426950408889634), kRounder), twos = shifted - kRounder;
-    const T small = multiply_add(twos, T(-kLn2Tail), multiply_add(twos, T(-kLn2Head), x));
-    const auto exponents = bits_of(shifted) - bits_of(kRounder) + 2 * F::kBias;
+    constexpr T kLimit = (F::kBias + F::kFraction + 2) * kLn2Head;
+    const auto [small, exponents] = Remainder<T>(x, -kLimit, kLimit, 2 * F::kBias);
     rest = small * series<OfExponential, F::kIsWide ? 13 : 7>(small);
-    one = bits_as<T>(exponents / 2 << F::kFraction);
-    other = bits_as<T>((exponents - exponents / 2) << F::kFraction);
+    one = power_of_two<T>(exponents / 2);
+    other = power_of_two<T>(exponents - exponents / 2);
   }
 
   T rest, one, other;
@@ -114,6 +139,16 @@ template <class T>
 ON_BOTH T exponential(T x) {
   const Exponential<T> e(x);
   return multiply_add(e.rest, e.one, e.one) * e.other;
+}
+
+// Beside 1 nothing underflows, so one power of two will do. It is halved, or it would overflow too early.
+template <class T>
+ON_BOTH T one_plus_exponential(T x) {
+  using F = Format<T>;
+  using Series = std::conditional_t<F::kIsWide, OfTwiceTheExponential, FittedToTwiceTheExponential>;
+  constexpr T kOverflowing = (F::kBias + 1.125) * kLn2Head;
+  const auto [small, exponent] = Remainder<T>(x, -kOverflowing / 2, kOverflowing, F::kBias - 1);
+  return multiply_add(series<Series, F::kIsWide ? 14 : 6>(small), power_of_two<T>(exponent), T(1));
 }
 
 // For x up to 0.

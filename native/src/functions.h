@@ -12,9 +12,9 @@
   FUNCTION(log, 1, logarithm(a))                                                             \
   FUNCTION(erf, 1, error_function(a))                                                        \
   FUNCTION(tanh, 1, hyperbolic_tangent(a))                                                   \
-  FUNCTION(sigmoid, 1, 1 / (1 + exponential(-a)))                                            \
+  FUNCTION(sigmoid, 1, 1 / one_plus_exponential(-a))                                         \
   FUNCTION(softplus, 1, (a > 0 ? a : 0) + logarithm_of_one_plus(exponential(-magnitude(a)))) \
-  FUNCTION(relu, 1, either(a < 0, T(), a))                                                      \
+  FUNCTION(relu, 1, either(a < 0, T(), a))                                                   \
   FUNCTION(elu, 1, either(a < 0, exponential_less_one(-magnitude(a)), a))                    \
   FUNCTION(half, 1, rounded_to_half(a))                                                      \
   FUNCTION(add, 2, a + b)                                                                    \

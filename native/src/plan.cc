@@ -17,7 +17,11 @@ int64_t scaled_run(const Extent& factor, const Extent& whole) {
 }  // namespace
 
 Plan::Plan(const Call& call, const std::vector<int>& wanted, Habits habits)
-    : edges(call.edges(wanted[0])), call_(call), habits_(habits), made_(call.steps.size(), -1), readers_(call.steps.size()) {
+    : edges(call.edges(wanted[0])),
+      call_(call),
+      habits_(habits),
+      made_(call.steps.size(), -1),
+      readers_(call.steps.size()) {
   for (const Step& step : call.steps) {
     for (int place = 0; place < step.operand_count; ++place) ++readers_[step.operands[place]];
   }
@@ -210,7 +214,8 @@ bool Plan::is_wide_link(const Instruction& made) const {
 }
 
 bool Plan::may_end_a_chain(const Instruction& made) const {
-  if (made.action == Action::kSum) return made.inner == 1 && made.count >= habits_.chained_width && made.summand == Summand::kFirst;
+  if (made.action == Action::kSum)
+    return made.inner == 1 && made.count >= habits_.chained_width && made.summand == Summand::kFirst;
   const bool is_plain_result = made.result >= 0 && made.operands[1] < 0;
   return is_wide_link(made) || (is_plain_result && made.width >= habits_.chained_width);
 }

@@ -66,7 +66,7 @@ struct Instruction {
   int result = -1;  // of the plan's
   Summand summand = Summand::kFirst;
   bool is_held = false;  // it is a link whose only reader takes it over, so that it needs no register
-  int slot = -1;  // the register that it fills, if any
+  int slot = -1;         // the register that it fills, if any
 };
 
 class Plan {

@@ -41,7 +41,9 @@ bool copy_plain_positions(const Index* indices, int64_t count, uint64_t length, 
 }
 
 void write_positions(Context& context, Lookup lookup, int64_t first, int64_t count, uint32_t* positions) {
-  auto copy_from = [&](auto* indices) { return copy_plain_positions(indices + first, count, lookup.length, positions); };
+  auto copy_from = [&](auto* indices) {
+    return copy_plain_positions(indices + first, count, lookup.length, positions);
+  };
   if (!lookup.indices.data) {
     const uint32_t step = lookup.step, start = first * step;
 #pragma omp simd
@@ -285,7 +287,8 @@ void reduce(const Plan& plan, bool whole, Context& context) {
   if (context.has_failed()) return;
   if (needs_dealing) {
     const int64_t room = plan.edges + kEdgesPast;
-    for (int64_t field = 0; field < fields; ++field) std::fill_n(dealt.data() + field * room + plan.edges, kEdgesPast, 0);
+    for (int64_t field = 0; field < fields; ++field)
+      std::fill_n(dealt.data() + field * room + plan.edges, kEdgesPast, 0);
     const auto write = [&](int64_t first, int64_t count, const int64_t* places) {
       uint32_t positions[Schedule::kMostDealt];
       for (int64_t field = 0; field < fields; ++field) {
