@@ -12,15 +12,46 @@ ON_BOTH void written_out(Visit visit) {
   visit(count - 1);
 }
 
+// A sum of pieces for each of `kAbreast` edges. Its terms meet in the same order whatever the processor's vectors.
+template <class T>
+class Sums {
+ public:
+  typedef T Four __attribute__((vector_size(4 * sizeof(T))));
+
+  ON_BOTH void add(int member, const void* piece) {
+    Half halves[2];
+    memcpy(halves, piece, sizeof halves);
+    sums_[member] += halves[0] + halves[1];
+  }
+
+  // All are folded together, which takes a third of the steps.
+  ON_BOTH Four totals() const {
+    static_assert(kAbreast == 4);
+    const Four front = in_pairs(as_four(sums_[0]), as_four(sums_[1])), back = in_pairs(as_four(sums_[2]), as_four(sums_[3]));
+    return Four{front[0], front[1], back[0], back[1]} + Four{front[2], front[3], back[2], back[3]};
+  }
+
+ private:
+  typedef T Half __attribute__((vector_size(kLanes<T> / 2 * sizeof(T))));
+
+  static ON_BOTH Four as_four(Half half) {
+    Four fours[sizeof(Half) / sizeof(Four)];
+    memcpy(fours, &half, sizeof half);
+    if constexpr (sizeof(Half) > sizeof(Four)) fours[0] += fours[1];
+    return fours[0];
+  }
+
+  static ON_BOTH Four in_pairs(Four a, Four b) { return Four{a[0], b[0], a[1], b[1]} + Four{a[2], b[2], a[3], b[3]}; }
+
+  Half sums_[kAbreast] = {};
+};
+
 // A piece of the rows of `kAbreast` edges, in vectors of so many bytes.
 template <class T, int bytes>
 class Pieces {
  public:
   typedef T Vector __attribute__((vector_size(bytes)));
   static constexpr int kWidth = bytes / sizeof(T), kParts = kLanes<T> / kWidth;
-
-  // All zeros.
-  ON_BOTH Pieces() : vectors_() {}
 
   // The value of a chain from this column on.
   ON_BOTH Pieces(const Chain<T>& chain, int64_t edge, int64_t column) {
@@ -44,8 +75,8 @@ class Pieces {
     });
   }
 
-  ON_BOTH void add(const Pieces& terms) {
-    each([&](int member, int part) INLINED { vectors_[member][part] += terms.vectors_[member][part]; });
+  ON_BOTH void add_to(Sums<T>& sums) const {
+    written_out<kAbreast>([&](int member) INLINED { sums.add(member, vectors_[member]); });
   }
 
   // The first `count` elements of each piece become `filler`.
@@ -57,9 +88,6 @@ class Pieces {
     });
   }
 
-  // One half is added to the other until a number is left, so the order is the same whatever the vectors.
-  ON_BOTH T total(int member) const { return folded<kParts>(vectors_[member]); }
-
  private:
   static ON_BOTH Vector loaded(const T* source) {
     Vector vector;
@@ -68,26 +96,6 @@ class Pieces {
   }
 
   static ON_BOTH void store(Vector vector, T* line) { memcpy(line, &vector, bytes); }
-
-  template <int count, class Part>
-  static ON_BOTH T folded(const Part* parts) {
-    if constexpr (count > 1) {
-      Part sums[count / 2];
-      written_out<count / 2>([&](int part) INLINED { sums[part] = parts[part] + parts[count / 2 + part]; });
-      return folded<count / 2>(sums);
-    } else if constexpr (sizeof(Part) > 16) {
-      typedef T Half __attribute__((vector_size(sizeof(Part) / 2)));
-      Half halves[2];
-      memcpy(halves, parts, sizeof halves);
-      return folded<2>(halves);
-    } else {
-      T numbers[sizeof(Part) / sizeof(T)];
-      memcpy(numbers, parts, sizeof numbers);
-      return sizeof(T) == 8
-                 ? numbers[0] + numbers[1]
-                 : (numbers[0] + numbers[2 % (16 / sizeof(T))]) + (numbers[1] + numbers[3 % (16 / sizeof(T))]);
-    }
-  }
 
   template <class Visit>
   static ON_BOTH void each(Visit visit) {
@@ -162,13 +170,13 @@ void Chain<T>::sum(const Instruction& step, T* filled, int64_t edges) const {
   with_vector_bytes([=, chain = *this, runs = int64_t(step.outer), count = int64_t(step.count)](auto bytes) INLINED {
     for (int64_t edge = 0; edge < edges; edge += kAbreast) {
       for (int64_t run = 0; run < runs; ++run) {
-        Pieces<T, bytes> sums;
+        Sums<T> sums;
         each_piece<bytes>(chain, edge, run * count, count, [&](auto& pieces, int64_t, int overlap) INLINED {
           if (overlap) pieces.cover(overlap, 0);
-          sums.add(pieces);
+          pieces.add_to(sums);
         });
-        each_member(edge, edges,
-                    [&](int member) INLINED { filled[(edge + member) * runs + run] = sums.total(member); });
+        const auto totals = sums.totals();
+ written_out<kAbreast>([&](int member) INLINED { filled[(edge + member) * runs + run] = totals[member]; });
       }
     }
   });
