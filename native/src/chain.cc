@@ -5,13 +5,6 @@
 namespace onnx_ops {
 namespace {
 
-// Calls `visit` with each number below `count`. Written out, these name registers, where a loop would need memory.
-template <int count, class Visit>
-ON_BOTH void written_out(Visit visit) {
-  if constexpr (count > 1) written_out<count - 1>(visit);
-  visit(count - 1);
-}
-
 // A sum of pieces for each of `kAbreast` edges. Its terms meet in the same order whatever the processor's vectors.
 template <class T>
 class Sums {
@@ -27,7 +20,8 @@ class Sums {
   // All are folded together, which takes a third of the steps.
   ON_BOTH Four totals() const {
     static_assert(kAbreast == 4);
-    const Four front = in_pairs(as_four(sums_[0]), as_four(sums_[1])), back = in_pairs(as_four(sums_[2]), as_four(sums_[3]));
+    const Four front = in_pairs(as_four(sums_[0]), as_four(sums_[1])),
+               back = in_pairs(as_four(sums_[2]), as_four(sums_[3]));
     return Four{front[0], front[1], back[0], back[1]} + Four{front[2], front[3], back[2], back[3]};
   }
 
@@ -176,7 +170,7 @@ void Chain<T>::sum(const Instruction& step, T* filled, int64_t edges) const {
           pieces.add_to(sums);
         });
         const auto totals = sums.totals();
- written_out<kAbreast>([&](int member) INLINED { filled[(edge + member) * runs + run] = totals[member]; });
+        written_out<kAbreast>([&](int member) INLINED { filled[(edge + member) * runs + run] = totals[member]; });
       }
     }
   });

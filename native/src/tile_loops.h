@@ -15,6 +15,29 @@ ON_BOTH void with_piece(int64_t length, Visit visit) {
   visit(Length<longest>());
 }
 
+// Calls `visit` with how many pieces a loop along a run may take in each turn, as a type. 0 leaves a remainder.
+template <class T, class Visit>
+void with_stride(int64_t run, Visit visit) {
+  if (run && run % (4 * kLanes<T>) == 0) return visit(Length<4>());
+  if (run && run % (2 * kLanes<T>) == 0) return visit(Length<2>());
+  visit(Length<0>());
+}
+
+// Calls `visit` with the start of each whole piece of a run, and returns the end of the last.
+template <int stride, class T, class Visit>
+ON_BOTH int64_t each_whole_piece(int64_t first, int64_t end, Visit visit) {
+  if constexpr (stride > 0) {
+    ONE_AT_A_TIME
+    do {
+      written_out<stride>([&](int piece) INLINED { visit(first + piece * kLanes<T>); });
+    } while ((first += stride * kLanes<T>) < end);
+  } else {
+    ONE_AT_A_TIME
+    for (; first + kLanes<T> <= end; first += kLanes<T>) visit(first);
+  }
+  return first;
+}
+
 // These take a fixed number of elements. Only parameters tell the compiler that their tensors do not overlap.
 template <int length, class T, class Stored>
 ON_BOTH void copy_piece(const Stored* __restrict source, T* __restrict filled) {
@@ -188,8 +211,8 @@ ON_BOTH T short_sum(const T* x, const T* y) {
 }
 
 // Of a long run. Its terms meet in the same order whatever the processor's vectors.
-template <Summand summand, class T>
-ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int64_t count) {
+template <Summand summand, int stride, class T>
+ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int64_t start, int64_t end) {
   typedef T Quarter __attribute__((vector_size(16)));
   typedef T Pack __attribute__((vector_size(32)));
   constexpr int kHalf = kLanes<T> / 2, kQuarter = kLanes<T> / 4;
@@ -199,14 +222,12 @@ ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int
     memcpy(&term, x + first, sizeof term), memcpy(&factor, y + first, sizeof factor);
     add_summand(summand, term, factor, total);
   };
-  int64_t at = 0;
-  ONE_AT_A_TIME
-  for (; at + kLanes<T> <= count; at += kLanes<T>) {
-    fetch_line(next_x + at);
-    if (summand != Summand::kFirst) fetch_line(next_y + at);
-    absorb(even, at), absorb(odd, at + kHalf);
-  }
-  if (at + kHalf <= count) absorb(even, at), at += kHalf;
+  int64_t at = each_whole_piece<stride, T>(start, end, [&](int64_t first) INLINED {
+    fetch_line(next_x + first);
+    if (summand != Summand::kFirst) fetch_line(next_y + first);
+    absorb(even, first), absorb(odd, first + kHalf);
+  });
+  if (!stride && at + kHalf <= end) absorb(even, at), at += kHalf;
   even += odd;
   Quarter quarters[2];
   memcpy(quarters, &even, sizeof even);
@@ -214,27 +235,44 @@ ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int
   T total = folded[0] + folded[kQuarter / 2];
   if constexpr (kQuarter == 4) total += folded[1] + folded[3];
   ONE_AT_A_TIME
-  for (; at < count; ++at) add_summand(summand, x[at], y[at], total);
+  for (; !stride && at < end; ++at) add_summand(summand, x[at], y[at], total);
   return total;
 }
 
-// `known` is the count if that is short, and otherwise 0. Short runs are summed side by side.
-template <Summand summand, int known, class T>
-void sum_runs(Rows<T> a, Rows<T> b, int64_t outer, int64_t count, T* filled, int64_t edges) {
+// They are summed side by side.
+template <Summand summand, int count, class T>
+void sum_short_runs(Rows<T> a, Rows<T> b, int64_t runs, T* filled, int64_t edges) {
   with_widest_vectors([=]() INLINED {
     for (int64_t edge = 0; edge < edges; ++edge) {
-      const T *const x = a[edge], *const y = b[edge], *const next_x = a.coming(edge), *const next_y = b.coming(edge);
-      T* __restrict const totals = filled + edge * outer;
-      if constexpr (known) {
+      const T *const x = a[edge], *const y = b[edge];
+      T* __restrict const totals = filled + edge * runs;
 #pragma omp simd
-        for (int64_t run = 0; run < outer; ++run)
-          totals[run] = short_sum<summand, known>(x + run * known, y + run * known);
-      } else {
-        ONE_AT_A_TIME
-        for (int64_t run = 0, first = 0; run < outer; ++run, first += count) {
-          totals[run] = long_sum<summand>(x + first, y + first, next_x + first, next_y + first, count);
-        }
-      }
+      for (int64_t run = 0; run < runs; ++run)
+        totals[run] = short_sum<summand, count>(x + run * count, y + run * count);
+    }
+  });
+}
+
+template <Summand summand, int stride, class T>
+void sum_long_runs(Rows<T> a, Rows<T> b, int64_t runs, int64_t count, T* filled, int64_t edges) {
+  with_widest_vectors([=]() INLINED {
+    T* total = filled;
+    for (int64_t edge = 0; edge < edges; ++edge) {
+      const T *const x = a[edge], *const y = b[edge], *const next_x = a.coming(edge), *const next_y = b.coming(edge);
+      ONE_AT_A_TIME
+      for (int64_t run = 0, first = 0; run < runs; ++run, first += count)
+        *total++ = long_sum<summand, stride>(x, y, next_x, next_y, first, first + count);
+    }
+  });
+}
+
+template <Summand summand, class T>
+void sum_runs(Rows<T> a, Rows<T> b, int64_t runs, int64_t count, T* filled, int64_t edges) {
+  with_short_length(count, [&](auto known) {
+    if constexpr (known != 0) {
+      sum_short_runs<summand, known>(a, b, runs, filled, edges);
+    } else {
+      with_stride<T>(count, [&](auto stride) { sum_long_runs<summand, stride>(a, b, runs, count, filled, edges); });
     }
   });
 }
@@ -243,13 +281,11 @@ template <class T>
 void Loops<T>::sum(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges) {
   const int64_t outer = step.outer, count = step.count, inner = step.inner;
   if (inner == 1) {
-    return with_short_length(count, [&](auto known) {
-      constexpr decltype(&sum_runs<Summand::kFirst, 0, T>) kLoops[] = {
-          sum_runs<Summand::kFirst, known>, sum_runs<Summand::kProduct, known>,
-          sum_runs<Summand::kSquaredDifference, known>, sum_runs<Summand::kAbsoluteDifference, known>};
-      const int64_t runs = outer * (is_flat ? edges : 1), lines = is_flat ? 1 : edges;
-      kLoops[static_cast<int>(step.summand)](operands[0], operands[1], runs, count, filled, lines);
-    });
+    constexpr decltype(&sum_runs<Summand::kFirst, T>) kLoops[] = {
+        sum_runs<Summand::kFirst>, sum_runs<Summand::kProduct>, sum_runs<Summand::kSquaredDifference>,
+        sum_runs<Summand::kAbsoluteDifference>};
+    const int64_t runs = outer * (is_flat ? edges : 1), lines = is_flat ? 1 : edges;
+    return kLoops[static_cast<int>(step.summand)](operands[0], operands[1], runs, count, filled, lines);
   }
   const Rows<T> source = operands[0];
   std::fill_n(filled, edges * step.width, T(0));
@@ -276,7 +312,7 @@ void reduce_short_rows(const T* terms, Positions destinations, Totals<T> totals,
   }
 }
 
-template <Operator op, bool is_scaled, class T>
+template <Operator op, bool is_scaled, int stride, class T>
 void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positions destinations, Totals<T> totals,
                  int64_t edges) {
   const int64_t width = step.width, heads = is_scaled ? step.outer : 1, run = step.inner;
@@ -291,9 +327,11 @@ void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positio
           column += length;
         };
         const int64_t end = column + run;
-        ONE_AT_A_TIME
-        while (column + kLanes<T> <= end) fetch_line(coming + column), absorb(Length<kLanes<T>>());
-        if (column == end) continue;
+        column = each_whole_piece<stride, T>(column, end, [&](int64_t first) INLINED {
+          fetch_line(coming + first);
+          reduce_piece<op, is_scaled, kLanes<T>>(term + first, factor, total + first);
+        });
+        if (stride || column == end) continue;
         if (kLanes<T> > 8 && run & 8) absorb(Length<8>());
         if (run & 4) absorb(Length<4>());
         if (run & 2) absorb(Length<2>());
@@ -306,13 +344,16 @@ void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positio
 template <class T>
 void Loops<T>::reduce(const Instruction& step, Operator op, const Rows<T>* operands, Positions destinations,
                       Totals<T> totals, int64_t edges) {
-  if (step.operands[1] >= 0)
-    return reduce_rows<Operator::kSum, true>(step, operands[0], operands[1], destinations, totals, edges);
+  if (step.operands[1] >= 0) {
+    return with_stride<T>(step.inner, [&](auto stride) {
+      reduce_rows<Operator::kSum, true, stride>(step, operands[0], operands[1], destinations, totals, edges);
+    });
+  }
   with_operator(op, [&](auto by) {
     with_short_length(step.width, [&](auto known) {
       constexpr Operator kOp = decltype(by)::kOp;
       if constexpr (known != 0) return reduce_short_rows<kOp, known>(operands[0][0], destinations, totals, edges);
-      reduce_rows<kOp, false>(step, operands[0], operands[0], destinations, totals, edges);
+      reduce_rows<kOp, false, 0>(step, operands[0], operands[0], destinations, totals, edges);
     });
   });
 }

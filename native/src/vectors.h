@@ -69,6 +69,13 @@ constexpr int kLineBytes = 64;
 // Into the second-level cache, which can wait for several times as many lines as the first.
 inline INLINED void fetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
 
+// Calls `visit` with each number below `count`, with no loop. So the numbers can name registers.
+template <int count, class Visit>
+inline INLINED void written_out(Visit visit) {
+  if constexpr (count > 1) written_out<count - 1>(visit);
+  visit(count - 1);
+}
+
 // Calls `visit` with a length from 1 to 4 as a type, and for any other with 0.
 template <int longest = 4, class Visit>
 void with_short_length(int64_t length, Visit visit) {
