@@ -9,7 +9,7 @@ namespace onnx_ops {
 namespace {
 
 constexpr int64_t kRegisterBytes = 1 << 15, kShortestTile = 16, kLongestTile = 512;
-constexpr int64_t kMostStoringTasks = 64;
+constexpr int64_t kMostStoringTasks = 32;
 // Results stay whole, with a copy for each task, if the work is this many times their size. They must fit in a cache.
 constexpr int64_t kWorkForCopies = 64, kWholeBytes = 1 << 19;
 

@@ -147,11 +147,12 @@ class Reducer {
     for (int column = 0; column < width; ++column) head[column] = column * p_.heads / width;
     each_term(task, [&](int64_t row, int64_t source, const T* scale) INLINED {
       if (counts) ++counts[row];
-      for (int column = 0; column < width; ++column) {
-        const T value = rows[source * width + column];
-        T& total = totals[row * width + column];
-        total = combined<op>(total, is_scaled ? value * scale[head[column]] : value);
-      }
+      T* const total = totals + row * width;
+      T values[width];  // apart from the totals, so that a row can be one vector
+      for (int column = 0; column < width; ++column) values[column] = rows[source * width + column];
+      for (int column = 0; is_scaled && column < width; ++column) values[column] *= scale[head[column]];
+      for (int column = 0; column < width; ++column) values[column] = combined<op>(total[column], values[column]);
+      std::copy_n(values, width, total);
     });
   }
 
