@@ -49,13 +49,9 @@ class Pieces {
 
   // The value of a chain from this column on.
   ON_BOTH Pieces(const Chain<T>& chain, int64_t edge, int64_t column) {
-    take(chain.source, edge, column, [](Vector, Vector given) INLINED { return given; });
+    take_rows(chain.source, edge, column, [](Vector, Vector given) INLINED { return given; });
     ONE_AT_A_TIME
-    for (const Link<T>* link = chain.first; link < chain.last; ++link) {
-      with_formula(link->function, [&](auto formula) INLINED {
-        if constexpr (decltype(formula)::kIsLink) apply<decltype(formula)>(*link, edge, column);
-      });
-    }
+    for (const Link<T>* link = chain.first; link < chain.last; ++link) follow(*link, edge, column);
   }
 
   ON_BOTH void write(int member, T* line) const {
@@ -76,10 +72,8 @@ class Pieces {
   // The first `count` elements of each piece become `filler`.
   ON_BOTH void cover(int count, T filler) {
     static constexpr T kPlaces[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    each([&](int member, int part) INLINED {
-      Vector& vector = vectors_[member][part];
-      vector = loaded(kPlaces + part * kWidth) < T(count) ? filler - Vector() : vector;
-    });
+    each([&](Vector& held, int, int first)
+             INLINED { held = loaded(kPlaces + first) < T(count) ? filler - Vector() : held; });
   }
 
  private:
@@ -91,34 +85,54 @@ class Pieces {
 
   static ON_BOTH void store(Vector vector, T* line) { memcpy(line, &vector, bytes); }
 
+  // Calls `visit(a vector, its edge, its first element in the piece)` for each.
   template <class Visit>
-  static ON_BOTH void each(Visit visit) {
-    written_out<kAbreast * kParts>([&](int number) INLINED { visit(number / kParts, number % kParts); });
-  }
-
-  // Each vector becomes `join(itself, the one in its place in these rows)`.
-  template <class Join>
-  ON_BOTH void take(const Rows<T>& rows, int64_t edge, int64_t column, Join join) {
-    column &= rows.mask;
-    if (rows.is_scattered())
-      written_out<kAbreast>([&](int member) INLINED { fetch_line(rows.coming(edge + member) + column); });
-    each([&](int member, int part) INLINED {
-      vectors_[member][part] = join(vectors_[member][part], loaded(rows[edge + member] + column + part * kWidth));
+  ON_BOTH void each(Visit visit) {
+    written_out<kAbreast * kParts>([&](int number) INLINED {
+      visit(vectors_[number / kParts][number % kParts], number / kParts, number % kParts * kWidth);
     });
   }
 
-  template <class F>
-  ON_BOTH void apply(const Link<T>& link, int64_t edge, int64_t column) {
-    if (F::kOperands == 1 || link.held == Held::kBoth) {
-      each([&](int member, int part) INLINED {
-        Vector& held = vectors_[member][part];
-        held = F::of(held, held, held);
-      });
-    } else if (link.held == Held::kFirst) {
-      take(link.other, edge, column, [](Vector held, Vector other) INLINED { return F::of(held, other, other); });
+  // In these, each vector becomes `join(itself, the one in its place in the operand)`.
+  template <class Join>
+  ON_BOTH void take_rows(const Rows<T>& rows, int64_t edge, int64_t column, Join join) {
+    if (rows.is_scattered())
+      written_out<kAbreast>([&](int member) INLINED { fetch_line(rows.coming(edge + member) + column); });
+    each([&](Vector& held, int member, int first)
+             INLINED { held = join(held, loaded(rows[edge + member] + column + first)); });
+  }
+
+  template <class Join>
+  ON_BOTH void take_shared(const Rows<T>& rows, int64_t column, Join join) {
+    const T* const piece = rows[0] + (column & rows.mask);
+    each([&](Vector& held, int, int first) INLINED { held = join(held, loaded(piece + first)); });
+  }
+
+  template <class F, Form form>
+  ON_BOTH void apply(const Rows<T>& other, int64_t edge, int64_t column) {
+    const auto join = [](Vector held, Vector given) INLINED {
+      return form == Form::kRowsThenHeld || form == Form::kSharedThenHeld ? F::of(given, held, held)
+                                                                          : F::of(held, given, given);
+    };
+    if constexpr (form == Form::kHeldAlone) {
+      each([&](Vector& held, int, int) INLINED { held = join(held, held); });
+    } else if constexpr (form == Form::kHeldThenRows || form == Form::kRowsThenHeld) {
+      take_rows(other, edge, column, join);
     } else {
-      take(link.other, edge, column, [](Vector held, Vector other) INLINED { return F::of(other, held, held); });
+      take_shared(other, column, join);
     }
+  }
+
+  // It tries each code in turn, of which compilers make a table.
+  template <int code = 0>
+  ON_BOTH void follow(const Link<T>& link, int64_t edge, int64_t column) {
+    using F = Formula<Function(code / int(Form::kCount))>;
+    constexpr Form kForm = Form(code % int(Form::kCount));
+    if constexpr (F::kIsLink && (F::kOperands > 1 || kForm == Form::kHeldAlone)) {
+      if (link.code == code) return apply<F, kForm>(link.other, edge, column);
+    }
+    if constexpr (code + 1 < code_of(kLastLink, Form::kCount)) return follow<code + 1>(link, edge, column);
+    __builtin_unreachable();
   }
 
   Vector vectors_[kAbreast][kParts] = {};

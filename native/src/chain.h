@@ -8,17 +8,19 @@
 
 namespace onnx_ops {
 
-// Which operands of a function are the value of the chain so far.
-enum class Held : uint8_t { kFirst, kSecond, kBoth };
+// A function's operands: the value of the chain so far, and a row for each edge or one that all edges share.
+enum class Form { kHeldAlone, kHeldThenRows, kRowsThenHeld, kHeldThenShared, kSharedThenHeld, kCount };
+
+// One number for both, so that choosing takes one jump.
+constexpr int code_of(Function function, Form form) { return int(function) * int(Form::kCount) + int(form); }
 
 template <class T>
 struct Link {
-  Function function;
-  Held held;
-  Rows<T> other;  // operand, unless both are held
+  int code;
+  Rows<T> other;
 };
 
-// It reads the rows of whole sets of `kAbreast` edges, and writes only those of `edges`.
+// It computes whole sets of `kAbreast` edges, for which a register has room. No result gets more than `edges`.
 template <class T>
 struct Chain {
   // Each ends the chain as its instruction asks. Rows, and the runs that are summed, have at least `kLanes` elements.

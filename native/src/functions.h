@@ -47,9 +47,11 @@ enum class Function : uint8_t {
 // Those that take a series.
 constexpr bool is_long(Function f) { return f == Function::elu || (f >= Function::exp && f <= Function::softplus); }
 
+constexpr Function kLastLink = Function::leaky_relu;
+
 // Those that the CPU joins into chains. Their formulas must also hold for vectors of numbers.
 constexpr bool is_link(Function f) {
-  const bool is_of_two = f >= Function::add && f <= Function::leaky_relu && f != Function::pow;
+  const bool is_of_two = f >= Function::add && f <= kLastLink && f != Function::pow;
   return is_of_two || f == Function::neg || f == Function::abs || f == Function::relu;
 }
 

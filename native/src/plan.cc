@@ -143,10 +143,10 @@ bool Plan::is_only_for(int step, Function function, int readers) const {
   return call_.steps[step].verb == Verb::kApply && call_.steps[step].function == function && readers_[step] == readers;
 }
 
-// Whether a step is one, under any shape.
-bool Plan::is_a_link(int step) const {
+bool Plan::comes_from_a_link(int step) const {
   const Step& own = call_.steps[step];
-  return own.verb == Verb::kReshape ? is_a_link(own.operands[0]) : own.verb == Verb::kApply && is_link(own.function);
+  return own.verb == Verb::kReshape ? comes_from_a_link(own.operands[0])
+                                    : own.verb == Verb::kApply && is_link(own.function);
 }
 
 int Plan::sum(int number) {
@@ -164,8 +164,8 @@ int Plan::sum(int number) {
     made.summand = Summand::kAbsoluteDifference, pair = call_.steps[pair[0]].operands;
   }
   const bool may_follow_a_chain = made.summand != Summand::kFirst && made.count >= habits_.chained_width;
-  if (may_follow_a_chain && (is_a_link(pair[0]) || is_a_link(pair[1])))
-    made.summand = Summand::kFirst;  // its steps lengthen that chain instead
+  if (may_follow_a_chain && (comes_from_a_link(pair[0]) || comes_from_a_link(pair[1])))
+    made.summand = Summand::kFirst;  // the summand's steps lengthen that chain instead
   made.operands[0] = made.summand == Summand::kFirst ? computed(terms) : spread(pair[0], own);
   made.operands[1] = made.summand == Summand::kFirst ? made.operands[0] : spread(pair[1], own);
   return add(made);

@@ -88,9 +88,6 @@ class Plan {
   // Where each register starts for a tile of this many edges, and at the end their total. They are `slack` apart.
   std::vector<int64_t> places(int64_t tile, int64_t slack) const;
 
-  // Whether an instruction can take over the value of a link.
-  bool may_end_a_chain(const Instruction& instruction) const;
-
   const int64_t edges;
   std::vector<Instruction> instructions;
   std::vector<Lookup> lookups;
@@ -108,9 +105,10 @@ class Plan {
   int cut_or_join(int step);
   int sum(int step);
   bool is_only_for(int step, Function function, int readers = 1) const;
-  bool is_a_link(int step) const;
+  bool comes_from_a_link(int step) const;
   void finish(int step);
   bool is_wide_link(const Instruction& instruction) const;
+  bool may_end_a_chain(const Instruction& instruction) const;
   void join_chains();
   void assign_registers();
 

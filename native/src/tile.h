@@ -15,8 +15,11 @@ constexpr int kSlack = 4 * kLanes<T>;  // at the end of a register, which a loop
 // Rows come in random order, which no processor foresees. So each is asked for this many edges before its turn.
 constexpr int kEdgesAhead = 8;
 
-constexpr int kAbreast = 4;                         // the edges that a chain takes at a time
-constexpr int kEdgesPast = kEdgesAhead + kAbreast;  // a tile, whose rows may be looked at
+// The edges that a chain takes at a time.
+constexpr int kAbreast = 4;
+
+// The edges past the end of a tile whose rows a loop may look up.
+constexpr int kEdgesPast = kEdgesAhead + kAbreast;
 
 // Which row of a tensor each edge of a tile takes. They go on for `kEdgesPast`.
 using Positions = const uint32_t*;

@@ -15,7 +15,8 @@ ON_BOTH void with_piece(int64_t length, Visit visit) {
   visit(Length<longest>());
 }
 
-// Calls `visit` with how many pieces a loop along a run may take in each turn, as a type. 0 leaves a remainder.
+// Calls `visit` with how many pieces each turn of a loop along a run may take, as a type.
+// For 0 it takes one, and may leave a remainder.
 template <class T, class Visit>
 void with_stride(int64_t run, Visit visit) {
   if (run && run % (4 * kLanes<T>) == 0) return visit(Length<4>());
@@ -165,7 +166,7 @@ void Loops<T>::apply(const Instruction& step, const Rows<T>* operands, bool is_f
       apply_series(step.function, is_flat && a.mask ? a[0] : filled, filled, count);
     } else if (is_flat) {
       apply_to_registers<F>(a, b, c, filled, count);
-    } else {
+    } else if constexpr (!F::kIsLink) {  // which would be a chain
       apply_to_rows<F>(a, b, c, filled, step.width, edges);
     }
   });

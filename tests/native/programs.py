@@ -41,6 +41,7 @@ ROUNDED = {
     "pow": lambda a, b: a**b,
 }
 SIZES = [(5, 9, 3), (4, 0, 2), (1, 1, 1), (7, 300, 17), (3000, 9000, 1), (900, 4000, 16), (3, 40, 1100), (5, 9, 0)]
+SIZES += [(6, 37, 64), (5, 22, 96), (4, 7, 11)]  # runs that are taken four pieces, two and none at a time
 
 
 def arity(function):
