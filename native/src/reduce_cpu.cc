@@ -152,7 +152,7 @@ class Reducer {
       for (int column = 0; column < width; ++column) values[column] = rows[source * width + column];
       for (int column = 0; is_scaled && column < width; ++column) values[column] *= scale[head[column]];
       for (int column = 0; column < width; ++column) values[column] = combined<op>(total[column], values[column]);
-      std::copy_n(values, width, total);
+      memcpy(total, values, sizeof values);
     });
   }
 

@@ -99,11 +99,18 @@ struct Table {
   ON_BOTH const Stored* coming(int64_t edge) const { return (*this)[edge + kEdgesAhead]; }
 };
 
+// Of a short row, what one vector can take.
+template <int width>
+constexpr int kEvenPart = width == 3 ? 2 : width;
+
 template <int width, class T, class Stored>
 void load_short_rows(const Stored* table, Positions positions, T* filled, int64_t edges) {
   FOUR_AT_A_TIME
-  for (int64_t edge = 0; edge < edges; ++edge)
-    std::copy_n(table + int64_t(positions[edge]) * width, width, filled + edge * width);
+  for (int64_t edge = 0; edge < edges; ++edge, filled += width) {
+    const Stored* const row = table + int64_t(positions[edge]) * width;
+    copy_piece<kEvenPart<width>>(row, filled);
+    copy_piece<width - kEvenPart<width>>(row + kEvenPart<width>, filled + kEvenPart<width>);
+  }
 }
 
 template <class T>
@@ -304,7 +311,7 @@ void Loops<T>::sum(const Instruction& step, const Rows<T>* operands, bool is_fla
 // Such rows are in a register.
 template <Operator op, int width, class T>
 void reduce_short_rows(const T* terms, Positions destinations, Totals<T> totals, int64_t edges) {
-  constexpr int kEven = width == 3 ? 2 : width;
+  constexpr int kEven = kEvenPart<width>;
   FOUR_AT_A_TIME
   for (int64_t edge = 0; edge < edges; ++edge, terms += width) {
     T* const total = totals.sums + (destinations[edge] - totals.base) * width;

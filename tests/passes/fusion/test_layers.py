@@ -113,6 +113,18 @@ def test_another_exporters_file_gets_programs(name, route):
     assert_matches_both_ways(model, program, runs)
 
 
+@pytest.mark.parametrize("lengths", [(90,), (90, 61)])
+def test_an_unpacked_index_is_read_where_it_lies(lengths, provider):
+    def program(x, pairs):
+        source, target = pairs
+        return summed((x[source] - x[target]).relu(), target, x)
+
+    runs = [(randn(7, 20), randint(7, (2, length))) for length in lengths]
+    model = export(program, runs, route="export", kernels=True)
+    assert programs_in(model) and {"Slice", "Split", "Squeeze"}.isdisjoint(op_types(model))
+    assert_matches_both_ways(model, program, runs, provider)
+
+
 def test_widths_that_are_known_only_at_run_time(provider):
     def program(x, s, t, w):
         return summed((x[s] - w) * (x[s] * x[t]).sum(1, keepdim=True), t, x)
