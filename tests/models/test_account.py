@@ -109,6 +109,20 @@ def test_no_scatter_is_added_without_a_fault_to_mend(route, dynamic):
     assert_matches(result, windows, runs)
 
 
+@pytest.mark.parametrize(
+    "program, is_flagged",
+    [
+        (lambda x, i: x.scatter_add(1, i, x), True),
+        (lambda x, i: x + torch.zeros_like(x).scatter(1, i[:, :1], x[:, :1]), False),
+        (lambda x, i: x + torch.zeros_like(x).scatter(1, x.topk(2)[1], x[:, :2]), False),
+    ],
+)
+def test_the_old_exporters_scatter_add_loses_duplicates_too(program, is_flagged):
+    model = export(program, [(torch.randn(3, 5), torch.randint(5, (3, 5)))], route="legacy", opset_version=13)
+    for file in (model, optimized(model, must_change=False, kernels=True)):
+        assert (("duplicates", False) in kinds(file)) == is_flagged
+
+
 @pytest.mark.parametrize("route", ["stock", "legacy"])
 def test_rows_are_written_through_a_mask_as_rows(route, provider):
     masks = torch.rand(3, 300) < T([[0.5], [0.0], [1.0]])

@@ -48,8 +48,8 @@ def forget_sizes(model, dice):
 
 
 def suits_cuda(model, inputs):
-    """A node that was left alone may fail there, or never return. Our own must be proved safe."""
-    if any(finding.kind in ("nan", "fails") for finding in onnx_ops.check(model, provider="cuda")):
+    """A node that was left alone may fail there, never return, or let another of its repeats win."""
+    if any(finding.kind in ("nan", "fails", "duplicates") for finding in onnx_ops.check(model, provider="cuda")):
         return False
     assert_no_nan_in_spinning_scatters(model, {f"input_{i}": to_array(x) for i, x in enumerate(inputs)})
     return True

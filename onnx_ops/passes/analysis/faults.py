@@ -70,26 +70,41 @@ def _race(node: ir.Node, setting: Setting) -> str | None:
 def _loses_duplicates(node: ir.Node, setting: Setting) -> str | None:
     if not may_stand_for_a_sum(node, setting.knowledge):
         return None
+    source = "index_put(accumulate=True)" if node.op_type == "ScatterND" else "scatter_add before opset 16"
     return (
-        "it writes into zeros that are then added, as the old exporter spells index_put(accumulate=True), "
+        f"it writes into zeros that are then added, as the old exporter spells {source}, "
         "and so keeps one update where an index repeats: export the model again with onnx_ops"
     )
 
 
 def may_stand_for_a_sum(node: ir.Node, knowledge: Knowledge) -> bool:
-    """Whether it is a plain ScatterND into zeros, whose result is only added, and whose tuples may repeat."""
-    if not is_op(node, "ScatterND") or reduction_of(node) != "none" or is_signed(node):
+    """Whether it is a plain scatter into zeros, whose result is only added, and whose indices may repeat."""
+    if not is_op(node, "ScatterND", "ScatterElements") or reduction_of(node) != "none" or is_signed(node):
         return False
     readers = node.outputs[0].consumers()
     if not (len(readers) == 1 and is_op(readers[0], "Add") and patterns.is_zero(inputs(node)[0])):
         return False
     if not is_typed(*inputs(node)):
         return True
+    return _tuples_may_repeat(node, knowledge) if node.op_type == "ScatterND" else _positions_may_repeat(node)
+
+
+def _tuples_may_repeat(node: ir.Node, knowledge: Knowledge) -> bool:
     data, coordinates = inputs(node)[:2]
     if _has_distinct_tuples(node) or patterns.mask(coordinates) is not None:
         return False
     depth = dims(coordinates)[-1] if dims(coordinates) else None
     return not (isinstance(depth, int) and 0 < depth <= len(dims(data)) and Indexing(node, knowledge).is_box)
+
+
+def _positions_may_repeat(node: ir.Node) -> bool:
+    """They cannot where there is one in each line, as for a one-hot code, or where a TopK picked them."""
+    index, rank = inputs(node)[1], len(dims(inputs(node)[1]))
+    if not rank:
+        return False
+    axis, picker = attribute(node, "axis", 0) % rank, made_by(index, "TopK")
+    is_picked = picker is not None and attribute(picker, "axis", -1) % rank == axis
+    return dims(index)[axis] != 1 and not is_picked
 
 
 def _has_distinct_tuples(node: ir.Node) -> bool:
