@@ -123,12 +123,25 @@ class Pieces {
     }
   }
 
+  // The formula is for numbers, so the compiler makes vectors of them again.
+  template <class F>
+  ON_BOTH void apply_by_numbers() {
+    T numbers[kAbreast * kLanes<T>];
+    each([&](Vector& held, int member, int first) INLINED { store(held, numbers + member * kLanes<T> + first); });
+    SIDE_BY_SIDE
+    for (int at = 0; at < kAbreast * kLanes<T>; ++at) numbers[at] = F::of(numbers[at], T(), T());
+    each([&](Vector& held, int member, int first) INLINED { held = loaded(numbers + member * kLanes<T> + first); });
+  }
+
   // It tries each code in turn, of which compilers make a table.
   template <int code = 0>
   ON_BOTH void follow(const Link<T>& link, int64_t edge, int64_t column) {
     using F = Formula<Function(code / int(Form::kCount))>;
     constexpr Form kForm = Form(code % int(Form::kCount));
-    if constexpr (F::kIsLink && (F::kOperands > 1 || kForm == Form::kHeldAlone)) {
+    constexpr bool kOccurs = F::kIsLink && (F::kOperands > 1 || kForm == Form::kHeldAlone);
+    if constexpr (kOccurs && F::kIsLong) {
+      if (link.code == code) return apply_by_numbers<F>();
+    } else if constexpr (kOccurs) {
       if (link.code == code) return apply<F, kForm>(link.other, edge, column);
     }
     if constexpr (code + 1 < code_of(kLastLink, Form::kCount)) return follow<code + 1>(link, edge, column);

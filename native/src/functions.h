@@ -47,12 +47,21 @@ enum class Function : uint8_t {
 // Those that take a series.
 constexpr bool is_long(Function f) { return f == Function::elu || (f >= Function::exp && f <= Function::softplus); }
 
+// GCC honours `multiply_add` only in series.cc, so elsewhere a series would be slow.
+#ifdef __clang__
+constexpr bool kChainsTakeSeries = true;
+#else
+constexpr bool kChainsTakeSeries = false;
+#endif
+
 constexpr Function kLastLink = Function::leaky_relu;
 
-// Those that the CPU joins into chains. Their formulas must also hold for vectors of numbers.
+// Those that the CPU joins into chains. Unless they take a series, their formulas must hold for vectors of numbers.
 constexpr bool is_link(Function f) {
   const bool is_of_two = f >= Function::add && f <= kLastLink && f != Function::pow;
-  return is_of_two || f == Function::neg || f == Function::abs || f == Function::relu;
+  const bool has_a_short_series = f == Function::exp || f == Function::sigmoid;
+  return is_of_two || (kChainsTakeSeries && has_a_short_series) || f == Function::neg || f == Function::abs ||
+         f == Function::relu;
 }
 
 template <Function>

@@ -7,7 +7,7 @@
 
 namespace onnx_ops {
 
-constexpr int64_t kRegisterBytes = 1 << 15, kShortestTile = 16, kLongestTile = 512;
+constexpr int64_t kRegisterBytes = 1 << 15, kShortestTile = 16, kLongestTile = 1024;
 
 // The position that each of a plan's lookups gives for each of some edges.
 struct Records {

@@ -210,7 +210,10 @@ void Plan::finish(int number) {
 }
 
 bool Plan::is_wide_link(const Instruction& made) const {
-  return made.action == Action::kApply && is_link(made.function) && made.width >= habits_.chained_width;
+  if (made.action != Action::kApply || !is_link(made.function) || made.width < habits_.chained_width) return false;
+  // A chain takes whole pieces of that width. A series is too dear to compute for a third more elements.
+  const int64_t computed = divided_up(made.width, habits_.chained_width) * habits_.chained_width;
+  return !is_long(made.function) || 3 * computed < 4 * int64_t(made.width);
 }
 
 bool Plan::may_end_a_chain(const Instruction& made) const {

@@ -75,7 +75,7 @@ class Plan {
   struct Habits {
     int64_t in_place_width;  // rows from this width on are read where they lie
     bool overwrites;         // a function may fill the register of an operand that is then done with
-    int64_t chained_width;   // from this width on, links are joined into chains
+    int64_t chained_width;   // from this width on, links are joined into chains, which take pieces this wide
   };
 
   // For some results of a call, which have equally many edges.

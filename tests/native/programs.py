@@ -246,8 +246,9 @@ def check_functions(dtype, provider="cpu"):
         arrays = [x, random.permutation(x)][: arity(function)]
         with np.errstate(all="ignore"):
             want = function(*(array.astype(np.float64) for array in arrays)).astype(dtype)
-        (got,) = run(of_one_function(word, *arrays), provider)
-        np.testing.assert_allclose(got, want, rtol=4 * limits.eps, atol=limits.tiny, err_msg=word)
+        for rows in (arrays, [array[-20_000:].reshape(-1, 50) for array in arrays]):  # wide ones may be a chain
+            got = run(of_one_function(word, *rows), provider)[0].flatten()
+            np.testing.assert_allclose(got, want[-got.size :], rtol=4 * limits.eps, atol=limits.tiny, err_msg=word)
 
 
 def damaged_text(text, random):

@@ -125,6 +125,17 @@ def test_an_unpacked_index_is_read_where_it_lies(lengths, provider):
     assert_matches_both_ways(model, program, runs, provider)
 
 
+@NATIVE
+@pytest.mark.parametrize("width", [17, 32, 50])
+def test_series_in_a_chain_of_wide_rows(width, provider):
+    def program(x, s, t, w):
+        gated = (x[s] + x[t]).sigmoid() * w
+        return reduced(gated, t, x, "amin"), (1 - (x[s] - w).exp()).sum(1)
+
+    runs = [(randn(7, width), randint(7, (count,)), randint(7, (count,)), randn(count, width)) for count in (90, 3)]
+    assert_matches(export(program, runs, route="export", kernels=True), program, runs, provider, kernels=True)
+
+
 def test_widths_that_are_known_only_at_run_time(provider):
     def program(x, s, t, w):
         return summed((x[s] - w) * (x[s] * x[t]).sum(1, keepdim=True), t, x)
