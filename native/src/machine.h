@@ -64,7 +64,7 @@ class Machine {
         tile_(divided_up(std::min(edges, longest_tile(plan.footprint() * sizeof(T))), kAbreast) * kAbreast),
         places_(plan.places(tile_, kSlack<T>)),
         registers_(context, plan.results[0].device, places_.back()),
-        starts_((places_.size() + plan.instructions.size()) * (tile_ + kEdgesPast)) {
+        starts_(context, plan.results[0].device, (places_.size() + plan.instructions.size()) * (tile_ + kEdgesPast)) {
     if (context.has_failed()) return;
     std::fill_n(registers_.data(), places_.back(), T(0));  // the slack is computed on too, and some numbers are slow
     for (const Instruction& step : plan.instructions) {
@@ -228,9 +228,9 @@ class Machine {
   const int64_t tile_;
   const std::vector<int64_t> places_;
   const Scratch<T> registers_;
-  mutable std::vector<const T*> starts_;  // of the rows of a tile
-  mutable std::vector<Link<T>> links_;    // of the chain in hand
-  Records records_ = {};                  // of the tile in hand
+  const Scratch<const T*> starts_;      // of the rows of a tile
+  mutable std::vector<Link<T>> links_;  // of the chain in hand
+  Records records_ = {};                // of the tile in hand
 };
 
 }  // namespace onnx_ops
