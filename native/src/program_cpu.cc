@@ -59,7 +59,11 @@ void deal(const Plan& plan, const Schedule& schedule, Indices destinations, uint
     for (int64_t field = 0; field < fields; ++field) {
       uint32_t* const column = dealt + field * room;
       write_positions(context, plan.lookups[field], first, count, positions);
-      for (int64_t at = 0; at < count; ++at) column[places[at]] = positions[at];
+      for (int64_t at = 0; at < count; ++at) {
+        uint32_t* const entry = column + places[at];
+        __builtin_prefetch(entry + kLineBytes / sizeof *entry, 1);
+        *entry = positions[at];
+      }
     }
   });
 }
