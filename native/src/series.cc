@@ -3,6 +3,8 @@
 // This is how GCC is told to honour `multiply_add`. No other file may have it, as sums would then vary by processor.
 #ifndef __clang__
 #pragma GCC optimize("fp-contract=fast")
+#else
+#pragma clang diagnostic ignored "-Wpass-failed"  // erf of a double is a call, of which no vectors can be made
 #endif
 
 #include "tile.h"

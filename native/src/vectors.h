@@ -10,7 +10,7 @@
 #ifdef __clang__
 #define ONE_AT_A_TIME _Pragma("clang loop unroll(disable) vectorize(disable)")
 #define FOUR_AT_A_TIME _Pragma("clang loop unroll_count(4) vectorize(disable)")
-#define SIDE_BY_SIDE _Pragma("clang loop interleave_count(4) unroll(disable)")
+#define SIDE_BY_SIDE _Pragma("clang loop vectorize(assume_safety) interleave_count(4) unroll(disable)")
 #else
 #define SIDE_BY_SIDE _Pragma("omp simd simdlen(32)")
 #define ONE_AT_A_TIME
