@@ -42,6 +42,15 @@ def test_rounding_to_half_is_exact(provider):
 
 
 @NATIVE
+def test_a_product_is_rounded_before_it_is_added():
+    a, b = np.random.default_rng(0).normal(size=(2, 9, 50)).astype(np.float32)
+    draft = programs.Draft(np.float32)
+    product = draft.add(a * b, "mul", [draft.source("input", a), draft.source("input", b)])
+    draft.add(0, "store", [draft.add(0, "add", [product, draft.source("input", -(a * b))])])
+    assert not programs.run(draft)[0].any()
+
+
+@NATIVE
 def test_damage_is_an_error():
     programs.check_damage(range(150))
 
