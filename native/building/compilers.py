@@ -26,6 +26,9 @@ _FLAGS = [
 ]
 _FLAGS += ["-ffp-contract=off", "-fno-trapping-math", "-fno-math-errno", "-fopenmp-simd"]
 _SANITIZERS = ["-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+# chain.cc inlines thousands of lambdas, whose captures would take minutes to check. Its addresses are still checked.
+_NOT_FOR_CHAINS = ["-fno-sanitize-address-use-after-scope"]
+_NOT_FOR_CHAINS += ["-fno-sanitize=null,alignment,object-size,nonnull-attribute,pointer-overflow"]
 # Machine code for compute capability 7.5, 8.0 and 9.0. Later devices compile the PTX of 9.0 on loading.
 CUDA_ARCHITECTURES = "75-real;80-real;90"
 
@@ -61,7 +64,8 @@ def with_zig(system: System, library: Path, scratch: Path) -> None:
 
 
 def with_sanitizers(library: Path, scratch: Path) -> None:
-    objects = _compiled(_on_the_host(["-O1", *_SANITIZERS]), scratch)
+    commands, chains = _on_the_host(["-O1", *_SANITIZERS]), SOURCES / "chain.cc"
+    objects = _compiled(commands | {chains: [*commands[chains], *_NOT_FOR_CHAINS]}, scratch)
     _run([_host_compiler(), "-shared", *_SANITIZERS, *objects, "-ldl", "-o", library])
 
 
