@@ -115,6 +115,8 @@ def test_no_scatter_is_added_without_a_fault_to_mend(route, dynamic):
         (lambda x, i: x.scatter_add(1, i, x), True),
         (lambda x, i: x + torch.zeros_like(x).scatter(1, i[:, :1], x[:, :1]), False),
         (lambda x, i: x + torch.zeros_like(x).scatter(1, x.topk(2)[1], x[:, :2]), False),
+        (lambda x, i: x + torch.zeros_like(x).scatter(1, T([[0, 3], [3, 0], [4, 1]]), x[:, :2]), False),
+        (lambda x, i: x.scatter_add(1, T([[0, 3], [3, 3], [4, 1]]), x[:, :2]), True),
     ],
 )
 def test_the_old_exporters_scatter_add_loses_duplicates_too(program, is_flagged):

@@ -103,6 +103,8 @@ def _positions_may_repeat(node: ir.Node) -> bool:
     if not rank:
         return False
     axis, picker = attribute(node, "axis", 0) % rank, made_by(index, "TopK")
+    if (positions := stored(index)) is not None and (positions >= 0).all():
+        return bool((np.diff(np.sort(positions, axis), axis=axis) == 0).any())
     is_picked = picker is not None and attribute(picker, "axis", -1) % rank == axis
     return dims(index)[axis] != 1 and not is_picked
 
