@@ -1,3 +1,8 @@
+// As in series.cc. A link's product meets a sum only after the next jump, so those two are never fused.
+#ifndef __clang__
+#pragma GCC optimize("fp-contract=fast")
+#endif
+
 #include "chain.h"
 
 #include "vectors.h"
@@ -47,8 +52,8 @@ class Pieces {
   typedef T Vector __attribute__((vector_size(bytes)));
   static constexpr int kWidth = bytes / sizeof(T), kParts = kLanes<T> / kWidth;
 
-  // The value of a chain from this column on.
-  ON_BOTH Pieces(const Chain<T>& chain, int64_t edge, int64_t column) {
+  // The value of a chain from this column on. Of the rows that come later, it asks for what lies at `asked`.
+  ON_BOTH Pieces(const Chain<T>& chain, int64_t edge, int64_t column, int64_t asked) : asked_(asked) {
     take_rows(chain.source, edge, column, [](Vector, Vector given) INLINED { return given; });
     ONE_AT_A_TIME
     for (const Link<T>* link = chain.first; link < chain.last; ++link) follow(*link, edge, column);
@@ -97,7 +102,7 @@ class Pieces {
   template <class Join>
   ON_BOTH void take_rows(const Rows<T>& rows, int64_t edge, int64_t column, Join join) {
     if (rows.is_scattered())
-      written_out<kAbreast>([&](int member) INLINED { fetch_line(rows.coming(edge + member) + column); });
+      written_out<kAbreast>([&](int member) INLINED { fetch_line(rows.coming(edge + member) + asked_); });
     each([&](Vector& held, int member, int first)
              INLINED { held = join(held, loaded(rows[edge + member] + column + first)); });
   }
@@ -110,11 +115,13 @@ class Pieces {
 
   template <class F, Form form>
   ON_BOTH void apply(const Rows<T>& other, int64_t edge, int64_t column) {
-    const auto join = [](Vector held, Vector given) INLINED {
+    [[maybe_unused]] const auto join = [](auto held, auto given) INLINED {
       return form == Form::kRowsThenHeld || form == Form::kSharedThenHeld ? F::of(given, held, held)
                                                                           : F::of(held, given, given);
     };
-    if constexpr (form == Form::kHeldAlone) {
+    if constexpr (!F::kIsLink || (F::kOperands == 1 && form != Form::kHeldAlone)) {
+      __builtin_unreachable();
+    } else if constexpr (form == Form::kHeldAlone) {
       each([&](Vector& held, int, int) INLINED { held = join(held, held); });
     } else if constexpr (form == Form::kHeldThenRows || form == Form::kRowsThenHeld) {
       take_rows(other, edge, column, join);
@@ -123,43 +130,35 @@ class Pieces {
     }
   }
 
-  // The formula is for numbers, so the compiler makes vectors of them again.
-  template <class F>
-  ON_BOTH void apply_by_numbers() {
-    T numbers[kAbreast * kLanes<T>];
-    each([&](Vector& held, int member, int first) INLINED { store(held, numbers + member * kLanes<T> + first); });
-    SIDE_BY_SIDE
-    for (int at = 0; at < kAbreast * kLanes<T>; ++at) numbers[at] = F::of(numbers[at], T(), T());
-    each([&](Vector& held, int member, int first) INLINED { held = loaded(numbers + member * kLanes<T> + first); });
-  }
-
-  // It tries each code in turn, of which compilers make a table.
-  template <int code = 0>
   ON_BOTH void follow(const Link<T>& link, int64_t edge, int64_t column) {
-    using F = Formula<Function(code / int(Form::kCount))>;
-    constexpr Form kForm = Form(code % int(Form::kCount));
-    constexpr bool kOccurs = F::kIsLink && (F::kOperands > 1 || kForm == Form::kHeldAlone);
-    if constexpr (kOccurs && F::kIsLong) {
-      if (link.code == code) return apply_by_numbers<F>();
-    } else if constexpr (kOccurs) {
-      if (link.code == code) return apply<F, kForm>(link.other, edge, column);
-    }
-    if constexpr (code + 1 < code_of(kLastLink, Form::kCount)) return follow<code + 1>(link, edge, column);
+#define ONNX_OPS_FORM(name, form)           \
+  case code_of(Function::name, Form::form): \
+    return apply<Formula<Function::name>, Form::form>(link.other, edge, column);
+#define ONNX_OPS_FORMS(name, ...)      \
+  ONNX_OPS_FORM(name, kHeldAlone)      \
+  ONNX_OPS_FORM(name, kHeldThenRows)   \
+  ONNX_OPS_FORM(name, kRowsThenHeld)   \
+  ONNX_OPS_FORM(name, kHeldThenShared) \
+  ONNX_OPS_FORM(name, kSharedThenHeld)
+    switch (link.code) { ONNX_OPS_FOR_EACH_FUNCTION(ONNX_OPS_FORMS) }
+#undef ONNX_OPS_FORMS
+#undef ONNX_OPS_FORM
     __builtin_unreachable();
   }
 
+  const int64_t asked_;
   Vector vectors_[kAbreast][kParts] = {};
 };
 
 // Calls `visit(the value of the chain, its column, how many of its elements the piece before had too)` along a run.
-// The last piece ends with the run, so it may overlap.
+// The last piece ends with the run, so it may overlap. Its own start is then in a line that was asked for already.
 template <int bytes, class T, class Visit>
 ON_BOTH void each_piece(const Chain<T>& chain, int64_t edge, int64_t first, int64_t length, Visit visit) {
   const int64_t end = first + length;
   ONE_AT_A_TIME
   for (int64_t done = first; done < end; done += kLanes<T>) {
     const int64_t column = std::min(done, end - kLanes<T>);
-    Pieces<T, bytes> pieces(chain, edge, column);
+    Pieces<T, bytes> pieces(chain, edge, column, done);
     visit(pieces, column, done - column);
   }
 }

@@ -11,13 +11,20 @@
 
 namespace onnx_ops {
 
-template <class T>
+template <class T, bool = std::is_floating_point_v<T>>
 struct Format {
   static constexpr bool kIsWide = sizeof(T) == 8;
+  using Number = T;
   using Bits = std::conditional_t<kIsWide, uint64_t, uint32_t>;
   static constexpr int kFraction = kIsWide ? 52 : 23, kBias = kIsWide ? 1023 : 127;
   static constexpr Bits kSign = Bits(1) << (8 * sizeof(T) - 1);
   static constexpr T kWhole = Bits(1) << kFraction;  // from here on, every number is whole
+};
+
+// A vector has the format of its numbers.
+template <class Vector>
+struct Format<Vector, false> : Format<std::decay_t<decltype(Vector()[0])>> {
+  typedef typename Format<typename Format::Number>::Bits Bits __attribute__((vector_size(sizeof(Vector))));
 };
 
 template <class T>
@@ -28,8 +35,7 @@ ON_BOTH auto bits_of(T x) {
 // Of a number, or of a vector of them.
 template <class T>
 ON_BOTH T magnitude(T x) {
-  using Bits = std::conditional_t<std::is_floating_point_v<T>, typename Format<T>::Bits, decltype(x < x)>;
-  return bits_as<T>(bits_as<Bits>(x) & ~bits_as<Bits>(-T()));
+  return bits_as<T>(bits_of(x) & ~Format<T>::kSign);
 }
 
 template <class T>
@@ -54,6 +60,12 @@ template <class T> ON_BOTH T logarithm_of_one_plus(T x) { return log1p(x); }
 template <class T> ON_BOTH T error_function(T x) { return erf(x); }
 // clang-format on
 #else
+
+// A constant, as a number or in every place of a vector.
+template <class T>
+ON_BOTH T all(double constant) {
+  return typename Format<T>::Number(constant) - T();
+}
 
 // One instruction where the processor has it. So these functions, unlike sums, differ a little between processors.
 template <class T>
@@ -91,23 +103,34 @@ struct OfErrorFunction {  // erf(x) / x, in x^2
 // The first terms of a series.
 template <class Series, int terms, int first = 0, class T>
 ON_BOTH T series(T x) {
-  constexpr T kCoefficient = Series::coefficient(first);
+  constexpr double kCoefficient = Series::coefficient(first);
   if constexpr (first + 1 == terms) {
-    return kCoefficient;
+    return all<T>(kCoefficient);
   } else {
-    return multiply_add(x, series<Series, terms, first + 1>(x), kCoefficient);
+    return multiply_add(x, series<Series, terms, first + 1>(x), all<T>(kCoefficient));
   }
+}
+
+// GCC keeps a number within a limit by one instruction only if it does not know the limit. Adding these hides it.
+extern const char kHiddenZeros[64];
+
+template <class T>
+ON_BOTH T clamped(T x, double lowest, double highest) {
+  T zero;
+  memcpy(&zero, kHiddenZeros, sizeof zero);
+  const T low = all<T>(lowest) + zero, high = all<T>(highest) + zero;
+  x = x > high ? high : x;
+  return x < low ? low : x;
 }
 
 // x, kept within some limits, is `small` and a whole number of times ln 2.
 template <class T>
 struct Remainder {
-  ON_BOTH Remainder(T x, T lowest, T highest, int bias) {
-    const T rounder = T(1.5) * Format<T>::kWhole + bias;
-    x = x > highest ? highest : x;
-    x = x < lowest ? lowest : x;
-    const T shifted = multiply_add(x, T(1.4426950408889634), rounder), twos = shifted - rounder;
-    small = multiply_add(twos, T(-kLn2Tail), multiply_add(twos, T(-kLn2Head), x));
+  ON_BOTH Remainder(T x, double lowest, double highest, int bias) {
+    const T rounder = all<T>(1.5 * Format<T>::kWhole + bias);
+    x = clamped(x, lowest, highest);
+    const T shifted = multiply_add(x, all<T>(1.4426950408889634), rounder), twos = shifted - rounder;
+    small = multiply_add(twos, all<T>(-kLn2Tail), multiply_add(twos, all<T>(-kLn2Head), x));
     exponent = bits_of(shifted);
   }
 
@@ -125,7 +148,7 @@ template <class T>
 struct Exponential {
   ON_BOTH explicit Exponential(T x) {
     using F = Format<T>;
-    constexpr T kLimit = (F::kBias + F::kFraction + 2) * kLn2Head;
+    constexpr double kLimit = (F::kBias + F::kFraction + 2) * kLn2Head;
     const auto [small, exponents] = Remainder<T>(x, -kLimit, kLimit, 2 * F::kBias);
     rest = small * series<OfExponential, F::kIsWide ? 13 : 7>(small);
     one = power_of_two<T>(exponents / 2);
@@ -146,9 +169,9 @@ template <class T>
 ON_BOTH T one_plus_exponential(T x) {
   using F = Format<T>;
   using Series = std::conditional_t<F::kIsWide, OfTwiceTheExponential, FittedToTwiceTheExponential>;
-  constexpr T kOverflowing = (F::kBias + 1.125) * kLn2Head;
+  constexpr double kOverflowing = (F::kBias + 1.125) * kLn2Head;
   const auto [small, exponent] = Remainder<T>(x, -kOverflowing / 2, kOverflowing, F::kBias - 1);
-  return multiply_add(series<Series, F::kIsWide ? 14 : 6>(small), power_of_two<T>(exponent), T(1));
+  return multiply_add(series<Series, F::kIsWide ? 14 : 6>(small), power_of_two<T>(exponent), all<T>(1));
 }
 
 // For x up to 0.

@@ -22,8 +22,8 @@
   FUNCTION(mul, 2, (a) * (b))                                                                \
   FUNCTION(div, 2, a / b)                                                                    \
   FUNCTION(pow, 2, std::pow(a, b))                                                           \
-  FUNCTION(max, 2, either(b != b, b, either(a < b, b, a)))                                   \
-  FUNCTION(min, 2, either(b != b, b, either(b < a, b, a)))                                   \
+  FUNCTION(max, 2, unless_nan(b, either(a < b, b, a)))                                       \
+  FUNCTION(min, 2, unless_nan(b, either(b < a, b, a)))                                       \
   FUNCTION(leaky_relu, 2, either(a > 0, a, (a) * (b)))                                       \
   FUNCTION(less, 2, a < b ? T(1) : T(0))                                                     \
   FUNCTION(less_or_equal, 2, a <= b ? T(1) : T(0))                                           \
@@ -38,6 +38,12 @@ ON_BOTH T either(Condition condition, T then, T otherwise) {
   return condition ? then : otherwise;
 }
 
+// It chooses among bits, or GCC would merge it with the choice before, and then take a vector number by number.
+template <class T>
+ON_BOTH T unless_nan(T x, T otherwise) {
+  return bits_as<T>(either(x != x, bits_of(x), bits_of(otherwise)));
+}
+
 enum class Function : uint8_t {
 #define ONNX_OPS_NAME(name, ...) name,
   ONNX_OPS_FOR_EACH_FUNCTION(ONNX_OPS_NAME)
@@ -47,21 +53,11 @@ enum class Function : uint8_t {
 // Those that take a series.
 constexpr bool is_long(Function f) { return f == Function::elu || (f >= Function::exp && f <= Function::softplus); }
 
-// GCC honours `multiply_add` only in series.cc, so elsewhere a series would be slow.
-#ifdef __clang__
-constexpr bool kChainsTakeSeries = true;
-#else
-constexpr bool kChainsTakeSeries = false;
-#endif
-
-constexpr Function kLastLink = Function::leaky_relu;
-
-// Those that the CPU joins into chains. Unless they take a series, their formulas must hold for vectors of numbers.
+// Those that the CPU joins into chains. Their formulas must hold for vectors of numbers.
 constexpr bool is_link(Function f) {
-  const bool is_of_two = f >= Function::add && f <= kLastLink && f != Function::pow;
+  const bool is_of_two = f >= Function::add && f <= Function::leaky_relu && f != Function::pow;
   const bool has_a_short_series = f == Function::exp || f == Function::sigmoid;
-  return is_of_two || (kChainsTakeSeries && has_a_short_series) || f == Function::neg || f == Function::abs ||
-         f == Function::relu;
+  return is_of_two || has_a_short_series || f == Function::neg || f == Function::abs || f == Function::relu;
 }
 
 template <Function>

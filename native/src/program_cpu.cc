@@ -21,13 +21,16 @@ void store(const Call& call, Context& context) {
   });
 }
 
+// For each lookup, in the records that are dealt out.
+int64_t dealt_room(const Plan& plan) { return plan.edges + kEdgesPast; }
+
 template <class T>
 struct Reducer {
   static void accumulate(const void* self, const Task& task, const Totals<T>* totals) {
     const auto& [context, plan, dealt] = *static_cast<const Reducer*>(self);
     if (task.first == task.last) return;
     Machine<T> machine(context, plan, task.last - task.first, totals);
-    dealt ? machine.run({dealt + task.first, plan.edges + kEdgesPast}, task.first, task.last)
+    dealt ? machine.run({dealt + task.first, dealt_room(plan)}, task.first, task.last)
           : machine.run(task.first, task.last);
   }
 
@@ -52,7 +55,7 @@ bool stays_whole(const Plan& plan) {
 
 // The records of all edges, in the order of their blocks.
 void deal(const Plan& plan, const Schedule& schedule, Indices destinations, uint32_t* dealt, Context& context) {
-  const int64_t fields = plan.lookups.size(), room = plan.edges + kEdgesPast;
+  const int64_t fields = plan.lookups.size(), room = dealt_room(plan);
   for (int64_t field = 0; field < fields; ++field) std::fill_n(dealt + field * room + plan.edges, kEdgesPast, 0);
   schedule.deal(context, destinations, plan.edges, [&](int64_t first, int64_t count, const int64_t* places) {
     uint32_t positions[Schedule::kMostDealt];
@@ -76,7 +79,7 @@ void reduce(const Plan& plan, bool whole, Context& context) {
   const int64_t fields = plan.lookups.size();
   Schedule schedule(sizes.length, sizes.width * sizeof(T), whole);
   const bool needs_dealing = schedule.count(context, destinations, plan.edges);
-  const Scratch<uint32_t> dealt(context, plan.results[0].device, needs_dealing * (plan.edges + kEdgesPast) * fields);
+  const Scratch<uint32_t> dealt(context, plan.results[0].device, needs_dealing * dealt_room(plan) * fields);
   if (context.has_failed()) return;
   if (needs_dealing) deal(plan, schedule, destinations, dealt.data(), context);
   schedule.cut(plan.work(), sizes.width);

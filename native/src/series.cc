@@ -1,6 +1,7 @@
 // The CPU's loops over the functions that take a series.
 
-// This is how GCC is told to honour `multiply_add`. No other file may have it, as sums would then vary by processor.
+// This is how GCC is told to honour `multiply_add`. A file with it must not add a product in any sum, which would then
+// vary by processor.
 #ifndef __clang__
 #pragma GCC optimize("fp-contract=fast")
 #else

@@ -230,11 +230,15 @@ ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int
     memcpy(&term, x + first, sizeof term), memcpy(&factor, y + first, sizeof factor);
     add_summand(summand, term, factor, total);
   };
-  int64_t at = each_whole_piece<stride, T>(start, end, [&](int64_t first) INLINED {
+  auto fetch_from = [&](int64_t first) INLINED {
     fetch_line(next_x + first);
     if (summand != Summand::kFirst) fetch_line(next_y + first);
+  };
+  int64_t at = each_whole_piece<stride, T>(start, end, [&](int64_t first) INLINED {
+    fetch_from(first);
     absorb(even, first), absorb(odd, first + kHalf);
   });
+  if (!stride && at < end) fetch_from(at);
   if (!stride && at + kHalf <= end) absorb(even, at), at += kHalf;
   even += odd;
   Quarter quarters[2];
@@ -340,6 +344,7 @@ void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positio
           reduce_piece<op, is_scaled, kLanes<T>>(term + first, factor, total + first);
         });
         if (stride || column == end) continue;
+        fetch_line(coming + column);
         if (kLanes<T> > 8 && run & 8) absorb(Length<8>());
         if (run & 4) absorb(Length<4>());
         if (run & 2) absorb(Length<2>());

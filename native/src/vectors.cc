@@ -4,6 +4,8 @@
 #include <cstdlib>
 #include <cstring>
 
+#include "elementary.h"
+
 #ifdef __x86_64__
 #include <cpuid.h>
 #endif
@@ -38,5 +40,7 @@ Vectors chosen() {
 }  // namespace
 
 const Vectors kWidestVectors = chosen();
+
+alignas(kLineBytes) const char kHiddenZeros[64] = {};
 
 }  // namespace onnx_ops

@@ -51,6 +51,22 @@ def test_a_product_is_rounded_before_it_is_added():
 
 
 @NATIVE
+@pytest.mark.parametrize("ending", ["sum", "sum_zeros"])
+def test_a_product_is_rounded_before_it_is_summed(ending):
+    a, b = np.random.default_rng(0).normal(size=(2, 8)).astype(np.float32)
+    signs = np.float32([[1, -1], [-1, 1]])  # the terms cancel along both axes
+    draft = programs.Draft(np.float32)
+    negated = draft.add(0, "neg", [draft.source("input", np.kron(signs, a))])
+    product = draft.add(0, "mul", [negated, draft.source("input", np.kron(abs(signs), b))])
+    if ending == "sum":
+        draft.add(0, "store", [draft.add(0, "sum", [product], [1])])
+    else:
+        shape, index = draft.source("shape", np.array([1, 16])), draft.source("index", np.array([0, 0]))
+        draft.add(0, ending, [shape, index, product])
+    assert not programs.run(draft)[0].any()
+
+
+@NATIVE
 def test_damage_is_an_error():
     programs.check_damage(range(150))
 
