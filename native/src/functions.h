@@ -22,8 +22,8 @@
   FUNCTION(mul, 2, (a) * (b))                                                                \
   FUNCTION(div, 2, a / b)                                                                    \
   FUNCTION(pow, 2, std::pow(a, b))                                                           \
-  FUNCTION(max, 2, unless_nan(b, either(a < b, b, a)))                                       \
-  FUNCTION(min, 2, unless_nan(b, either(b < a, b, a)))                                       \
+  FUNCTION(max, 2, either_apart(b != b, b, either(a < b, b, a)))                             \
+  FUNCTION(min, 2, either_apart(b != b, b, either(b < a, b, a)))                             \
   FUNCTION(leaky_relu, 2, either(a > 0, a, (a) * (b)))                                       \
   FUNCTION(less, 2, a < b ? T(1) : T(0))                                                     \
   FUNCTION(less_or_equal, 2, a <= b ? T(1) : T(0))                                           \
@@ -38,10 +38,14 @@ ON_BOTH T either(Condition condition, T then, T otherwise) {
   return condition ? then : otherwise;
 }
 
-// It chooses among bits, or GCC would merge it with the choice before, and then take a vector number by number.
-template <class T>
-ON_BOTH T unless_nan(T x, T otherwise) {
-  return bits_as<T>(either(x != x, bits_of(x), bits_of(otherwise)));
+// For a choice that follows another. GCC would merge the two, and then take a vector number by number.
+template <class Condition, class T>
+ON_BOTH T either_apart(Condition condition, T then, T otherwise) {
+  if constexpr (std::is_floating_point_v<T>) {
+    return condition ? then : otherwise;
+  } else {
+    return bits_as<T>(condition ? bits_of(then) : bits_of(otherwise));
+  }
 }
 
 enum class Function : uint8_t {
