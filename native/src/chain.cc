@@ -46,7 +46,7 @@ class Sums {
 };
 
 // A piece of the rows of `kAbreast` edges, in vectors of so many bytes.
-template <class T, int bytes>
+template <class T, int bytes, class Cache>
 class Pieces {
  public:
   typedef T Vector __attribute__((vector_size(bytes)));
@@ -102,7 +102,7 @@ class Pieces {
   template <class Join>
   ON_BOTH void take_rows(const Rows<T>& rows, int64_t edge, int64_t column, Join join) {
     if (rows.is_scattered())
-      written_out<kAbreast>([&](int member) INLINED { fetch_line(rows.coming(edge + member) + asked_); });
+      written_out<kAbreast>([&](int member) INLINED { fetch_line(rows.coming(edge + member) + asked_, Cache()); });
     each([&](Vector& held, int member, int first)
              INLINED { held = join(held, loaded(rows[edge + member] + column + first)); });
   }
@@ -152,13 +152,13 @@ class Pieces {
 
 // Calls `visit(the value of the chain, its column, how many of its elements the piece before had too)` along a run.
 // The last piece ends with the run, so it may overlap. Its own start is then in a line that was asked for already.
-template <int bytes, class T, class Visit>
-ON_BOTH void each_piece(const Chain<T>& chain, int64_t edge, int64_t first, int64_t length, Visit visit) {
+template <int bytes, class Cache, class T, class Visit>
+ON_BOTH void each_piece(const Chain<T>& chain, Cache, int64_t edge, int64_t first, int64_t length, Visit visit) {
   const int64_t end = first + length;
   ONE_AT_A_TIME
   for (int64_t done = first; done < end; done += kLanes<T>) {
     const int64_t column = std::min(done, end - kLanes<T>);
-    Pieces<T, bytes> pieces(chain, edge, column, done);
+    Pieces<T, bytes, Cache> pieces(chain, edge, column, done);
     visit(pieces, column, done - column);
   }
 }
@@ -175,9 +175,9 @@ ON_BOTH void each_member(int64_t edge, int64_t edges, Visit visit) {
 
 template <class T>
 void Chain<T>::fill(const Instruction& step, T* filled, int64_t edges) const {
-  with_vector_bytes([=, chain = *this, width = int64_t(step.width)](auto bytes) INLINED {
+  with_vector_bytes_and_cache([=, chain = *this, width = int64_t(step.width)](auto bytes, auto cache) INLINED {
     for (int64_t edge = 0; edge < edges; edge += kAbreast) {
-      each_piece<bytes>(chain, edge, 0, width, [&](auto& pieces, int64_t column, int) INLINED {
+      each_piece<bytes>(chain, cache, edge, 0, width, [&](auto& pieces, int64_t column, int) INLINED {
         each_member(edge, edges,
                     [&](int member) INLINED { pieces.write(member, filled + (edge + member) * width + column); });
       });
@@ -187,19 +187,20 @@ void Chain<T>::fill(const Instruction& step, T* filled, int64_t edges) const {
 
 template <class T>
 void Chain<T>::sum(const Instruction& step, T* filled, int64_t edges) const {
-  with_vector_bytes([=, chain = *this, runs = int64_t(step.outer), count = int64_t(step.count)](auto bytes) INLINED {
-    for (int64_t edge = 0; edge < edges; edge += kAbreast) {
-      for (int64_t run = 0; run < runs; ++run) {
-        Sums<T> sums;
-        each_piece<bytes>(chain, edge, run * count, count, [&](auto& pieces, int64_t, int overlap) INLINED {
-          if (overlap) pieces.cover(overlap, 0);
-          pieces.add_to(sums);
-        });
-        const auto totals = sums.totals();
-        written_out<kAbreast>([&](int member) INLINED { filled[(edge + member) * runs + run] = totals[member]; });
-      }
-    }
-  });
+  with_vector_bytes_and_cache(
+      [=, chain = *this, runs = int64_t(step.outer), count = int64_t(step.count)](auto bytes, auto cache) INLINED {
+        for (int64_t edge = 0; edge < edges; edge += kAbreast) {
+          for (int64_t run = 0; run < runs; ++run) {
+            Sums<T> sums;
+            each_piece<bytes>(chain, cache, edge, run * count, count, [&](auto& pieces, int64_t, int overlap) INLINED {
+              if (overlap) pieces.cover(overlap, 0);
+              pieces.add_to(sums);
+            });
+            const auto totals = sums.totals();
+            written_out<kAbreast>([&](int member) INLINED { filled[(edge + member) * runs + run] = totals[member]; });
+          }
+        }
+      });
 }
 
 template <class T>
@@ -207,13 +208,13 @@ void Chain<T>::reduce(const Instruction& step, Operator op, Positions destinatio
                       int64_t edges) const {
   // Only the negative zero changes no sum.
   const T neutral = op == Operator::kSum ? -0.0 : op == Operator::kMax ? -INFINITY : INFINITY;
-  with_vector_bytes([=, chain = *this, width = int64_t(step.width)](auto bytes) INLINED {
+  with_vector_bytes_and_cache([=, chain = *this, width = int64_t(step.width)](auto bytes, auto cache) INLINED {
     for (int64_t edge = 0; edge < edges; edge += kAbreast) {
       T* lines[kAbreast] = {};
       each_member(edge, edges, [&](int member) INLINED {
         lines[member] = totals.sums + (destinations[edge + member] - totals.base) * width;
       });
-      each_piece<bytes>(chain, edge, 0, width, [&](auto& pieces, int64_t column, int overlap) INLINED {
+      each_piece<bytes>(chain, cache, edge, 0, width, [&](auto& pieces, int64_t column, int overlap) INLINED {
         if (overlap) pieces.cover(overlap, neutral);
         with_operator(op, [&](auto by) INLINED {
           each_member(edge, edges, [&](int member) INLINED {

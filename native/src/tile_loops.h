@@ -144,14 +144,14 @@ void apply_to_registers(Rows<T> a, Rows<T> b, Rows<T> c, T* filled, int64_t coun
 template <class F, class T>
 void apply_to_rows(Rows<T> a, Rows<T> b, Rows<T> c, T* filled, int64_t width, int64_t edges) {
   const int64_t last = width - kLanes<T>;
-  with_widest_vectors([=]() INLINED {
+  with_vector_bytes_and_cache([=](auto, auto cache) INLINED {
     for (int64_t edge = 0; edge < edges; ++edge) {
       const T *const x = a[edge], *const y = b[edge], *const z = c[edge];
       const T *const next_x = a.coming(edge), *const next_y = b.coming(edge);
       T* const line = filled + edge * width;
       auto apply_from = [&](int64_t first) INLINED {
-        fetch_line(next_x + (first & a.mask));
-        if (F::kOperands > 1) fetch_line(next_y + (first & b.mask));
+        fetch_line(next_x + (first & a.mask), cache);
+        if (F::kOperands > 1) fetch_line(next_y + (first & b.mask), cache);
         apply_piece<F>(x + (first & a.mask), y + (first & b.mask), z + (first & c.mask), line + first);
       };
       ONE_AT_A_TIME
@@ -219,8 +219,8 @@ ON_BOTH T short_sum(const T* x, const T* y) {
 }
 
 // Of a long run. Its terms meet in the same order whatever the processor's vectors.
-template <Summand summand, int stride, class T>
-ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int64_t start, int64_t end) {
+template <Summand summand, int stride, class T, class Cache>
+ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, Cache cache, int64_t start, int64_t end) {
   typedef T Quarter __attribute__((vector_size(16)));
   typedef T Pack __attribute__((vector_size(32)));
   constexpr int kHalf = kLanes<T> / 2, kQuarter = kLanes<T> / 4;
@@ -231,8 +231,8 @@ ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, int
     add_summand(summand, term, factor, total);
   };
   auto fetch_from = [&](int64_t first) INLINED {
-    fetch_line(next_x + first);
-    if (summand != Summand::kFirst) fetch_line(next_y + first);
+    fetch_line(next_x + first, cache);
+    if (summand != Summand::kFirst) fetch_line(next_y + first, cache);
   };
   int64_t at = each_whole_piece<stride, T>(start, end, [&](int64_t first) INLINED {
     fetch_from(first);
@@ -267,13 +267,13 @@ void sum_short_runs(Rows<T> a, Rows<T> b, int64_t runs, T* filled, int64_t edges
 
 template <Summand summand, int stride, class T>
 void sum_long_runs(Rows<T> a, Rows<T> b, int64_t runs, int64_t count, T* filled, int64_t edges) {
-  with_widest_vectors([=]() INLINED {
+  with_vector_bytes_and_cache([=](auto, auto cache) INLINED {
     T* total = filled;
     for (int64_t edge = 0; edge < edges; ++edge) {
       const T *const x = a[edge], *const y = b[edge], *const next_x = a.coming(edge), *const next_y = b.coming(edge);
       ONE_AT_A_TIME
       for (int64_t run = 0, first = 0; run < runs; ++run, first += count)
-        *total++ = long_sum<summand, stride>(x, y, next_x, next_y, first, first + count);
+        *total++ = long_sum<summand, stride>(x, y, next_x, next_y, cache, first, first + count);
     }
   });
 }
@@ -328,7 +328,7 @@ template <Operator op, bool is_scaled, int stride, class T>
 void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positions destinations, Totals<T> totals,
                  int64_t edges) {
   const int64_t width = step.width, heads = is_scaled ? step.outer : 1, run = step.inner;
-  with_widest_vectors([=]() INLINED {
+  with_vector_bytes_and_cache([=](auto, auto cache) INLINED {
     for (int64_t edge = 0; edge < edges; ++edge) {
       T* const total = totals.sums + (destinations[edge] - totals.base) * width;
       const T *const term = terms[edge], *const coming = terms.coming(edge);
@@ -340,11 +340,11 @@ void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positio
         };
         const int64_t end = column + run;
         column = each_whole_piece<stride, T>(column, end, [&](int64_t first) INLINED {
-          fetch_line(coming + first);
+          fetch_line(coming + first, cache);
           reduce_piece<op, is_scaled, kLanes<T>>(term + first, factor, total + first);
         });
         if (stride || column == end) continue;
-        fetch_line(coming + column);
+        fetch_line(coming + column, cache);
         if (kLanes<T> > 8 && run & 8) absorb(Length<8>());
         if (run & 4) absorb(Length<4>());
         if (run & 2) absorb(Length<2>());

@@ -1,4 +1,4 @@
-// Asking the processor which vector instructions it has.
+// Asking the processor which vector instructions it has, and who made it.
 #include "vectors.h"
 
 #include <cstdlib>
@@ -37,9 +37,19 @@ Vectors chosen() {
   return widest;
 }
 
+bool is_made_by_amd() {
+#ifdef __x86_64__
+  unsigned a, b, c, d;
+  if (__get_cpuid(0, &a, &b, &c, &d)) return b == signature_AMD_ebx;
+#endif
+  return false;
+}
+
 }  // namespace
 
 const Vectors kWidestVectors = chosen();
+
+const bool kIsAmdWithAvx512 = kWidestVectors == Vectors::kAvx512 && is_made_by_amd();
 
 alignas(kLineBytes) const char kHiddenZeros[64] = {};
 

@@ -66,8 +66,24 @@ void with_widest_vectors(Body body) {
 
 constexpr int kLineBytes = 64;
 
-// Into the second-level cache, which can wait for several times as many lines as the first.
-inline INLINED void fetch_line(const void* address) { __builtin_prefetch(address, 0, 2); }
+// Where a line is fetched to. The second-level cache can wait for several times as many lines as the first.
+struct FirstLevel {};
+struct SecondLevel {};
+
+inline INLINED void fetch_line(const void* address, FirstLevel) { __builtin_prefetch(address, 0, 3); }
+inline INLINED void fetch_line(const void* address, SecondLevel = {}) { __builtin_prefetch(address, 0, 2); }
+
+// AMD's processors with AVX-512 read a program's rows up to a third faster by way of the first.
+extern const bool kIsAmdWithAvx512;
+
+// Like `with_vector_bytes`, and `body` also gets the cache for its rows. A choice at each line would cost a tenth.
+template <class Body>
+void with_vector_bytes_and_cache(Body body) {
+#ifdef __x86_64__
+  if (kIsAmdWithAvx512) return with_avx512([=](auto bytes) INLINED { body(bytes, FirstLevel()); });
+#endif
+  with_vector_bytes([=](auto bytes) INLINED { body(bytes, SecondLevel()); });
+}
 
 // Calls `visit` with each number below `count`, with no loop. So the numbers can name registers.
 template <int count, class Visit>
