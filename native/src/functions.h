@@ -39,12 +39,13 @@ ON_BOTH T either(Condition condition, T then, T otherwise) {
 }
 
 // For a choice that follows another. GCC would merge the two, and then take a vector number by number.
+// Choosing among bits prevents that. A single number, as on CUDA, has no need of it.
 template <class Condition, class T>
 ON_BOTH T either_apart(Condition condition, T then, T otherwise) {
   if constexpr (std::is_floating_point_v<T>) {
-    return condition ? then : otherwise;
+    return either(condition, then, otherwise);
   } else {
-    return bits_as<T>(condition ? bits_of(then) : bits_of(otherwise));
+    return bits_as<T>(either(condition, bits_of(then), bits_of(otherwise)));
   }
 }
 
