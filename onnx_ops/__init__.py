@@ -69,7 +69,7 @@ from onnx_ops.models.verification import verify
 if TYPE_CHECKING:
     from onnx_ops.exporter.export import dynamo_export as dynamo_export
     from onnx_ops.exporter.export import export as export
-    from onnx_ops.exporter.table import translation_table as translation_table
+    from onnx_ops.exporter.translate.table import translation_table as translation_table
 
 __version__ = "0.2.0"
 
@@ -145,7 +145,7 @@ __all__ = [
     "verify",
 ]
 
-_NEEDS_TORCH = {"translation_table": "table", "export": "export", "dynamo_export": "export"}
+_NEEDS_TORCH = {"translation_table": "translate.table", "export": "export", "dynamo_export": "export"}
 
 
 def __getattr__(name: str) -> Any:

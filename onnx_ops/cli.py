@@ -102,7 +102,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _demo() -> int:
     with _quiet():
-        from onnx_ops.exporter import demo
+        from onnx_ops import demo
 
         return 0 if demo.run() else 1
 

@@ -58,6 +58,13 @@ def session(
     return loaded
 
 
+def quiet_options() -> Any:
+    """The runtime would log what we report."""
+    options = onnxruntime().SessionOptions()
+    options.log_severity_level = 4
+    return options
+
+
 def _prepare_cuda() -> None:
     if version() < _OLDEST_FOR_CUDA:
         raise RuntimeError(

@@ -17,8 +17,9 @@ import torch
 from onnx_ops import TranslationError, runtime
 from onnx_ops.errors import UnsupportedError
 from onnx_ops.exporter.arrays import as_real, to_tensor
-from onnx_ops.exporter.internals import CaptureError, remember_torchlib
 from onnx_ops.exporter.messages import causes
+from onnx_ops.exporter.torch_private import CaptureError
+from onnx_ops.exporter.torch_private.patches import remember_torchlib
 from onnx_ops.targets import resolve
 from opinfo import expected, routes
 from opinfo.backends import BACKENDS, Feed

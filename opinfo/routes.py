@@ -14,7 +14,7 @@ import onnx_ops
 from onnx_ops.aten import calls
 from onnx_ops.aten.registry import FUNCTIONS
 from onnx_ops.exporter.arrays import to_array, to_tensor
-from onnx_ops.exporter.internals import TorchDispatchMode, pytree, result_count
+from onnx_ops.exporter.torch_private import TorchDispatchMode, pytree, result_count
 from onnx_ops.passes.finishing.finish import complete_kernels
 from onnx_ops.targets import Target, resolve
 from opinfo.backends import Feed

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from onnx_ops.exporter.internals import op_infos, pytree
+from onnx_ops.exporter.torch_private import op_infos, pytree
 from opinfo import arrangements, ragged
 
 REAL_DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64")

@@ -6,7 +6,7 @@ import torch  # before onnxruntime, which then finds the CUDA libraries that tor
 # isort: split
 import onnxruntime
 
-from onnx_ops.exporter.internals import remember_torchlib
+from onnx_ops.exporter.torch_private.patches import remember_torchlib
 
 remember_torchlib()
 onnxruntime.set_default_logger_severity(4)

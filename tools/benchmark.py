@@ -17,7 +17,7 @@ import torch
 
 import onnx_ops
 from onnx_ops import runtime
-from onnx_ops.exporter.internals import remember_torchlib
+from onnx_ops.exporter.torch_private.patches import remember_torchlib
 from onnx_ops.targets import TARGETS
 from opinfo import results
 from tools.caches import CACHES

@@ -22,7 +22,7 @@ import torch
 import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.exporter.arrays import to_array
-from onnx_ops.exporter.internals import pytree
+from onnx_ops.exporter.torch_private import pytree
 from onnx_ops.graph.expression import DOMAIN
 from onnx_ops.targets import Target
 from tools.workloads import Case

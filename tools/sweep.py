@@ -27,7 +27,7 @@ from opinfo.judge import quiet_worker
 from tools.zoo import Call
 from tools.zoo.workarounds import WORKAROUNDS
 
-LIBRARIES = {"PyTorch Geometric": "graphs", "transformers": "language", "Points": "points", "torchvision": "detectors"}
+LIBRARIES = {"PyTorch Geometric": "graphs", "transformers": "language", "Points": "points", "torchvision": "detectors", "Other sizes": "resized"}
 OK = "ok"
 
 
@@ -47,8 +47,8 @@ def timed_outcome(library: str, name: str, target: str | None) -> tuple[str, flo
     torch.manual_seed(0)
     model, runs = models(library)[name]()
     shapes = tuple(
-        {axis: torch.export.Dim.DYNAMIC for axis in range(one.ndim) if one.shape[axis] != other.shape[axis]}
-        for one, other, *_ in zip(*runs, strict=True)
+        {axis: torch.export.Dim.DYNAMIC for axis in range(same[0].ndim) if len({x.shape[axis] for x in same}) > 1}
+        for same in zip(*runs, strict=True)
     )
     exporter: Any = functools.partial(onnx_ops.export, target=target) if target else torch.onnx.export
     options = {"dynamic_shapes": (shapes,) if isinstance(model, Call) else shapes, "verbose": False}

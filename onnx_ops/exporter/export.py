@@ -7,18 +7,23 @@ import io
 import os
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 from onnxscript import ir
 from torch.export import Dim, ExportedProgram
 
 from onnx_ops import targets
-from onnx_ops.exporter import internals
-from onnx_ops.exporter.capture import capture
-from onnx_ops.exporter.internals import pytree
-from onnx_ops.exporter.paths import Path
-from onnx_ops.exporter.translation import translated
+from onnx_ops.exporter import messages, sizes, torch_private
+from onnx_ops.exporter.capture import programs
+from onnx_ops.exporter.capture.attempts import capture
+from onnx_ops.exporter.capture.decisions import Outcome
+from onnx_ops.exporter.capture.paths import paths_of
+from onnx_ops.exporter.capture.state import State
+from onnx_ops.exporter.sizes import Example, Sizes
+from onnx_ops.exporter.torch_private import patches, pytree
+from onnx_ops.exporter.translate.translation import OptionalPathFailed, translated
+from onnx_ops.exporter.validation import Validation
 from onnx_ops.graph.record import OPSET
 from onnx_ops.lowering.choice import watched
 
@@ -32,6 +37,8 @@ def export(
     *,
     target: str | targets.Target = "portable",
     kernels: bool = False,
+    checks: bool = True,
+    validate: bool = True,
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
     """`torch.onnx.export` with this library's translations, for programs that a table alone cannot mend.
@@ -42,11 +49,17 @@ def export(
         f: Where to save the model, if anywhere.
         target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
         kernels: Whether to use the nodes that `kernels_path()` speeds up. The model still runs without that library.
+        checks: Whether the model checks, when it runs, all that its export assumed. A CUDA graph needs False.
+        validate: Whether to compare the result with eager PyTorch on the example, before anything is saved.
         **options: Those of `torch.onnx.export`. Entries in `custom_translation_table` win over ours.
 
     Raises:
         TranslationError: An op's arguments are invalid, or the target cannot express it.
-        torch.onnx.OnnxExporterError: The model cannot be captured, or uses ops that have no translation.
+        torch.onnx.OnnxExporterError: The model cannot be captured, uses ops that have no translation, or differs from
+            eager PyTorch on the example.
+
+    Warns:
+        UserWarning: The model holds for only some of the declared sizes. It fails on the others.
 
     Example:
         >>> def window(x, start):
@@ -62,9 +75,9 @@ def export(
     args, kwargs = args if isinstance(args, tuple) else (args,), options.pop("kwargs", None)
     if not kwargs and args and isinstance(args[-1], dict):
         args, kwargs = args[:-1], args[-1]
-    resolved = targets.resolve(target, kernels)
+    resolved = targets.resolve(target, kernels, checks)
     with watched() as choices:
-        program = _export(model, args, kwargs or {}, resolved, options)
+        program = _export(model, args, kwargs or {}, resolved, validate, options)
     is_verbose = options.get("verbose") is not False  # as the exporter reads it
     if (
         is_verbose
@@ -129,15 +142,51 @@ def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwa
         for tensor in (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)):
             every_axis[tensor] = dict.fromkeys(range(tensor.ndim), Dim.AUTO)
         options["dynamic_shapes"] = every_axis.dynamic_shapes(_as_module(model), args, kwargs)
-    return _export(model, args, kwargs, targets.resolve("portable"), options)
+    return _export(model, args, kwargs, targets.resolve("portable"), True, options)
 
 
 def _export(
-    model: Model, args: Any, kwargs: Any, target: targets.Target, options: dict[str, Any]
+    model: Model, args: Any, kwargs: Any, target: targets.Target, validates: bool, options: dict[str, Any]
 ) -> torch.onnx.ONNXProgram:
-    if isinstance(model, ExportedProgram):
-        return translated([Path(model)], target, options)
-    return translated(_captured(_as_module(model), args, kwargs, options), target, options)
+    with patches.LOCK:
+        if isinstance(model, ExportedProgram):
+            declared = sizes.of_program(model, options.get("dynamic_shapes"))
+            outcomes, validation = [programs.outcome_of(model, declared)], Validation.of_program(model)
+        else:
+            module = _as_module(model)
+            example = _example(module, args, kwargs, options)
+            state, declared = State(module, model), example.sizes
+            outcomes = capture(module, example, state, options.get("verbose") is not False)
+            validation = Validation(module, example.args, example.kwargs, state)
+        program, limits = _translated(outcomes, declared, target, options, validation if validates else None)
+    if limits:
+        warnings.warn(messages.limited(limits, target.has_checks), stacklevel=3)
+    return program
+
+
+def _translated(
+    outcomes: list[Outcome],
+    declared: Sizes,
+    target: targets.Target,
+    options: dict[str, Any],
+    validation: Validation | None,
+) -> tuple[torch.onnx.ONNXProgram, list[str]]:
+    """An optional path never makes an export fail: a check takes its place."""
+    while True:
+        paths = paths_of(outcomes, target)
+        optional = [path.outcome for path in paths[1:] if path.outcome.is_optional]
+        try:
+            program, limits = translated(paths, declared, target, options)
+            if validation:
+                validation.compare(program, outcomes[0], must_load=bool(optional))
+            return program, limits
+        except OptionalPathFailed as failure:
+            failure.path.outcome.program, failure.path.outcome.error = None, cast(Exception, failure.__cause__)
+        except Exception:
+            if not optional:
+                raise
+            for outcome in outcomes[1:]:
+                outcome.program = None if outcome.is_optional else outcome.program
 
 
 class _Function(torch.nn.Module):
@@ -155,20 +204,23 @@ def _as_module(model: Callable[..., Any]) -> torch.nn.Module:
     return model if isinstance(model, torch.nn.Module) else _Function(model)
 
 
-def _captured(model: torch.nn.Module, args: Any, kwargs: Any, options: dict[str, Any]) -> list[Path]:
-    """Capture as the exporter would. What is learnt of names and shapes goes into `options`."""
+def _example(model: torch.nn.Module, args: Any, kwargs: Any, options: dict[str, Any]) -> Example:
+    """As the exporter would read it. What is learnt of names and shapes goes into `options`."""
     if model.training:
         warnings.warn("the model is in training mode: call model.eval() first, unless that is meant", stacklevel=4)
-    if internals.has_own_example(model) and not args and not kwargs:
+    if torch_private.has_own_example(model) and not args and not kwargs:
         own: Any = model
         args, kwargs = own.example_arguments()
         for name in ("input_names", "output_names", "dynamic_shapes"):
             options[name] = getattr(own, name)() if options.get(name) is None else options[name]
+    if isinstance(options.get("dynamic_shapes"), torch.export.ShapesCollection | torch.export.AdditionalInputs):
+        options["dynamic_shapes"] = options["dynamic_shapes"].dynamic_shapes(model, args, kwargs)
+    args, kwargs = sizes.made_distinct(args, kwargs)
     if options.get("dynamic_shapes") is None and options.get("dynamic_axes") is not None:
         call = inspect.signature(model.forward).bind(*args, **kwargs)  # the names go by the signature's order
         args, kwargs, axes = call.args, call.kwargs, _by_tensor(call, options)
         options["dynamic_shapes"] = axes.dynamic_shapes(model, args, kwargs)
-    return capture(model, args, kwargs, options.get("dynamic_shapes"), options.get("verbose") is not False)
+    return Example(model, args, kwargs, options.get("dynamic_shapes"), options.get("input_names"))
 
 
 def _by_tensor(call: inspect.BoundArguments, options: dict[str, Any]) -> torch.export.ShapesCollection:

@@ -1,67 +1,137 @@
-"""Capture's conditions, which are SymPy's terms over its symbols, as tensors of one element."""
+"""Conditions on sizes and numbers, which are SymPy's terms: computing them for many values, and writing them."""
 
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Mapping
 from typing import Any
 
+import numpy as np
 import sympy
-from onnxscript import ir
+from sympy.printing.precedence import PRECEDENCE, precedence
+from sympy.printing.str import StrPrinter
 
-from onnx_ops.graph import emit
-from onnx_ops.graph.expression import BOOL, INT64, Tensor, binary, cast, constant
-
-_DOUBLE = ir.DataType.DOUBLE
-
-
-def _floored(left: Tensor, right: Tensor) -> Tensor:
-    return (left - binary("Mod", left, right)) / right
-
-
-_BINARY: dict[str, Callable[[Tensor, Tensor], Tensor]] = {
-    "Add": operator.add,
-    "Mul": operator.mul,
-    **dict.fromkeys(("FloorDiv", "CleanDiv"), _floored),
-    **dict.fromkeys(("Mod", "PythonMod"), functools.partial(binary, "Mod")),
-    **dict.fromkeys(("Pow", "PowByNatural", "FloatPow"), functools.partial(binary, "Pow")),
-    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), lambda left, right: cast(left, _DOUBLE) / cast(right, _DOUBLE)),
-    "Max": functools.partial(emit.extreme, smallest=False),
-    "Min": functools.partial(emit.extreme, smallest=True),
-    "Equality": Tensor.equals,
-    "Unequality": lambda left, right: ~left.equals(right),
-    "StrictLessThan": operator.lt,
-    "StrictGreaterThan": operator.gt,
-    "LessThan": lambda left, right: binary("LessOrEqual", left, right, BOOL),
-    "GreaterThan": lambda left, right: binary("GreaterOrEqual", left, right, BOOL),
-    "And": operator.and_,
-    "Or": operator.or_,
+# By the name of a term's class, the operation that it stands for. Several classes differ only in what SymPy knows.
+_SYNONYMS = {
+    "FloatAdd": "Add",
+    "FloatMul": "Mul",
+    "CleanDiv": "FloorDiv",
+    "PythonMod": "Mod",
+    **dict.fromkeys(("PowByNatural", "FloatPow"), "Pow"),
+    **dict.fromkeys(("IntTrueDiv", "FloatTrueDiv"), "TrueDiv"),
+    "floor": "FloorToInt",
+    "ceiling": "CeilToInt",
 }
-_UNARY: dict[str, Callable[[Tensor], Tensor]] = {
-    "Not": operator.invert,
-    "Abs": functools.partial(emit.unary, "Abs"),
-    "ToFloat": lambda x: cast(x, _DOUBLE),
-    "TruncToInt": lambda x: cast(x, INT64),
-    "FloorToInt": lambda x: cast(emit.unary("Floor", cast(x, _DOUBLE)), INT64),
-    "CeilToInt": lambda x: cast(emit.unary("Ceil", cast(x, _DOUBLE)), INT64),
+FUNCTIONS = "sqrt", "log2", "sin", "cos"  # those of `math` that PyTorch keeps symbolic
+
+
+def _to_int(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    return lambda x: np.asarray(rounding(x)).astype(np.int64)
+
+
+# translate/arithmetic.py has the same operations as ONNX nodes.
+OPERATIONS: dict[str, Callable[..., Any]] = {
+    "Add": np.add,
+    "Mul": np.multiply,
+    "FloorDiv": np.floor_divide,
+    "TrueDiv": np.true_divide,
+    "Mod": np.mod,
+    "Pow": lambda base, power: np.power(base, power if np.all(power >= 0) else np.asarray(power, float)),
+    "Max": np.maximum,
+    "Min": np.minimum,
+    "Equality": np.equal,
+    "Unequality": np.not_equal,
+    "StrictLessThan": np.less,
+    "StrictGreaterThan": np.greater,
+    "LessThan": np.less_equal,
+    "GreaterThan": np.greater_equal,
+    "And": np.logical_and,
+    "Or": np.logical_or,
+    "Not": np.logical_not,
+    "Abs": np.abs,
+    "ToFloat": lambda x: np.asarray(x, float),
+    "TruncToInt": _to_int(np.trunc),
+    "FloorToInt": _to_int(np.floor),
+    "CeilToInt": _to_int(np.ceil),
+    "RoundToInt": _to_int(np.rint),
+    **{name: getattr(np, name) for name in FUNCTIONS},
 }
 
 
-def computed(term: Any, numbers: Mapping[Any, Tensor]) -> Tensor:
-    """As in Python, integers stay exact, and all else is float64."""
-    if term.is_Symbol:
-        return numbers[term]
-    if term.is_Number:
-        return constant([int(term)]) if term.is_Integer else constant([float(term)], _DOUBLE)
-    name, parts = type(term).__name__, [computed(part, numbers) for part in term.args]
-    if name in _UNARY:
-        return _UNARY[name](*parts)
-    if any(part.dtype == _DOUBLE for part in parts):
-        parts = [cast(part, _DOUBLE) for part in parts]
-    return functools.reduce(_BINARY[name], parts)
+def operation_of(term: Any) -> str:
+    name = type(term).__name__.removeprefix("OpaqueUnaryFn_")
+    return _SYNONYMS.get(name, name)
 
 
 def can_be_computed(condition: Any) -> bool:
-    terms = sympy.preorder_traversal(condition)
-    return all(x.is_Number or x.is_Symbol or type(x).__name__ in _BINARY | _UNARY for x in terms)
+    return all(x.is_Atom or operation_of(x) in OPERATIONS for x in sympy.preorder_traversal(condition))
+
+
+def folded(
+    term: Any, values: Mapping[Any, Any], operations: Mapping[str, Callable[..., Any]], constant: Callable[[Any], Any]
+) -> Any:
+    """The term's value, given those of its symbols. An operation with many operands takes them two at a time."""
+
+    @functools.cache
+    def value_of(part: Any) -> Any:
+        if part.is_Symbol:
+            return values[part]
+        if part.is_Atom:
+            return constant(bool(part) if part.is_Boolean else int(part) if part.is_Integer else float(part))
+        operate, operands = operations[operation_of(part)], [value_of(operand) for operand in part.args]
+        return operate(*operands) if len(operands) == 1 else functools.reduce(operate, operands)
+
+    return value_of(term)
+
+
+def computed(term: Any, values: Mapping[Any, Any]) -> Any:
+    """For numbers, or for arrays of them."""
+    with np.errstate(all="ignore"):
+        return folded(term, values, OPERATIONS, np.asarray)
+
+
+def negated(condition: Any) -> Any:
+    """To turn a comparison of floats round would be wrong for NaN."""
+    is_exact = all(symbol.is_integer for symbol in condition.free_symbols)
+    return sympy.Not(condition, evaluate=is_exact)
+
+
+class _Python(StrPrinter):
+    _INFIX = {"Add": "+", "Mul": "*", "FloorDiv": "//", "TrueDiv": "/", "Mod": "%", "Pow": "**"}  # noqa: RUF012
+    _CALLS = {"TruncToInt": "int", "FloorToInt": "floor", "CeilToInt": "ceil", "RoundToInt": "round"}  # noqa: RUF012
+
+    def __init__(self, names: Mapping[Any, str]) -> None:
+        super().__init__()
+        self._names = names
+
+    def _print(self, term: Any, **options: Any) -> str:
+        if not isinstance(term, sympy.Basic):
+            return super()._print(term, **options)
+        name = operation_of(term)
+        if term.is_Symbol:
+            return self._names.get(term, term.name)
+        if term.is_Float:
+            return repr(float(term))
+        if term.is_Relational:
+            return self._comparison(term)
+        if name in ("And", "Or"):
+            return f" {name.lower()} ".join(self.parenthesize(x, precedence(term)) for x in term.args)
+        return self._function(name, term) if term.is_Function else super()._print(term, **options)
+
+    def _comparison(self, term: Any) -> str:
+        term = term.reversed if term.lhs.is_Number else term
+        return f"{self._print(term.lhs)} {term.rel_op} {self._print(term.rhs)}"
+
+    def _function(self, name: str, term: Any) -> str:
+        if name in self._INFIX:
+            return f" {self._INFIX[name]} ".join(self.parenthesize(x, PRECEDENCE["Add"]) for x in term.args)
+        operands = ", ".join(map(self._print, term.args))
+        return operands if name == "ToFloat" else f"{self._CALLS.get(name, name.lower())}({operands})"
+
+    def parenthesize(self, item: Any, level: int, strict: bool = False) -> str:
+        is_infix = item.is_Function and operation_of(item) in self._INFIX
+        return f"({self._print(item)})" if is_infix else super().parenthesize(item, level, strict)
+
+
+def as_python(condition: Any, names: Mapping[Any, str]) -> str:
+    return _Python(names).doprint(condition)

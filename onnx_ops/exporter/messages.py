@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import dis
-import inspect
-import linecache
-import re
-import sysconfig
 import traceback
 from collections.abc import Iterator, Sequence
-from pathlib import Path
-from types import CodeType, FrameType
 
 import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from onnx_ops.errors import TranslationError
-from onnx_ops.exporter import internals
+from onnx_ops.exporter import torch_private
+from onnx_ops.exporter.assumptions import Assumption
+from onnx_ops.exporter.capture import bytecode
+from onnx_ops.exporter.sizes import Sizes, is_a_variable
+from onnx_ops.exporter.torch_private import frames
 
-_MACHINERY = (f"{Path(torch.__file__).parent}/", f"{Path(__file__).parent.parent}/", "<")
-
+_MOST_LIMITS = 4  # that a message lists
 _REWRITE = "Compute both sides and choose with torch.where, or use torch.cond."
 _BRANCH = f"""it branches on a value that is known only when the model runs, in a way that cannot be followed.
 {_REWRITE} If the answer is always the same, say so first with torch._check."""
@@ -36,7 +32,7 @@ _WAYS_ROUND = {
 }
 
 
-class Refusal(internals.CaptureError):
+class Refusal(torch_private.CaptureError):
     """Of a model that no other way of capture would take either."""
 
 
@@ -47,34 +43,18 @@ def causes(error: BaseException) -> Iterator[BaseException]:
 
 
 def source_line(node: torch.fx.Node) -> str:
-    """Where the user's code made this node, as a suffix for a message."""
-    frames = re.findall(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?', node.stack_trace or "")
-    return _lines([frame for frame in frames if not frame[0].startswith(_MACHINERY)][-1:])
-
-
-def _lines(frames: Sequence[tuple[str, object, object]]) -> str:
-    return "".join("\n  at {}:{}: {}".format(*frame) for frame in frames)
+    """Where the model's code made this node, as a suffix for a message."""
+    place = frames.recorded_place(node.meta)
+    return f"\n  at {place}" if place else ""
 
 
 def _place(error: BaseException) -> str:
-    """The failing line. If that is a library's, the last line of the user's own comes with it."""
+    """The failing line. If that is in another file than the model's first line, the last line there comes with it."""
     stack = [frame for cause in causes(error) for frame in traceback.extract_tb(cause.__traceback__)]
-    stack += [frame for cause in causes(error) for frame in internals.traced_stack(cause)]
-    frames = [(x.filename, x.lineno, x.line) for x in stack if not is_machinery(x.filename)]
-    own = [frame for frame in frames if is_users_own(frame[0])]
-    return _lines(list(dict.fromkeys([*own[-1:], *frames[-1:]])))
-
-
-def frame_in_hand() -> FrameType | None:
-    """The innermost one of the model's own Python, or of a library that it calls."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()))
-    return next((frame for frame in frames if not is_machinery(frame.f_code.co_filename)), None)
-
-
-def line_in_hand() -> str:
-    frame = frame_in_hand()
-    file, number = internals.traced_line() or ((frame.f_code.co_filename, frame.f_lineno) if frame else ("?", 0))
-    return f"{file}:{number}: {linecache.getline(file, number).strip()}"
+    stack += [frame for cause in causes(error) for frame in frames.traced_stack(cause)]
+    lines = [(x.filename, x.lineno, x.line) for x in stack if not frames.is_machinery(x.filename)]
+    outermost = [line for line in lines if line[0] == lines[0][0]]
+    return "".join("\n  at {}:{}: {}".format(*line) for line in dict.fromkeys([*outermost[-1:], *lines[-1:]]))
 
 
 def is_deliberate(error: BaseException) -> bool:
@@ -82,28 +62,19 @@ def is_deliberate(error: BaseException) -> bool:
     trace = error.__traceback__
     while trace:
         code = trace.tb_frame.f_code
-        is_the_models = not is_machinery(code.co_filename) or code.co_name == "_assert"
+        is_the_models = frames.is_the_models(trace.tb_frame) or code.co_name == "_assert"
         only_passes_it_on = trace.tb_next is not None and trace.tb_next.tb_frame is trace.tb_frame
-        if is_the_models and not only_passes_it_on and _leads_to_a_raise(code, trace.tb_lasti):
+        if is_the_models and not only_passes_it_on and bytecode.is_about_to_raise(code, trace.tb_lasti):
             return True
         trace = trace.tb_next
     return False
 
 
-def _leads_to_a_raise(code: CodeType, offset: int) -> bool:
-    """Within one statement, and with no choice on the way."""
-    following = (step.opname for step in dis.get_instructions(code) if step.offset >= offset)
-    ending = next((name for name in following if re.search("RAISE|JUMP|RETURN|STORE|POP_TOP|ITER", name)), None)
-    return ending == "RAISE_VARARGS"
-
-
-def is_users_own(file: str) -> bool:
-    """And not part of an installed library."""
-    return "-packages" not in file and not is_machinery(file)
-
-
-def is_machinery(file: str) -> bool:
-    return file.startswith(_MACHINERY) or (file.startswith(sysconfig.get_path("stdlib")) and "-packages" not in file)
+def is_captures_own(error: BaseException) -> bool:
+    """Whether eager PyTorch would not have raised it."""
+    packages = "torch._subclasses", "torch.fx", "torch._dynamo", "torch.utils._sympy", "onnx_ops"
+    words = "fake", "Fake", "tensor subclass", "symbolic", "SymInt", "Meta", "meta tensor"
+    return type(error).__module__.startswith(packages) or any(word in str(error) for word in words)
 
 
 def located(error: TranslationError) -> TranslationError:
@@ -121,7 +92,7 @@ def _guard(error: BaseException) -> GuardOnDataDependentSymNode | None:
 
 def is_branch(error: BaseException) -> bool:
     guard = _guard(error)
-    return bool(guard and (guard.cond.is_Boolean or guard.cond.is_Relational)) or internals.branches_on_data(error)
+    return bool(guard and (guard.cond.is_Boolean or guard.cond.is_Relational)) or frames.branches_on_data(error)
 
 
 def _ways_round(names: Sequence[str]) -> list[str]:
@@ -138,23 +109,58 @@ def capture_failure(error: BaseException) -> Exception:
     elif is_branch(error) or _guard(error):
         first, *advice = (_BRANCH if is_branch(error) else _NUMBER).splitlines()
     advice = _ways_round([*files, str(root)]) or advice
-    return internals.CaptureError("\n".join([f"cannot capture the model: {first}{_place(error)}", *advice]))
+    return torch_private.CaptureError("\n".join([f"cannot capture the model: {first}{_place(error)}", *advice]))
 
 
-def failing_path(place: str, error: BaseException) -> str:
-    """The name of the check that stands for it."""
-    fate = "raises" if is_deliberate(error) else "could not be captured"
-    ending = _place(error).rpartition("  at ")[2]
-    return f"these inputs take a path that {fate}, at {place}" + f" and then {ending}" * (ending not in ("", place))
+def ending_of(error: BaseException) -> str:
+    """The line that raised, as a suffix."""
+    line = _place(error).rpartition("  at ")[2]
+    return f" in {line}" if line else ""
 
 
 def left_out(error: BaseException) -> str:
-    cause = str(capture_failure(error)).removeprefix("cannot capture the model: ")
-    return f"one path cannot be captured, so the file fails on inputs that take it: {cause}"
+    cause = str(capture_failure(error)).removeprefix("cannot capture the model: ").partition("\n")[0]
+    return f"one path cannot be captured ({cause[:200]}{ending_of(error)})"
+
+
+def of_a_check(assumption: Assumption, sizes: Sizes) -> str:
+    """The name of its node, which the runtime shows when it fails."""
+    is_on_sizes = all(map(is_a_variable, assumption.condition.free_symbols))
+    if is_on_sizes:
+        text = ", ".join(
+            filter(None, [f"the sizes must satisfy {sizes.described(assumption.condition)}", assumption.reason])
+        )
+    else:
+        text = assumption.reason or f"a size or a number from data must satisfy {sizes.described(assumption.condition)}"
+    return f"{text}, because of {assumption.place}" if assumption.place else text
+
+
+def _listed(limits: Sequence[str]) -> str:
+    more = [f"and {len(limits) - _MOST_LIMITS} more"] * (len(limits) > _MOST_LIMITS)
+    return "".join(f"\n  {line}" for line in (*limits[:_MOST_LIMITS], *more))
+
+
+def limited(limits: Sequence[str], has_checks: bool) -> str:
+    fate = "fails" if has_checks else "has no checks and so may be wrong"
+    return f"the exported model holds for only some of the declared inputs, and {fate} on others:{_listed(limits)}"
+
+
+def cannot_fail(limits: Sequence[str], target: str) -> Exception:
+    return Refusal(
+        f"the model would hold for only some of the declared inputs, and target {target!r} cannot fail on others:"
+        f"{_listed(limits)}\nDeclare just those sizes, as with Dim(min=..., max=...), or pass checks=False to vouch for them."
+    )
+
+
+def lasting_change(name: str, error: BaseException) -> Exception:
+    return Refusal(
+        f"cannot capture the model: it changes {name}, and that cannot be undone: {error}.\n"
+        "Capture may run the model several times. Keep such state in a number, a list or a buffer."
+    )
 
 
 def too_many_paths(place: str, limit: int) -> Exception:
-    return internals.CaptureError(
+    return torch_private.CaptureError(
         f"cannot capture the model: it loops on data, or has more than {limit} paths.\n  at {place}\n"
         f"Write a loop on data with torch.while_loop. For a branch: {_REWRITE}\n"
         "A test that only skips empty work, such as `if mask.any():`, can simply go."
@@ -169,7 +175,7 @@ def unlike_results(place: str, one: str, other: str) -> Exception:
 
 
 def lacking_if(place: str, target: str) -> Exception:
-    return internals.CaptureError(
+    return torch_private.CaptureError(
         f"cannot capture the model: it branches on data, and target {target!r} has no If.\n  at {place}\n"
         "Compute both sides and choose with torch.where. A test that only skips empty work can simply go."
     )
@@ -181,6 +187,18 @@ def missing_translations(found: Sequence[tuple[torch.fx.Node, str]]) -> Exceptio
         for node, reason in found
     )
     advice = "Spell them with other ops, or give each an entry in custom_translation_table."
-    return internals.ConversionError(
+    return torch_private.ConversionError(
         "\n".join(["these ops have no ONNX translation:", *lines, advice, *_ways_round(list(lines))])
     )
+
+
+def differs_on_the_example(what: str, difference: str) -> Exception:
+    causes = "The model may take another path while it is traced, or a translation may be at fault."
+    return torch.onnx.OnnxExporterError(
+        f"{what} differs from eager PyTorch on the example: {difference}.\n{causes} validate=False exports it all the same."
+    )
+
+
+def not_compared(error: BaseException) -> str:
+    cause = str(error).partition("\n")[0]
+    return f"the export was not compared with eager PyTorch, which raises on the example: {cause}{ending_of(error)}"

@@ -1,18 +1,19 @@
 """Conditions on sizes. What is certain is settled at translation, and the rest is checked when the model runs.
 
-ONNX has no assertion. A check looks up position 0 or 1 in a table that holds a single zero, so it fails when the
-condition does. That zero is then added to a tensor that the result needs, or optimizers would remove the check.
+ONNX has no assertion. A check is a Reshape of one element, to a shape that fits only if the condition holds. That fails
+on every device. It yields a zero, which goes into the shape of a tensor that the result needs, or optimizers would
+remove the check.
 """
 
 from __future__ import annotations
 
 import contextlib
 import contextvars
-import dataclasses
 import functools
 import operator
 from collections.abc import Container, Hashable, Iterator, Sequence
 
+from onnx_ops import targets
 from onnx_ops.errors import require
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import (
@@ -21,12 +22,10 @@ from onnx_ops.graph.expression import (
     INT64,
     Dim,
     Shape,
-    Size,
     Tensor,
     ancestors,
     at_most,
     binary,
-    cast,
     constant,
     exceeds,
     is_size,
@@ -40,13 +39,16 @@ _zeros: contextvars.ContextVar[dict[Hashable, Tensor]] = contextvars.ContextVar(
 
 def ensure(holds: Tensor, cause: str, key: Hashable = None) -> None:
     """Fail the run unless a one-element condition holds. Checks with the same `key` are made once."""
-    _zeros.get().setdefault(holds if key is None else key, zero_if(holds, cause))
+    if targets.current().has_checks:
+        _zeros.get().setdefault(holds if key is None else key, zero_if(holds, cause))
 
 
 def zero_if(holds: Tensor, cause: str) -> Tensor:
     """A zero as int64[1], whose node fails unless a one-element condition holds."""
-    lookup = emit.gather(constant([0]), 0, emit.where(emit.reshape(holds, (1,)), 0, 1))
-    return dataclasses.replace(lookup, label=cause)
+    # The optimizer would work out a single length by itself.
+    shape = emit.where(emit.reshape(holds, (1,)), constant([1, 1]), constant([2, 2]))
+    square = Tensor(INT64, (1, 1), "Reshape", (constant([0]), shape), label=cause)
+    return measure(square, 0) - 1  # with a GPU, a size is on the host already
 
 
 def adopt(bypassed: Tensor) -> None:
@@ -139,13 +141,10 @@ def _carrier(result: Tensor, earlier: set[Tensor], on_sizes: bool) -> Tensor:
 
 
 def after(x: Tensor, zero: Tensor) -> Tensor:
-    """A tensor equal to `x` that needs this zero."""
-    scalar = emit.gather(zero, 0, constant(0))
-    if x.dtype in (INT64, INT32):
-        return x + cast(zero if x.rank else scalar, x.dtype)
-    if x.dtype == BOOL:
-        return binary("Xor", x, cast(zero if x.rank else scalar, BOOL))
-    if x.rank == 0:
-        return emit.gather(emit.reshape(x, (1,)), 0, scalar)
-    # A copy. The optimizer would remove a Slice, an Expand or a Reshape that seems to keep the shape.
-    return emit.gather(x, 0, emit.iota(Size.fresh(measure(x, 0))) + zero)
+    """A tensor equal to `x` that needs this zero. It shares the buffer of `x`, unless that only holds a few sizes."""
+    if x.dtype == INT64 and x.rank == 1 and is_size(x):
+        return x + zero
+    # The optimizer would give a constant shape to a Reshape whose result has at most one size that it does not know.
+    shape = emit.concat([zero + constant([1, 1]), Tensor(INT64, (x.rank,), "Shape", (x,))], 0)
+    widened = Tensor(x.dtype, (1, 1, *x.shape), "Reshape", (x, shape), {"allowzero": 1})
+    return Tensor(x.dtype, x.shape, "Squeeze", (widened, constant([0, 1])))

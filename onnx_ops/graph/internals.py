@@ -1,11 +1,9 @@
-"""Every use of a part of onnxscript that it does not promise to keep. tests/exporter/test_internals.py pins each."""
+"""The parts of onnxscript that it does not promise to keep. tests/graph/test_internals.py pins each."""
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
-from unittest import mock
 
 import onnxscript
 from onnxscript import evaluator, ir, onnx_types, opset18
@@ -46,21 +44,6 @@ def trace(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]
     for name in set(node.attributes) - set(attributes):
         del node.attributes[name]
     return node
-
-
-@contextlib.contextmanager
-def exact_identities() -> Iterator[None]:
-    """Within, the optimizer takes only 0 for 0 and 1 for 1. It would drop `x + 1e-9` and `x * 1.000005`."""
-    from onnxscript.rewriter._pattern_ir import Constant
-
-    def tolerance(name: str) -> property:
-        return property(
-            lambda pattern: 0.0 if pattern.value in (0, 1) else vars(pattern)[name],
-            lambda pattern, given: vars(pattern).update({name: given}),
-        )
-
-    with mock.patch.multiple(Constant, create=True, _rel_tol=tolerance("_rel_tol"), _abs_tol=tolerance("_abs_tol")):
-        yield
 
 
 def declared_type(x: Any) -> tuple[ir.DataType, tuple[Any, ...]] | None:

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import operator
 from collections.abc import Callable, Sequence
 
 from onnxscript import ir
@@ -138,10 +139,12 @@ def _joined(kernel: Join, inputs: Inputs) -> Tensor:
     parts = inputs["front"], inputs["back"]
     others = {"start": 0, "end": -1} if kernel.along_last else {"start": 1}
     front, back = (Tensor(INT64, (1,), "Shape", (part,), others) for part in parts)
-    lookup = emit.gather(constant([0]), 0, (front - back) * 2)  # which -1 would pass
-    zeros = dataclasses.replace(lookup, label="the inputs must agree in their other axes")
+    differences = emit.concat([emit.unary("Abs", front - back), constant([0])], 0)
+    largest = Tensor(INT64, (1,), "ReduceMax", (differences,))
     joined = Tensor(kernel.dtype, (), "Concat", parts, {"axis": -1 if kernel.along_last else 0})
-    shape = Tensor(INT64, (2,), "Shape", (joined,)) + emit.concat([zeros, constant([0])], 0)
+    with guards.collected() as zeros:
+        guards.ensure(largest.equals(0), "the inputs must agree in their other axes")
+    shape = functools.reduce(operator.add, zeros.values(), Tensor(INT64, (2,), "Shape", (joined,)))
     return Tensor(kernel.dtype, (), "Reshape", (joined, shape), {"allowzero": 1})
 
 

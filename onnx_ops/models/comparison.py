@@ -62,7 +62,7 @@ def compare(args: argparse.Namespace) -> bool:
     print("inputs:", ", ".join(_described(name, array) for name, array in feed.items()) or "none")
     _require_a_run(args.reference, feed)
     with _one_line(f"{args.model} cannot be loaded for {args.provider}"):
-        session(args.model, args.provider, _quiet_options())
+        session(args.model, args.provider, runtime.quiet_options())
     settings = {"provider": args.provider, "rtol": args.rtol, "atol": args.atol, "kernels": library.is_installed()}
     report = verify(args.reference, args.model, [feed], **settings)
     print(report)
@@ -93,7 +93,7 @@ def _described(name: str, array: Any) -> str:
 def _require_a_run(reference: Path, feed: feeds.Feed) -> None:
     """On the CPU, which rejects an index out of range before a GPU can meet it."""
     with _one_line(f"{reference} cannot be loaded"):
-        opened = runtime.session(str(reference), options=_quiet_options())
+        opened = runtime.session(str(reference), options=runtime.quiet_options())
     with _one_line(f"{reference} cannot run on these inputs (see --size, --range and --inputs)"):
         runtime.run(opened, feed)
 
@@ -104,13 +104,6 @@ def _one_line(failure: str) -> Iterator[None]:
         yield
     except Exception as error:  # ONNX Runtime's errors share no narrower base
         raise ValueError(f"{failure}: {error}") from None
-
-
-def _quiet_options() -> Any:
-    """The runtime would log what we report."""
-    options = runtime.onnxruntime().SessionOptions()
-    options.log_severity_level = 4
-    return options
 
 
 def _milliseconds(path: Path, feed: feeds.Feed, provider: str) -> float:

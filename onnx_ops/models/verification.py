@@ -14,13 +14,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_ops import runtime
+from onnx_ops.differences import difference
 from onnx_ops.models import coverage, files
 from onnx_ops.models.editable import Editable
 from onnx_ops.passes.analysis import sharing
 from onnx_ops.passes.analysis.inference import inferred
-
-# Relative and absolute, with room for sums taken in another order. Other types must be equal.
-_TOLERANCES = {"float64": 1e-7, "float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -164,7 +162,7 @@ class _File:
 def _reference(model: Any) -> Any:
     if isinstance(model, str | os.PathLike):
         return _File(model)
-    from onnx_ops.exporter.reference import Eager
+    from onnx_ops.exporter.eager import Eager
 
     return Eager(model)
 
@@ -191,32 +189,10 @@ def _compare(
         return
     for output, want in enumerate(expected):
         answers = [result[output] for result in results]
-        differences = [found for answer in answers if (found := _difference(answer, want, rtol, atol))]
+        differences = [found for answer in answers if (found := difference(answer, want, rtol, atol))]
         if differences:
-            varies = any(_difference(answer, answers[0], rtol, atol) for answer in answers)
+            varies = any(difference(answer, answers[0], rtol, atol) for answer in answers)
             error, description = max(differences)
             yield Mismatch(
                 position, output, f"{description} ({len(differences)} of {len(answers)} runs)", error, varies
             )
-
-
-def _difference(
-    got: NDArray[Any], want: NDArray[Any], rtol: float | None, atol: float | None
-) -> tuple[float, str] | None:
-    if (got.dtype, got.shape) != (want.dtype, want.shape):
-        return float("inf"), f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
-    if "float" in want.dtype.name:
-        rtol, atol = (_TOLERANCES.get(want.dtype.name, 0.0) if given is None else given for given in (rtol, atol))
-        got, want = got.astype(np.float64), want.astype(np.float64)
-        wrong = np.asarray(~np.isclose(got, want, rtol, atol, equal_nan=True))
-    else:
-        wrong = np.asarray(got != want)
-    if not wrong.any():
-        return None
-    with np.errstate(invalid="ignore"):
-        errors = np.nan_to_num(abs(got.astype(np.float64) - want.astype(np.float64)), nan=np.inf, posinf=np.inf)
-    worst = tuple(map(int, np.unravel_index(np.where(wrong, errors, -1).argmax(), want.shape)))
-    # Python's integers keep a difference between large int64 values exact.
-    error = float(errors[worst]) or float(abs(got[worst].item() - want[worst].item()))
-    where = f"at {list(worst)}: got {got[worst].item()}, expected {want[worst].item()}"
-    return error, f"{int(wrong.sum())} of {want.size} elements differ, by up to {error:.4g} {where}"

@@ -64,6 +64,9 @@ class Target:
     # It has no float64, no Loop and none of our kernels, and lowering/webgpu.py spells round its other gaps.
     is_webgpu: bool = False
 
+    can_fail: bool = True  # a run, when a check does not hold
+    wants_checks: bool = True  # as the caller of `export` or `optimize` says
+
     def __post_init__(self) -> None:
         object.__setattr__(self, "forced", frozenset(map(Strategy, self.forced)))
 
@@ -78,6 +81,10 @@ class Target:
     def is_for_cuda(self) -> bool:
         """Whether only the speed of ONNX Runtime's CUDA provider counts."""
         return self.providers[:1] == ("cuda",)
+
+    @property
+    def has_checks(self) -> bool:
+        return self.can_fail and self.wants_checks
 
     @property
     def has_buckets(self) -> bool:
@@ -113,6 +120,7 @@ TARGETS = {
             longest_sort=3840,
             is_onnx_runtime=False,
             has_if=False,
+            can_fail=False,
             has_nonzero=False,
             has_reducing_scatter=False,
             has_negative_indices=False,
@@ -136,7 +144,7 @@ TARGETS = {
 _current = contextvars.ContextVar("onnx_ops target", default=TARGETS["portable"])
 
 
-def resolve(target: str | Target, kernels: bool = False) -> Target:
+def resolve(target: str | Target, kernels: bool = False, checks: bool = True) -> Target:
     if not isinstance(target, Target) and target not in TARGETS:
         raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
     found = target if isinstance(target, Target) else TARGETS[target]
@@ -144,7 +152,8 @@ def resolve(target: str | Target, kernels: bool = False) -> Target:
         raise ValueError(
             f"the kernels are for ONNX Runtime on a CPU or CUDA, not for target {found.name!r}: leave one of them out"
         )
-    return dataclasses.replace(found, has_kernels=True) if kernels else found
+    found = dataclasses.replace(found, has_kernels=True) if kernels else found
+    return found if checks else dataclasses.replace(found, wants_checks=False)
 
 
 def current() -> Target:

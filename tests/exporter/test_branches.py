@@ -202,7 +202,7 @@ def test_a_path_that_cannot_be_captured_warns_unless_the_example_takes_it():
 
     with pytest.warns(UserWarning, match=f"(?s)one path cannot be captured.*{line_of(program, 2)}"):
         model = check(program, SIGNS[:1], route="export")
-    with pytest.raises(Exception, match="could not be captured"):
+    with pytest.raises(Exception, match="cannot be captured"):
         run(model, SIGNS[-1])
 
 

@@ -184,7 +184,8 @@ def test_the_module_of_an_exported_program_is_taken():
 
 def test_a_users_own_entry_wins():
     table = {aten.index.Tensor: lambda self, indices: opset18.Neg(opset18.Gather(self, indices[0]))}
-    program = onnx_ops.export(Lookup().eval(), (T([1]),), kwargs={"start": T(0)}, custom_translation_table=table)
+    options = {"kwargs": {"start": T(0)}, "custom_translation_table": table, "validate": False}
+    program = onnx_ops.export(Lookup().eval(), (T([1]),), **options)
     assert "Neg" in op_types(program.model_proto)
     assert list(table) == [aten.index.Tensor]
 

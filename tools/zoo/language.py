@@ -37,11 +37,15 @@ def _encoder(name: str, head: str = "Model", config: str = "", **settings: Any) 
     return lambda: (Call(_built(name + head, config or name, **settings), lambda model, x: model(x)[0]), _tokens())
 
 
-def _with_images(name: str, vision: str, text: str, **settings: Any) -> Callable[[], Model]:
+def _with_images(name: str, vision: str, text: str, has_types: bool = False, **settings: Any) -> Callable[[], Model]:
     def run(length: int, at: int) -> tuple[torch.Tensor, ...]:
         tokens = torch.randint(1, 60, (1, length))
         tokens[0, at : at + 4] = _IMAGE
         return tokens, torch.randn(1, 3, 8, 8)
+
+    def logits(model: Any, tokens: torch.Tensor, pixels: torch.Tensor) -> Any:
+        types = {"token_type_ids": (tokens != _IMAGE).long()} if has_types else {}
+        return model(tokens, pixel_values=pixels, use_cache=False, **types).logits
 
     def build() -> Model:
         parts = {
@@ -49,8 +53,7 @@ def _with_images(name: str, vision: str, text: str, **settings: Any) -> Callable
             "text_config": getattr(transformers, f"{text}Config")(**_DECODER, head_dim=8),
         }
         model = _built(f"{name}ForConditionalGeneration", name, image_token_index=_IMAGE, **parts, **settings)
-        module = Call(model, lambda model, x, pixels: model(x, pixel_values=pixels, use_cache=False).logits)
-        return module, [run(9, 1), run(15, 6)]
+        return Call(model, logits), [run(9, 1), run(15, 6)]
 
     return build
 
@@ -88,6 +91,9 @@ MODELS: dict[str, Callable[[], Model]] = {
     "LLaVA": _with_images("Llava", "CLIP", "Llama", vision_feature_layer=-1),
     "Gemma 3": _with_images("Gemma3", "Siglip", "Gemma3Text", mm_tokens_per_image=4),
     "PaliGemma": _with_images("PaliGemma", "Siglip", "Gemma", projection_dim=16, hidden_size=16),
+    "PaliGemma, with token types": _with_images(
+        "PaliGemma", "Siglip", "Gemma", has_types=True, projection_dim=16, hidden_size=16
+    ),
     "CLIP text": _encoder("CLIPText", bos_token_id=1, eos_token_id=2, **_TEXT),
     "RoBERTa": _encoder("Roberta", **_TEXT),
     "DeBERTa-v2": _encoder("DebertaV2", relative_attention=True, pos_att_type=["c2p", "p2c"], **_TEXT),

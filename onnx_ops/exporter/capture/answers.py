@@ -1,0 +1,224 @@
+"""Answering the conditions that come up during one capture.
+
+A condition that the model's Python asks is a decision between paths. One on the inputs' sizes is answered by the sizes
+at which this path is captured, and one on data as planned. Capture is never told what a decision implies: it would
+apply that to the nodes before the decision too.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import sympy
+from torch.export import ExportedProgram
+
+from onnx_ops.exporter import formulas, sizes
+from onnx_ops.exporter.assumptions import Assumption, Kind
+from onnx_ops.exporter.capture import bytecode, decisions, emptiness, sources
+from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths, Topic
+from onnx_ops.exporter.capture.ledger import Ledger, over_variables
+from onnx_ops.exporter.sizes import Sizes, Values
+from onnx_ops.exporter.torch_private import frames, graphs, symbols
+from onnx_ops.exporter.torch_private.symbols import Question
+
+_LARGEST_INDEX = 2**31 - 1
+_OUR_QUESTIONS = "onnx_ops.exporter.capture.rewrites.shapes"
+_RELATIONS = {"eq": sympy.Eq, "ne": sympy.Ne, "lt": sympy.Lt, "le": sympy.Le, "gt": sympy.Gt, "ge": sympy.Ge}
+RAISES = "these inputs take a path that raises"
+
+
+class Answers(Ledger):
+    def __init__(self, declared: Sizes, plan: Sequence[Decision], values: Values, assumes_indices: bool) -> None:
+        """The `plan` holds the first decisions of the path. Those on sizes hold at these `values`."""
+        super().__init__()
+        self._declared, self._values, self.assumes_indices = declared, values, assumes_indices
+        self._decisions = [dataclasses.replace(decision) for decision in plan]
+        self._planned = [decision for decision in self._decisions if decision.is_on_data]
+        self._variables: dict[Any, Any] = {}  # only non-strict capture gives them in time, and so follows sizes
+        self._size_ranges = decisions.ranges_after(declared.ranges, plan)
+        self._data_ranges: dict[Any, tuple[Any, Any]] = {}
+        self._settled = {decision.condition: decision.answer for decision in plan if not decision.is_on_data}
+        self._compared: set[Any] = set()
+        self._asked_by_ops: dict[Any, bool] = {}
+        self._has_learnt: list[tuple[Decision, Callable[[], bool]]] = []
+        self._errors: list[Exception] = []
+        self.indices: list[Any] = []
+
+    def start(self, leaves: Sequence[Any]) -> None:
+        """With the fake leaves of the arguments."""
+        self._variables = self._declared.variables_in(leaves)
+
+    def giving_up(self, error: Exception) -> None:
+        if frames.is_asked_by_the_model(frames.asker()):
+            self.raised(error)
+
+    def raised(self, error: Exception) -> None:
+        """An error of capture itself is on its way to the model, which would never meet it in eager PyTorch."""
+        self._errors.append(error)
+
+    def require_no_swallowed_error(self) -> None:
+        if self._errors:
+            raise self._errors[0]
+
+    # Conditions on the inputs' sizes
+
+    def on_sizes(self, question: Question, by_example: Callable[[], bool]) -> bool | None:
+        asker, condition = frames.asker(), question.condition.xreplace(self._variables)
+        if not (_decides(asker) and self._can_follow(condition)):
+            return super().on_sizes(question, by_example)
+        if (known := question.known_answer()) is not None:
+            return known
+        answer = by_example()
+        if _answer_that_raises() == (not answer):
+            return None
+        self._decide_on_sizes(Topic.SIZES, condition, answer, frames.place())
+        return answer
+
+    def _can_follow(self, condition: Any) -> bool:
+        is_on_sizes = all(map(sizes.is_a_variable, condition.free_symbols))
+        return is_on_sizes and formulas.can_be_computed(condition) and not frames.is_within_control_flow()
+
+    def _decide_on_sizes(self, topic: Topic, condition: Any, answer: bool, place: str) -> None:
+        if condition not in self._settled and symbols.answer_within(condition, self._size_ranges) is None:
+            self._decisions.append(Decision(topic, condition, answer, place, len(self.entries)))
+            self._settled[condition] = answer
+            self._size_ranges |= decisions.narrowed(self._size_ranges, condition, answer)
+
+    def overhear(self, operation: str, left: Any, right: Any) -> None:
+        """SymPy settles `size > 0` and `max(size, 1)` unasked, as it takes sizes for positive."""
+        asker = frames.caller()
+        if not (frames.is_asked_by_the_model(asker) or _decides(asker)):
+            return
+        self._compared |= left.free_symbols | right.free_symbols
+        for relation in [_RELATIONS[operation]] if operation in _RELATIONS else [sympy.Ge, sympy.Le]:
+            if relation(left, right) in (sympy.true, sympy.false):
+                self._take_for_not_empty(relation(*map(emptiness.allowing_zero, (left, right))), asker)
+
+    def _take_for_not_empty(self, condition: Any, asker: Any) -> None:
+        """As many of the inputs' sizes in this condition as it takes to settle it."""
+        place, by_name = frames.place(), {str(symbol): x for symbol, x in self._variables.items()}
+        for symbol in sorted((x for x in condition.free_symbols if not symbols.is_from_data(x)), key=str):
+            if str(symbol) not in by_name:
+                self.assume(Assumption(symbol >= 1, Kind.LIMIT, place))
+                continue
+            ranges = {x: self._size_ranges[by_name[str(x)]] for x in condition.free_symbols if str(x) in by_name}
+            if len(ranges) < len(condition.free_symbols) or symbols.answer_within(condition, ranges) is None:
+                is_by_an_op = not _decides(asker) or frames.is_within_control_flow()
+                topic = Topic.EMPTINESS_IN_AN_OP if is_by_an_op else Topic.EMPTINESS
+                self._decide_on_sizes(topic, by_name[str(symbol)] >= 1, True, place)
+
+    # Conditions on data
+
+    def on_data(self, question: Question) -> bool | None:
+        answer = self._as_settled(question)
+        if answer is None and (answer := self._as_usual(question)) is not None:
+            return answer
+        if answer is None and formulas.can_be_computed(question.condition) and not frames.is_within_control_flow():
+            answer = self._decide_on_data(question)
+        if answer is not None and not frames.is_asked_by_the_model(frames.asker()):
+            self._asked_by_ops[question.condition] = answer
+        return answer
+
+    def _as_settled(self, question: Question) -> bool | None:
+        if question.condition in self._settled:
+            return self._settled[question.condition]
+        return question.answer_within(self._data_ranges) if self._data_ranges else None
+
+    def _as_usual(self, question: Question) -> bool | None:
+        """A condition that only asks whether a size is 0, or huge."""
+        inputs, maxima = emptiness.non_empty_inputs(question), _indices(question) if self.assumes_indices else {}
+        for limits in (inputs, maxima, inputs | maxima):
+            if (answer := question.answer_within(limits)) is None:
+                continue
+            if inputs.keys() & limits.keys():
+                self._take_for_not_empty(emptiness.allowing_zero(question.condition), frames.asker())
+            for symbol in maxima.keys() & limits.keys():
+                condition, reason = (
+                    (symbol >= 0) & (symbol <= _LARGEST_INDEX),
+                    "a size from data must be from 1 to 2**31",
+                )
+                self.assume(Assumption(condition, Kind.REQUIREMENT, frames.place(), reason))
+                self.entries.setdefault(symbols.canonical(symbol >= 0), self.entries[condition])
+                self.indices.append(condition)
+                question.assume(symbol >= 0)
+            return answer
+        return None
+
+    def _decide_on_data(self, question: Question) -> bool:
+        condition, place, after = question.condition, frames.place(), sources.keep_numbers_of(question.condition)
+        if (raising := _answer_that_raises()) is not None:
+            answer = not raising
+            self.assume(
+                Assumption(condition if answer else formulas.negated(condition), Kind.REQUIREMENT, place, RAISES)
+            )
+        else:
+            decision = self._next_decision(place)
+            decision.condition, decision.after = condition.xreplace(self._variables), after
+            self._has_learnt.append((decision, question.watch()))
+            answer = decision.answer
+        self._settled[condition] = answer
+        self._data_ranges |= decisions.narrowed(question.ranges() | self._data_ranges, condition, answer)
+        return answer
+
+    def _next_decision(self, place: str) -> Decision:
+        """Unless it is planned, a line gets the same answer as before. So a loop on data soon shows itself."""
+        if self._planned:
+            if self._planned[0].place != place:
+                self.raised(RuntimeError("given the same answers, it asks other questions"))
+                self.require_no_swallowed_error()
+            return self._planned.pop(0)
+        asker = frames.asker()
+        topic = Topic.SHAPE_FROM_DATA if asker and frames.module_of(asker) == _OUR_QUESTIONS else Topic.DATA
+        if sum(decision.topic is Topic.DATA for decision in self._decisions) >= MOST_PATHS:
+            raise TooManyPaths(self._decisions)
+        before = [decision.answer for decision in self._decisions if decision.place == place and decision.is_on_data]
+        self._decisions.append(Decision(topic, None, before[-1] if before else False, place, len(self.entries)))
+        return self._decisions[-1]
+
+    # The end of the capture
+
+    def failure(self, error: Exception) -> Outcome:
+        assumed = over_variables(self.entries.values(), self._variables)
+        return Outcome(self._decisions, self._values, error=(self._errors or [error])[0], assumptions=assumed)
+
+    def success(self, program: ExportedProgram) -> Outcome:
+        if self._planned:
+            return self.failure(RuntimeError("given the same answers, it asks fewer questions"))
+        variables = self._declared.variables_in([node.meta.get("val") for node in graphs.user_inputs(program)])
+        for variable, place in emptiness.relied_on(program, variables, self._values):
+            self._decide_on_sizes(Topic.EMPTINESS_IN_AN_OP, variable >= 1, True, place)
+        for decision, has_learnt in self._has_learnt:
+            decision.is_general, decision.condition = not has_learnt(), decision.condition.xreplace(variables)
+        variables |= {emptiness.allowing_zero(symbol): x for symbol, x in variables.items()}
+        assumed = [*over_variables(self.entries.values(), variables), *self._of_the_inputs()]
+        compared = frozenset(x for symbol in self._compared for x in symbol.xreplace(variables).free_symbols)
+        return Outcome(self._decisions, self._values, program, None, assumed, variables, compared, self._asked_by_ops)
+
+    def _of_the_inputs(self) -> list[Assumption]:
+        """Capture was given the declared ranges, and an empty axis as a static one."""
+        reason = "as dynamic_shapes declares"
+        ranges = [x for variable, limits in self._declared.ranges.items() for x in sizes.within(variable, *limits)]
+        empty = [sympy.Eq(x, 0) for x, size in self._values.items() if x.is_nonnegative and not size]
+        return [Assumption(x, Kind.REQUIREMENT, reason=reason) for x in ranges] + [
+            Assumption(x, Kind.LIMIT) for x in empty
+        ]
+
+
+def _decides(asker: Any) -> bool:
+    return asker is not None and (frames.is_the_models(asker) or frames.module_of(asker) == _OUR_QUESTIONS)
+
+
+def _answer_that_raises() -> bool | None:
+    """If the model asks in an `assert` or the like, and nothing can catch that: its failing side needs no capture."""
+    asker, own = frames.asker(), filter(frames.is_the_models, frames.stack())
+    if asker is None or not frames.is_the_models(asker) or any(bytecode.may_catch(frame.f_code) for frame in own):
+        return None
+    return bytecode.answer_that_raises(asker)
+
+
+def _indices(question: Question) -> dict[Any, tuple[Any, Any]]:
+    """In `int(index.max()) + 1`, the maximum is taken for an index."""
+    maxima = [x for x, (low, _) in question.ranges().items() if low == -1 or question.condition.has(x + 1)]
+    return {x: (0, _LARGEST_INDEX) for x in maxima if symbols.is_from_data(x)}

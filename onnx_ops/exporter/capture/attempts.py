@@ -1,0 +1,194 @@
+"""From a module to an exported program for each of its paths, by the first way of capture that succeeds."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import dataclasses
+import enum
+import functools
+import types
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch.export import ExportedProgram
+from torch.fx.experimental.symbolic_shapes import PendingUnbackedSymbolNotFound
+from torch.overrides import TorchFunctionMode
+
+from onnx_ops.errors import TranslationError
+from onnx_ops.exporter import messages
+from onnx_ops.exporter.capture import exploration, numbers, sources
+from onnx_ops.exporter.capture.answers import Answers
+from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths
+from onnx_ops.exporter.capture.rewrites import Rewriting
+from onnx_ops.exporter.capture.rewrites.sparse import with_entries
+from onnx_ops.exporter.capture.state import State
+from onnx_ops.exporter.libraries import torchvision
+from onnx_ops.exporter.sizes import Example, Values
+from onnx_ops.exporter.torch_private import frames, graphs, patches, symbols
+
+aten = torch.ops.aten
+
+
+class _Way(enum.Enum):
+    """In the order in which they are tried. Every way notes what capture assumes."""
+
+    SYMBOLIC_NUMBERS = enum.auto()  # non-strict capture, which can enter every kind of Python
+    PLAIN_NUMBERS = enum.auto()  # for a model that needs `int(n)` as a plain number, as for a key
+    STRICT = enum.auto()
+    STRICT_WITHOUT_REWRITES = enum.auto()  # so that no model fails that PyTorch takes
+
+
+def capture(model: torch.nn.Module, example: Example, state: State, is_verbose: bool) -> list[Outcome]:
+    """The outcome of each path. That of the example comes first, if it is known."""
+    if (dense := with_entries(model)) is not model:
+        model, state = dense, State(dense)
+    errors = []
+    for way in _Way:
+        try:
+            return exploration.explored(_Attempt(model, example, state, way), example, is_verbose)
+        except TooManyPaths as excess:
+            raise messages.too_many_paths(excess.place, MOST_PATHS) from None
+        except TranslationError as error:
+            raise messages.located(error) from None
+        except messages.Refusal:
+            raise
+        except Exception as error:
+            errors.append(error)
+            import os, traceback  # DEBUG
+            if os.environ.get("WAYS"): print("WAY FAILED", way, "".join([x for x in traceback.format_exception(error) if "/torch/" not in x[:90]][-int(os.environ["WAYS"]):])[-1500:])  # DEBUG
+    raise messages.capture_failure(errors[0]) from errors[0]
+
+
+class _NeedsGradients(BaseException):
+    """It must pass the handlers of the model and of the exporter."""
+
+
+class _Watching(TorchFunctionMode):
+    """Sees each call that the model makes to torch."""
+
+    def __init__(self, answers: Answers, may_differentiate: bool) -> None:
+        super().__init__()
+        self._answers, self._may_differentiate = answers, may_differentiate
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (
+            func in (torch.autograd.grad, torch.autograd.backward, torch.Tensor.backward)
+            and not self._may_differentiate
+        ):
+            raise _NeedsGradients
+        try:
+            result = func(*args, **(kwargs or {}))
+        except Exception as error:
+            if messages.is_captures_own(error):
+                self._answers.raised(error)
+            raise
+        graphs.note_line(frames.running_line)
+        return result
+
+
+@dataclasses.dataclass
+class _Attempt:
+    """Captures one path at a time. What it learns of the model holds for later paths."""
+
+    model: torch.nn.Module
+    example: Example
+    state: State
+    way: _Way
+    needs_gradients: bool = False
+    freezes_weights: bool = False
+
+    def __call__(self, plan: Sequence[Decision], values: Values) -> Outcome:
+        assumes_indices = True
+        while True:
+            answers = Answers(self.example.sizes, plan, values, assumes_indices)
+            try:
+                program = _with_outputs_copied(self._captured(answers, values))
+            except _NeedsGradients:
+                self.needs_gradients = True
+            except (TranslationError, messages.Refusal):
+                raise
+            except Exception as error:
+                # Autograd takes a slice again, and capture gives it new sizes.
+                if self.freezes_weights or not isinstance(error, PendingUnbackedSymbolNotFound):
+                    return answers.failure(error)
+                self.freezes_weights = True
+            else:
+                # Strict capture drops a number that only decided a branch.
+                needed = {str(symbol) for condition in answers.indices for symbol in condition.free_symbols}
+                if not needed or needed <= sources.sources_in(program.graph).keys():
+                    return answers.success(program)
+                assumes_indices = False
+
+    @functools.cached_property
+    def _code(self) -> dict[types.FunctionType, types.CodeType]:
+        return numbers.code_with_stand_ins(self.state.reach.functions) if self.way is _Way.SYMBOLIC_NUMBERS else {}
+
+    def _captured(self, answers: Answers, values: Values) -> ExportedProgram:
+        arguments = *self.example.resized(values), self.example.dynamic_shapes(values)
+        with (
+            patches.silent_unless_it_succeeds(),
+            self.state.restored(),
+            patches.leaving_attributes_alone(),
+            patches.without_the_solver(),
+            patches.keeping_the_order_of_floats(),
+            patches.consulting(answers),
+            patches.overhearing_sizes(answers.overhear),
+            patches.tracing_gradients() if self.needs_gradients else contextlib.nullcontext(),
+            _frozen(self.model) if self.freezes_weights else contextlib.nullcontext(),
+        ):
+            if self.way is _Way.STRICT_WITHOUT_REWRITES:
+                return graphs.capture(self.model, *arguments, strict=True)
+            with torchvision.without_loops():
+                if self.way is _Way.STRICT:  # it traces a mode that is already active
+                    with Rewriting():
+                        return graphs.capture(self.model, *arguments, strict=True)
+                with patches.hiding_idle_autocast():
+                    return graphs.capture(self._watched(answers), *arguments, strict=False)
+
+    def _watched(self, answers: Answers) -> torch.nn.Module:
+        """The model with our modes inside its `forward`, where they come before those of the tracer."""
+        if isinstance(self.model, torch.fx.GraphModule):  # whose `forward` the tracer would not call
+            vars(twin := torch.nn.Module()).update(vars(self.model))
+            forward: Any = types.MethodType(type(self.model).forward, twin)
+        else:
+            forward = (twin := copy.copy(self.model)).forward
+
+        @functools.wraps(forward)
+        def watched_forward(*args: Any, **kwargs: Any) -> Any:
+            answers.start(self.example.with_inputs(symbols.inputs_in_hand()))
+            with numbers.kept_symbolic(self._code), _Watching(answers, self.needs_gradients), Rewriting():
+                result = forward(*args, **kwargs)
+            answers.require_no_swallowed_error()
+            return result
+
+        twin.forward = watched_forward
+        return twin
+
+
+@contextlib.contextmanager
+def _frozen(model: torch.nn.Module) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        for weight in model.parameters():
+            stack.callback(weight.requires_grad_, weight.requires_grad)
+            weight.requires_grad_(False)
+        yield
+
+
+def _with_outputs_copied(program: ExportedProgram) -> ExportedProgram:
+    """The exporter makes an output that is a view again, and then loses track of a slice's size from data."""
+    graph = program.graph
+    if any(
+        node.meta.get("unbacked_bindings") for node in graph.find_nodes(op="call_function", target=aten.slice.Tensor)
+    ):
+        for node in graph.output_node().all_input_nodes:
+            if getattr(node.target, "is_view", False):
+                with graph.inserting_before(node):
+                    view = graph.node_copy(node)
+                node.replace_all_uses_with(view, lambda user: user.op != "output")
+                graph.output_node().prepend(node)
+                node.target, node.args, node.kwargs = aten.clone.default, (view,), {}
+                node.meta.pop("unbacked_bindings", None)
+        program.graph_module.recompile()
+    return program

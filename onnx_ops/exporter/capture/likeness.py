@@ -1,0 +1,59 @@
+"""Whether two captured paths compute the same."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Mapping
+from typing import Any
+
+import sympy
+import torch
+from torch.fx import Node
+
+from onnx_ops.exporter.arrays import to_array
+from onnx_ops.exporter.capture.decisions import Outcome
+from onnx_ops.exporter.torch_private import graphs, pytree, symbols
+
+aten = torch.ops.aten
+_MAY_CHANGE_NOTHING = aten.slice.Tensor, aten.alias.default
+
+
+def outline(outcome: Outcome, at: Mapping[Any, int] | None = None) -> str:
+    """A text that is equal for two paths only if they compute the same, where these variables have these values."""
+    program = outcome.program
+    assert program is not None
+    fixed = {variable: sympy.Integer(size) for variable, size in (at or {}).items()}
+
+    def number(x: Any) -> Any:
+        return symbols.term_of(x).xreplace(outcome.variables).xreplace(fixed)
+
+    def described(value: Any) -> Any:
+        """A formula such as `n - 1` stands for an empty axis where it is negative."""
+        if not isinstance(value, torch.Tensor):
+            return number(value) if isinstance(value, symbols.Symbolic) else value
+        return value.dtype, [max(size, 0) if size.is_Integer else size for size in map(number, value.shape)]
+
+    steps: list[Any] = []
+    names: dict[Node, Any] = {}
+    for node in program.graph.nodes:
+        value = node.meta.get("val")
+        results = pytree.tree_map(described, value)
+        if _is_arithmetic(node):
+            names[node] = results
+        elif node.target in _MAY_CHANGE_NOTHING and results == described(node.all_input_nodes[0].meta["val"]):
+            names[node] = names[node.all_input_nodes[0]]
+        elif not graphs.is_an_assertion(node) or "async" in str(node.target):
+            names[node] = f"%{len(steps)}"
+            steps.append((str(node.target), torch.fx.node.map_arg((node.args, node.kwargs), names.get), results))
+    # Bits, as 0.0 == -0.0.
+    constants = [(x.dtype, x.shape, hashlib.sha256(to_array(x).tobytes()).digest()) for x in program.constants.values()]
+    weights = [spec.target for spec in program.graph_signature.input_specs]
+    inner = [module.code for module in graphs.modules(program)[1:]]
+    return repr((steps, constants, weights, inner, program.call_spec.out_spec))
+
+
+def _is_arithmetic(node: Node) -> bool:
+    """Whether it gives a number that its formula describes in full. One that reads a tensor's element does not."""
+    is_a_number = isinstance(node.meta.get("val"), symbols.Symbolic | int | float)
+    reads_data = node.target in (aten.item.default, aten._local_scalar_dense.default)
+    return node.op == "call_function" and is_a_number and not reads_data

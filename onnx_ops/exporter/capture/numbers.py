@@ -1,0 +1,134 @@
+"""Keeping Python's numbers symbolic. `int`, `len` and the functions of `math` insist on plain ones.
+
+While a model is captured, its functions call stand-ins for those. Only the calls change: `int` as a type is still `int`.
+"""
+
+from __future__ import annotations
+
+import builtins
+import contextlib
+import functools
+import math
+import operator
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+
+from onnx_ops.exporter import formulas, torch_private
+from onnx_ops.exporter.capture import bytecode, reach
+from onnx_ops.exporter.torch_private import frames, is_fake, patches, symbols
+from onnx_ops.exporter.torch_private.symbols import Symbolic
+
+_PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+
+
+def _len(thing: Any) -> Any:
+    return thing.shape[0] if is_fake(thing) and thing.ndim else len(thing)
+
+
+def _int(*args: Any, **kwargs: Any) -> Any:
+    number = args[0] if len(args) == 1 else None
+    if number is not None and is_fake(number):
+        return number.long().item()
+    return torch.sym_int(number) if isinstance(number, torch.SymInt | torch.SymFloat) else int(*args, **kwargs)
+
+
+def _float(number: Any = 0.0) -> Any:
+    if is_fake(number):
+        return (number if number.is_floating_point() else number.double()).item()
+    return torch.sym_float(number) if isinstance(number, torch.SymInt | torch.SymFloat) else float(number)
+
+
+def _isinstance(thing: Any, kinds: Any) -> bool:
+    return isinstance(thing, kinds) or (type(thing) in _PLAIN and isinstance(_PLAIN[type(thing)], kinds))
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    kind = type(*args, **kwargs)
+    return type(_PLAIN[kind]) if len(args) == 1 and kind in _PLAIN else kind
+
+
+def _divmod(dividend: Any, divisor: Any) -> Any:
+    is_symbolic = isinstance(dividend, Symbolic) or isinstance(divisor, Symbolic)
+    return (dividend // divisor, dividend % divisor) if is_symbolic else divmod(dividend, divisor)
+
+
+def _by_tensors(function: Callable[..., torch.Tensor], *numbers: Any) -> Any:
+    return function(*(torch.full((), number, dtype=torch.float64) for number in numbers)).item()
+
+
+def _of_math(name: str, symbolic: Callable[..., Any]) -> Callable[..., Any]:
+    def stand_in(*numbers: Any) -> Any:
+        if any(isinstance(x, Symbolic) or is_fake(x) for x in numbers):
+            return symbolic(*map(_float, numbers))
+        return getattr(math, name)(*numbers)
+
+    return stand_in
+
+
+def _log(number: Any, *base: Any) -> Any:
+    natural = _by_tensors(torch.log, number) if isinstance(number, Symbolic) else math.log(number)
+    return natural / _log(*base) if base else natural
+
+
+_SYMBOLIC_MATH: dict[str, Callable[..., Any]] = {
+    **{name: torch_private.function_of_numbers(name) for name in formulas.FUNCTIONS},
+    "log": _log,
+    "log10": functools.partial(_by_tensors, torch.log10),
+    "exp": functools.partial(_by_tensors, torch.exp),
+    "tanh": functools.partial(_by_tensors, torch.tanh),
+    "pow": operator.pow,
+    "fabs": abs,
+    "isnan": functools.partial(_by_tensors, torch.isnan),
+    "isinf": functools.partial(_by_tensors, torch.isinf),
+    "isfinite": functools.partial(_by_tensors, torch.isfinite),
+}
+_MATH = {name: _of_math(name, symbolic) for name, symbolic in _SYMBOLIC_MATH.items()}
+_STAND_INS: list[tuple[Any, Any]] = [
+    *((len, _len), (int, _int), (float, _float), (isinstance, _isinstance), (type, _type), (divmod, _divmod)),
+    *((getattr(math, name), stand_in) for name, stand_in in _MATH.items()),
+    (math, types.SimpleNamespace(**vars(math) | _MATH)),
+]
+_NAMES = {id(original): f"_onnx_ops_{original.__name__}" for original, _ in _STAND_INS}
+
+
+def code_with_stand_ins(functions: Iterable[types.FunctionType]) -> dict[types.FunctionType, types.CodeType]:
+    """For each function that calls what has a stand-in, under whatever name."""
+    # They stay among the builtins for good, as a closure made during capture may outlive it.
+    vars(builtins).update({_NAMES[id(original)]: stand_in for original, stand_in in _STAND_INS})
+    found = {}
+    for function in functions:
+        meanings = {
+            name: function.__globals__.get(name, vars(builtins).get(name)) for name in reach.names_in(function.__code__)
+        }
+        renames = {name: _NAMES[id(meaning)] for name, meaning in meanings.items() if id(meaning) in _NAMES}
+        modules = {name: renames.pop(name) for name in list(renames) if meanings[name] is math}
+        if renames or modules:
+            found[function] = bytecode.with_other_globals(function.__code__, renames, modules)
+    return found
+
+
+def _compare(name: str, left: Any, right: Any) -> Any:
+    """SymPy knows no NaN, so floats from data are compared as tensors."""
+    numbers = [x for x in (left, right) if isinstance(x, Symbolic | int | float)]
+    may_be_nan = any(
+        symbols.is_a_float_from_data(x) for number in numbers for x in symbols.term_of(number).free_symbols
+    )
+    asker = frames.asker()
+    if (
+        len(numbers) == 2
+        and may_be_nan
+        and asker
+        and frames.is_the_models(asker)
+        and not frames.is_within("__pow__", "__rpow__")
+    ):
+        return _by_tensors(getattr(operator, name), left, right)
+    return None
+
+
+@contextlib.contextmanager
+def kept_symbolic(code: dict[types.FunctionType, types.CodeType]) -> Iterator[None]:
+    with patches.with_code(code), patches.comparing_floats(_compare):
+        yield

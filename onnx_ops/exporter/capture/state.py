@@ -1,0 +1,242 @@
+"""Putting back what a model's Python changed while it ran, so that no path sees another's changes."""
+
+from __future__ import annotations
+
+import array
+import collections
+import contextlib
+import copy
+import functools
+import itertools
+import operator
+import random
+import threading
+import types
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import torch
+
+from onnx_ops.exporter import messages
+from onnx_ops.exporter.capture import reach
+from onnx_ops.exporter.capture.authors import Authors
+from onnx_ops.exporter.capture.reach import Found, Reach
+
+_Undo = Callable[[], object]
+_ABSENT = object()
+_CACHE = type(functools.cache(abs))
+
+
+class State:
+    """That of a model: all that it can reach. See reach.py."""
+
+    def __init__(self, model: Any, *others: Any) -> None:
+        self.reach = Reach(model, *others)
+
+    @functools.cached_property
+    def _authors(self) -> Authors:
+        return Authors(self.reach.functions)
+
+    @contextlib.contextmanager
+    def restored(self) -> Iterator[None]:
+        """What the model cannot have written is another thread's work, and stays. See eager.py for tensors' data."""
+        self._is_alone = threading.active_count() == 1
+        undoings = [(what, undo) for what, undos in self._snapshots() for undo in undos]
+        try:
+            yield
+        finally:
+            self._is_alone &= threading.active_count() == 1
+            failures = [(what, error) for what, undo in undoings if (error := _failure_of(undo))]
+            if failures:
+                raise messages.lasting_change(*failures[0])
+
+    def _snapshots(self) -> Iterator[tuple[str, Iterable[_Undo]]]:
+        for found in self.reach.found.values():
+            if not issubclass(type(found.thing), type | types.ModuleType):
+                yield min(found.labels, default="it"), [*self._of_attributes(found.thing), *self._of_contents(found)]
+        for scope in self.reach.scopes.values():
+            is_a_class = isinstance(scope, type)
+            yield scope.__name__, [self._of_a_class(scope) if is_a_class else self._of_globals(vars(scope))]
+        for names in {id(x.__globals__): x.__globals__ for x in self.reach.functions}.values():
+            yield "a global", [self._of_globals(names)]
+
+    def _is_ours(self, name: Any) -> bool:
+        return self._is_alone or self._authors.may_assign(name)
+
+    def _of_names(self, read: Callable[[], Mapping[Any, Any]], write: Callable[[Any, Any], object]) -> _Undo:
+        before = dict(read())
+
+        def undo() -> None:
+            for name in _changed(before, read()):
+                if self._is_ours(name):
+                    write(name, before.get(name, _ABSENT))
+
+        return undo
+
+    def _of_globals(self, names: dict[str, Any]) -> _Undo:
+        """Only those that the model names, and no modules: an import adds one to its package."""
+
+        def read() -> dict[str, Any]:
+            used = {name: names[name] for name in names.keys() & self.reach.names}
+            return {name: x for name, x in used.items() if not issubclass(type(x), types.ModuleType)}
+
+        return self._of_names(read, functools.partial(_put, names))
+
+    def _of_a_class(self, cls: type) -> _Undo:
+        def write(name: str, value: Any) -> None:
+            type.__delattr__(cls, name) if value is _ABSENT else type.__setattr__(cls, name, value)
+
+        return self._of_names(lambda: vars(cls), write)
+
+    def _of_attributes(self, thing: Any) -> Iterator[_Undo]:
+        if (attributes := reach.attributes_of(thing)) is not None:
+            yield self._of_names(lambda: attributes, functools.partial(_put, attributes))
+        if slots := {slot.__name__: slot for slot in reach.slots_of(thing)}:
+            yield self._of_names(
+                lambda: _filled({name: functools.partial(slot.__get__, thing) for name, slot in slots.items()}),
+                lambda name, x: slots[name].__delete__(thing) if x is _ABSENT else slots[name].__set__(thing, x),
+            )
+        if type(thing) is types.FunctionType and thing.__closure__:
+            cells = dict(zip(thing.__code__.co_freevars, thing.__closure__, strict=True))
+            yield self._of_names(
+                lambda: _filled({name: functools.partial(getattr, x, "cell_contents") for name, x in cells.items()}),
+                lambda name, x: _put_attribute(cells[name], "cell_contents", x),
+            )
+
+    def _of_contents(self, found: Found) -> Iterator[_Undo]:
+        kind = next((kind for kind in _KINDS if issubclass(type(found.thing), kind)), None)
+        if kind is None:
+            return
+        read, are_same, write = _KINDS[kind]
+        before = read(found.thing)
+
+        def undo() -> None:
+            if not are_same(before, read(found.thing)) and (self._is_alone or self._authors.may_change(found)):
+                write(found.thing, before)
+
+        yield undo
+
+
+def _failure_of(undo: _Undo) -> Exception | None:
+    try:
+        undo()
+    except Exception as error:  # a container of the model's may refuse in any way
+        return error
+    return None
+
+
+def _changed(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Any]:
+    return [name for name in {*before, *after} if before.get(name, _ABSENT) is not after.get(name, _ABSENT)]
+
+
+def _put(names: dict[Any, Any], name: Any, value: Any) -> None:
+    names.pop(name) if value is _ABSENT else names.update({name: value})
+
+
+def _put_attribute(thing: Any, name: str, value: Any) -> None:
+    delattr(thing, name) if value is _ABSENT else setattr(thing, name, value)
+
+
+def _filled(readers: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
+    """A slot or a closure's cell raises while it is empty."""
+    values = {}
+    for name, read in readers.items():
+        with contextlib.suppress(AttributeError, ValueError):
+            values[name] = read()
+    return values
+
+
+def _are_identical(before: list[Any], after: list[Any]) -> bool:
+    return len(before) == len(after) and all(map(operator.is_, before, after))
+
+
+def _items(mapping: dict[Any, Any]) -> list[Any]:
+    base = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+    return list(itertools.chain.from_iterable(list(base.items(mapping))))
+
+
+def _refill_mapping(mapping: dict[Any, Any], items: list[Any]) -> None:
+    """By the methods of the base class: a Counter's `update` would add, and another's may refuse."""
+    base: Any = collections.OrderedDict if isinstance(mapping, collections.OrderedDict) else dict
+    base.clear(mapping)
+    for key, value in zip(items[::2], items[1::2], strict=True):
+        base.__setitem__(mapping, key, value)
+
+
+def _container(base: Any, fill: Any) -> tuple[Any, Any, Any]:
+    def refill(container: Any, contents: list[Any]) -> None:
+        base.clear(container)
+        fill(container, contents)
+
+    return lambda container: list(base.__iter__(container)), _are_identical, refill
+
+
+def _assign_all(sequence: Any, contents: Any) -> None:
+    sequence[... if isinstance(sequence, np.ndarray) else slice(None)] = contents
+
+
+def _copy_if_writable(numbers: Any) -> Any:
+    return numbers.copy() if numbers.flags.writeable and not isinstance(numbers, np.memmap) else None
+
+
+def _have_equal_bytes(before: Any, after: Any) -> bool:
+    return before is None or after is None or before.tobytes() == after.tobytes()
+
+
+def _handles(tensor: torch.Tensor) -> list[Any]:
+    """What can be assigned to a tensor, besides its attributes."""
+    is_plain = type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
+    return [tensor.data, tensor.requires_grad, tensor.grad] if is_plain and tensor.is_leaf else []
+
+
+def _have_same_handles(before: list[Any], after: list[Any]) -> bool:
+    if not (before and after):
+        return True
+    layouts = [(x.data_ptr(), x.shape, x.dtype) for x in (before[0], after[0])]
+    return layouts[0] == layouts[1] and _are_identical(before[1:], after[1:])
+
+
+def _set_handles(tensor: torch.Tensor, handles: list[Any]) -> None:
+    tensor.data, tensor.requires_grad, tensor.grad = handles
+
+
+def _position(iterator: Any) -> Any:
+    frame = getattr(iterator, "gi_frame", None)
+    variables = frame and (frame.f_lasti, [id(x) for x in frame.f_locals.values()])
+    return variables, repr(iterator), operator.length_hint(iterator)
+
+
+def _cannot_rewind(*_: Any) -> None:
+    raise TypeError("an iterator cannot be rewound")
+
+
+# By class: how to read an object's contents, how to compare two readings, and how to put one back.
+_KINDS: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], bool], Callable[[Any, Any], object]]] = {
+    dict: (_items, _are_identical, _refill_mapping),
+    list: _container(list, list.extend),
+    set: _container(set, set.update),
+    collections.deque: _container(collections.deque, collections.deque.extend),
+    torch.Tensor: (_handles, _have_same_handles, _set_handles),
+    np.ndarray: (_copy_if_writable, _have_equal_bytes, _assign_all),
+    (bytearray, array.array): (copy.copy, operator.eq, _assign_all),
+    random.Random: (random.Random.getstate, operator.eq, random.Random.setstate),
+    torch.Generator: (torch.Generator.get_state, torch.equal, torch.Generator.set_state),
+    np.random.RandomState: (
+        np.random.RandomState.get_state,
+        lambda a, b: repr(a) == repr(b),
+        np.random.RandomState.set_state,
+    ),
+    np.random.Generator: (
+        lambda x: x.bit_generator.state,
+        operator.eq,
+        lambda x, state: setattr(x.bit_generator, "state", state),
+    ),
+    # A cache may now hold capture's tensors. It can only be emptied, which changes no result.
+    _CACHE: (lambda cache: cache.cache_info().misses, operator.eq, lambda cache, _: cache.cache_clear()),
+    (types.GeneratorType, itertools.count, type(iter([])), type(iter(())), type(iter(range(0)))): (
+        _position,
+        operator.eq,
+        _cannot_rewind,
+    ),
+}

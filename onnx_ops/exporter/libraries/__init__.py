@@ -1,0 +1,1 @@
+"""What `export` does differently for one library each. It never imports them."""

@@ -1,0 +1,74 @@
+"""Every use of a private part of torch. The tests in tests/exporter/torch_private/ pin each one.
+
+patches.py replaces functions for the length of an export, frames.py reads the call stack, symbols.py reads what
+capture knows about sizes, and graphs.py reads and edits FX graphs. This module only gives names to private objects.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.onnx._internal.exporter import _errors
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "assume", "pytree"]
+
+CaptureError = _errors.TorchExportError
+ConversionError = _errors.ConversionError
+assume = torch._check
+set_grad_enabled = torch._C._set_grad_enabled
+grouped_mm = torch._grouped_mm
+pad_sequence: Callable[..., torch.Tensor] = torch._C._nn.pad_sequence
+tensor_of_numbers = torch._refs.tensor
+
+# Forces meet these, and the exporter does not apply their decompositions.
+UNTRANSLATED_GRADIENTS = {
+    op: torch._decomp.decomposition_table[op]
+    for op in (torch.ops.aten.silu_backward.default, torch.ops.aten.mish_backward.default)
+}
+
+
+def set_grad_enabled_unseen(mode: bool) -> None:
+    """Capture would move what follows into a graph of its own, where no condition can look at it."""
+    with torch._C.DisableTorchFunction():
+        set_grad_enabled(mode)
+
+
+def function_of_numbers(name: str) -> Callable[[Any], Any]:
+    """One of `math`, such as "sqrt", that keeps a symbolic number symbolic."""
+    return getattr(torch, f"_sym_{name}")
+
+
+def is_fake(thing: object) -> bool:
+    """Whether this is a tensor of capture, which has sizes and no data."""
+    return isinstance(thing, torch._subclasses.FakeTensor)
+
+
+def has_own_example(model: torch.nn.Module) -> bool:
+    """Whether this is a `torch.onnx.ExportableModule`, which torch 2.11 lacks."""
+    return isinstance(model, getattr(torch.onnx, "ExportableModule", ()))
+
+
+def result_count(overload: Any) -> int:
+    return len(overload._schema.returns)
+
+
+def parameter_names(overload: Any) -> list[str]:
+    return [argument.name for argument in overload._schema.arguments]
+
+
+def written_tensors(overload: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+    """The arguments that a call changes in place. Batch norm updates its statistics without declaring that."""
+    given = dict(zip(parameter_names(overload), args, strict=False)) | kwargs
+    names = [x.name for x in overload._schema.arguments if x.alias_info and x.alias_info.is_write]
+    written = [given.get(name) for name in (*names, "running_mean", "running_var")]
+    return [x for x in pytree.tree_leaves(written) if isinstance(x, torch.Tensor)]
+
+
+def op_infos() -> list[Any]:
+    from torch.testing._internal.common_methods_invocations import op_db  # takes seconds
+
+    return op_db

@@ -1,0 +1,345 @@
+"""Every function of torch, onnxscript or another library that `export` replaces while it runs.
+
+A patch is visible to the whole process. So all are made under one lock, which lets one export run at a time, and any
+other thread that calls a patched function gets the original. A function that has been renamed is an error.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import io
+import logging
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from types import CodeType, FunctionType
+from typing import Any, Protocol
+from unittest import mock
+
+import sympy
+import torch
+from onnxscript.rewriter import _pattern_ir
+from sympy.logic.boolalg import Boolean
+from torch.export import ExportedProgram, _trace
+from torch.fx import Node
+from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental.sym_node import SymNode
+from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
+from torch.onnx._internal.exporter import _building, _core, _fx_passes, _registration
+
+from onnx_ops.exporter.torch_private import UNTRANSLATED_GRADIENTS, pytree, symbols
+from onnx_ops.exporter.torch_private.symbols import Question
+
+LOCK = threading.RLock()
+Patch = contextlib.AbstractContextManager[None]
+
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+_NUMBER = "onnx_ops.number"
+
+
+@contextlib.contextmanager
+def replaced(owner: Any, name: str, replacement: Callable[..., Any]) -> Iterator[None]:
+    """On this thread, a call of `owner.name` goes to `replacement(original, ...)`."""
+    with LOCK:
+        original, thread = getattr(owner, name), threading.get_ident()
+
+        def dispatch(*args: Any, **kwargs: Any) -> Any:
+            is_ours = torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
+            return replacement(original, *args, **kwargs) if is_ours else original(*args, **kwargs)
+
+        with mock.patch.object(owner, name, dispatch):
+            yield
+
+
+@contextlib.contextmanager
+def _together(*patches: contextlib.AbstractContextManager[Any]) -> Iterator[None]:
+    with LOCK, contextlib.ExitStack() as stack:
+        for patch in patches:
+            stack.enter_context(patch)
+        yield
+
+
+@contextlib.contextmanager
+def with_code(replacements: Mapping[FunctionType, CodeType]) -> Iterator[None]:
+    """Other threads run the new code too, so on real tensors it must do what the old one does."""
+    with LOCK, contextlib.ExitStack() as stack:
+        for function, code in replacements.items():
+            stack.callback(setattr, function, "__code__", function.__code__)
+            function.__code__ = code
+        yield
+
+
+# Capture
+
+
+class Listener(Protocol):
+    """What capture consults about conditions."""
+
+    def on_sizes(self, question: Question, by_example: Callable[[], bool]) -> bool | None:
+        """An answer, of which capture learns nothing. With None it assumes the example's, as a guard."""
+
+    def on_data(self, question: Question) -> bool | None:
+        """An answer to what capture cannot decide. With None it gives up."""
+
+    def giving_up(self, error: Exception) -> None: ...
+
+    def is_needless(self, assertion: Any) -> bool: ...
+
+    def after_guards(self, environment: Any, is_asserted: bool) -> None:
+        """Capture may have added guards, because something asked or asserted a condition."""
+
+
+def consulting(listener: Listener) -> Patch:
+    is_evaluating = False
+
+    def evaluate(original: Any, environment: Any, term: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_evaluating
+
+        def by_example() -> bool:
+            with environment.suppress_guards():
+                return bool(original(environment, term, *args, **kwargs))
+
+        is_a_condition = isinstance(term, Boolean) and not term.is_Symbol and term.free_symbols  # else a number
+        question = Question(term, environment) if is_a_condition else None
+        answer = listener.on_sizes(question, by_example) if question and not question.is_on_data else None
+        if answer is not None:
+            return sympy.sympify(answer)
+        was_evaluating, is_evaluating = is_evaluating, True
+        try:
+            return original(environment, term, *args, **kwargs)
+        except GuardOnDataDependentSymNode as error:
+            if (answer := listener.on_data(question) if question else None) is None:
+                listener.giving_up(error)
+                raise
+            return sympy.sympify(answer)
+        finally:
+            is_evaluating = was_evaluating
+            listener.after_guards(environment, is_asserted=False)
+
+    def assert_(original: Any, environment: Any, condition: Any, *args: Any, **kwargs: Any) -> bool:
+        if not is_evaluating and listener.is_needless(condition):
+            return True
+        holds = original(environment, condition, *args, **kwargs)
+        listener.after_guards(environment, is_asserted=not is_evaluating)
+        return holds
+
+    return _together(
+        replaced(ShapeEnv, "evaluate_expr", evaluate), replaced(ShapeEnv, "guard_or_defer_runtime_assert", assert_)
+    )
+
+
+def overhearing_sizes(overhear: Callable[[str, Any, Any], None]) -> Patch:
+    """`overhear` gets the name and the operands of each comparison, `max` and `min`, before SymPy simplifies it."""
+
+    def watched(name: str) -> Patch:
+        def operate(original: Any, left: Any, right: Any) -> Any:
+            if isinstance(right, int | torch.SymInt):
+                overhear(name, symbols.term_of(left), symbols.term_of(right))
+            return original(left, right)
+
+        return replaced(torch.SymInt, f"__{name}__", operate)
+
+    return _together(*map(watched, (*_COMPARISONS, "sym_max", "sym_min")))
+
+
+def comparing_floats(compare: Callable[[str, Any, Any], Any]) -> Patch:
+    """`compare` gets the name and the operands of each comparison of floats. With None it leaves that to SymPy."""
+
+    def watched(name: str) -> Patch:
+        def operate(original: Any, left: Any, right: Any) -> Any:
+            result = compare(name, left, right)
+            return original(left, right) if result is None else result
+
+        return replaced(torch.SymFloat, f"__{name}__", operate)
+
+    truth = replaced(torch.SymFloat, "__bool__", lambda _, number: bool(number != 0))
+    return _together(*map(watched, _COMPARISONS), truth)
+
+
+def keeping_the_order_of_floats() -> Patch:
+    """SymPy would take `n * 0.1 * 3` for `n * 0.30000000000000004`, and `x - x` for 0."""
+
+    def kept(name: str, function: Any) -> Patch:
+        def operate(original: Any, left: Any, right: Any) -> Any:
+            result = original(left, right)
+            if result.pytype is float and result is not left and result is not right:
+                result._expr, result._expr_cache = function(left.expr, right.expr), None
+            return result
+
+        return replaced(SymNode, name, operate)
+
+    subtract = kept("_sub", lambda left, right: symbols.FloatAdd(left, -right))
+    return _together(kept("_add", symbols.FloatAdd), subtract, kept("_mul", symbols.FloatMul))
+
+
+def hiding_idle_autocast() -> Patch:
+    """Capture would move the body of an `autocast` that changes nothing into a graph where no condition can look."""
+    hidden: list[bool] = []
+
+    def enter(original: Any, context: Any) -> Any:
+        hidden.append(not context._enabled and not torch.is_autocast_enabled(context.device))
+        with torch._C.DisableTorchFunction() if hidden[-1] else contextlib.nullcontext():
+            return original(context)
+
+    def leave(original: Any, context: Any, *error: Any) -> Any:
+        with torch._C.DisableTorchFunction() if hidden.pop() else contextlib.nullcontext():
+            return original(context, *error)
+
+    return _together(replaced(torch.autocast, "__enter__", enter), replaced(torch.autocast, "__exit__", leave))
+
+
+def leaving_attributes_alone() -> Patch:
+    """PyTorch puts a module's attributes back as copies, which others who hold the originals would not see."""
+    return replaced(_trace, "_detect_attribute_assignment", lambda *_: contextlib.nullcontext())
+
+
+def without_the_solver() -> Patch:
+    """It refuses a model whose guards narrow a dynamic size, and takes long to say so. The file checks those instead."""
+    return replaced(_trace, "produce_guards_and_solve_constraints", lambda *args, **kwargs: None)
+
+
+def tracing_gradients() -> Patch:
+    """Within, capture records ops below autograd, where it sees those of a backward pass and all that they read."""
+    settings = {"pre_dispatch": False, "decomposition_table": UNTRANSLATED_GRADIENTS}
+    return replaced(_trace, "make_fx", lambda make_fx, *args, **kwargs: make_fx(*args, **kwargs | settings))
+
+
+class _HeldStream:
+    """A stream that holds back what one thread writes."""
+
+    def __init__(self, stream: Any) -> None:
+        self.held, self._stream, self._thread = io.StringIO(), stream, threading.get_ident()
+
+    def write(self, text: str) -> int:
+        return (self.held if threading.get_ident() == self._thread else self._stream).write(text)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._stream, name)
+
+    def release(self) -> None:
+        """A handler of logs that was made in the meantime goes on writing here."""
+        self._thread = 0
+
+
+@contextlib.contextmanager
+def silent_unless_it_succeeds() -> Iterator[None]:
+    """PyTorch prints and logs the graph that it gives up on."""
+
+    def handle(original: Any, logger: logging.Logger, record: logging.LogRecord) -> None:
+        if logger.name.partition(".")[0] != "torch":
+            original(logger, record)
+
+    with LOCK, replaced(logging.Logger, "handle", handle):
+        stream = _HeldStream(sys.stderr)
+        with contextlib.redirect_stderr(stream), contextlib.ExitStack() as stack:  # type: ignore[type-var]
+            stack.callback(stream.release)
+            yield
+    sys.stderr.write(stream.held.getvalue())
+
+
+# Translation
+
+
+def taking_formulas_for_sizes() -> Patch:
+    """Capture may give a slice a new size, for which a later trace finds a formula. PyTorch then raises."""
+
+    def rebind(original: Any, environment: Any, node: Node, result: Any) -> None:
+        bindings = node.meta.get("unbacked_bindings") or {}
+        for symbol, place in list(bindings.items()):
+            size = pytree.key_get(result, place) if node.target is torch.ops.aten.slice.Tensor else None
+            if isinstance(size, torch.SymInt) and size.node.hint is None and not size.node._expr.is_Atom:
+                environment._eliminate_unbacked(symbol, size.node._expr)
+                del bindings[symbol]
+        original(environment, node, result)
+
+    return replaced(symbolic_shapes, "rebind_unbacked", rebind)
+
+
+def remembering_numbers() -> Patch:
+    """Within, a float32 constant that the exporter makes of a Python float keeps that, for `python_number`."""
+
+    def constant(original: Any, known: Any, number: Any, dtype: Any, opset: Any) -> Any:
+        value = original(known, number, dtype, opset)
+        if isinstance(number, float) and dtype.name == "FLOAT":
+            value.meta[_NUMBER] = number
+        return value
+
+    return replaced(_building, "_get_or_create_constant", constant)
+
+
+def python_number(value: Any) -> float | None:
+    return value.meta.get(_NUMBER)
+
+
+def before_assertions_go(read: Callable[[Any], None]) -> Patch:
+    """`read` gets the decomposed graph module while that still has its assertions."""
+
+    def remove(original: Any, module: torch.fx.GraphModule) -> Any:
+        read(module)
+        return original(module)
+
+    return replaced(_fx_passes, "remove_assertion_nodes", remove)
+
+
+def around_translation(before: Callable[[ExportedProgram], None], after: Callable[[Any], None]) -> Patch:
+    """`before` gets the decomposed program. `after` gets the ONNX model, which the optimizer has not yet seen."""
+
+    def translate(original: Any, decomposed: ExportedProgram, *args: Any, **kwargs: Any) -> Any:
+        before(decomposed)
+        program = original(decomposed, *args, **kwargs)
+        after(program.model)
+        return program
+
+    return replaced(_core, "_exported_program_to_onnx_program", translate)
+
+
+def before_verification(finish: Callable[[Any], None]) -> Patch:
+    """Have the exporter call `finish` on its ONNX model before it checks and runs that, as `verify=True` asks."""
+
+    def check_model(original: Any, model: Any) -> None:
+        finish(model)
+        original(model)
+
+    return replaced(_core.onnxscript_apis, "check_model", check_model)
+
+
+def exact_identities() -> Patch:
+    """Within, the optimizer takes only 0 for 0 and 1 for 1. It would drop `x + 1e-9` and `x * 1.000005`."""
+    thread, sample = threading.get_ident(), _pattern_ir.Constant(0)
+
+    def tolerance(name: str) -> Any:
+        def read(pattern: Any) -> float:
+            return 0.0 if pattern.value in (0, 1) and threading.get_ident() == thread else vars(pattern)[name]
+
+        getattr(sample, name)  # a pattern holds it, and not its class
+        exact = property(read, lambda pattern, given: vars(pattern).update({name: given}))
+        return mock.patch.object(_pattern_ir.Constant, name, exact, create=True)
+
+    return _together(tolerance("_rel_tol"), tolerance("_abs_tol"))
+
+
+def _cached_torchlib() -> Any:
+    build = functools.cache(_registration.ONNXRegistry.from_torchlib)
+
+    def from_torchlib(*args: Any, **kwargs: Any) -> Any:
+        registry = copy.copy(build(*args, **kwargs))
+        registry.functions = {target: list(found) for target, found in registry.functions.items()}
+        return registry
+
+    return mock.patch.object(_registration.ONNXRegistry, "from_torchlib", staticmethod(from_torchlib))
+
+
+@contextlib.contextmanager
+def remembering_torchlib() -> Iterator[None]:
+    """For many exports in a row: two thirds of a small one go to parsing torchlib's source again."""
+    with LOCK, _cached_torchlib():
+        yield
+
+
+@functools.cache
+def remember_torchlib() -> None:
+    """For the rest of the process, as tests and tools want it."""
+    with LOCK:
+        _cached_torchlib().start()

@@ -1,0 +1,72 @@
+"""Ops whose translations in torchlib hold only for some sizes."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from onnxscript import ir, opset18
+from onnxscript.function_libs.torch_lib.ops import core as torchlib
+from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from onnx_ops import targets
+from onnx_ops.aten import calls, checks
+from onnx_ops.exporter.torch_private import frames
+from onnx_ops.exporter.translate import table
+from onnx_ops.graph import emit, expression
+
+aten = torch.ops.aten
+
+
+def _rolled(self: expression.Tensor, shifts: Sequence[checks.SymInt], dims: Sequence[int] = ()) -> expression.Tensor:
+    """torchlib's divides by the length of the axis, which may be 0."""
+    x = self if dims and self.rank else emit.flatten(self)
+    for shift, dim in zip(shifts, dims or [0], strict=True):
+        axis, steps = checks.axis_of(dim, x), checks.integer(shift)
+        length = x.shape[axis]
+        if isinstance(steps, int) and isinstance(length, int):
+            moved: expression.Dim = steps % max(length, 1)
+        else:
+            moved = emit.size_of(emit.modulo(expression.vector([steps]), length))
+        cut = length - moved
+        parts = emit.sliced(x, axis, cut, emit.END, moved), emit.sliced(x, axis, 0, cut, cut)
+        x = dataclasses.replace(emit.concat(parts, axis), shape=x.shape)
+    return emit.reshape(x, self.shape)
+
+
+def _with_a_symbolic_divisor(translation: Callable[..., Any]) -> Callable[..., Any]:
+    """torchlib's translation for a number takes only a plain one. That for a tensor takes a size too."""
+
+    def translate(self: Any, other: Any) -> Any:
+        is_symbolic = isinstance(other, ir.Value)
+        if is_symbolic:
+            return translation(self, opset18.Cast(other, to=self.dtype))
+        number: Any = ir.tensor(other, self.dtype)
+        return translation(self, opset18.Constant(value=number))
+
+    return translate
+
+
+def _squeezed(self: Any, dim: Any = None) -> Any:
+    """The axes that capture dropped. torchlib's drops one whatever its size, or all that are 1 when it runs."""
+    source, dims = frames.current_translation().node.all_input_nodes[0], [dim] if isinstance(dim, int) else dim
+    axes = [axis for axis in squeezable_axes(source.meta["val"], dims) if is_one(source.meta["val"].shape[axis])]
+    return opset18.Squeeze(self, axes) if axes else opset18.Identity(self)
+
+
+def squeezable_axes(x: torch.Tensor, dims: Sequence[int] | None) -> list[int]:
+    return sorted({dim % x.ndim for dim in (range(x.ndim) if dims is None else dims) if x.ndim})
+
+
+def is_one(size: Any) -> bool:
+    return statically_known_true(size == 1)
+
+
+def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
+    return {
+        aten.remainder.Scalar: _with_a_symbolic_divisor(torchlib.aten_remainder),
+        aten.roll.default: table.entry(calls.Op("aten::roll", _rolled), target),
+        **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeezed),
+    }

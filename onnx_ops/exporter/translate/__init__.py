@@ -1,0 +1,1 @@
+"""From exported programs to ONNX: the table, the run-time checks, and the steps around PyTorch's exporter."""

@@ -1,0 +1,45 @@
+"""The translations of the ops in capture/custom_ops.py, and of those that only `export` meets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from onnxscript.function_libs.torch_lib.ops import core as torchlib
+
+from onnx_ops import targets
+from onnx_ops.aten import calls, checks
+from onnx_ops.aten.registry import OPS
+from onnx_ops.exporter.capture import custom_ops
+from onnx_ops.exporter.translate import origin, table
+from onnx_ops.graph import emit, expression
+from onnx_ops.passes.rules.rule import aten
+
+_OVERLOADS = {
+    "broadcast_like": "copy.default",
+    "pad_sequence": "pad_sequence.default",
+    "take_along_dim": "take_along_dim.default",
+    "grouped_mm": "_grouped_mm.default",
+}
+
+
+def _row_bounds(self: expression.Tensor, size: checks.SymInt, *, out_int32: bool = False) -> expression.Tensor:
+    """Where each row starts in an ascending list of rows, as PyTorch Geometric's `index2ptr` asks."""
+    rows = emit.iota(checks.integer(size) + 1, dtype=self.dtype)
+    return aten("searchsorted.Tensor", self, rows, out_int32=out_int32)
+
+
+def _recurrent(x: Any, states: Any, weights: Any, has_biases: bool, layers: int, *directions: bool) -> Any:
+    layer, start = (torchlib.aten_lstm, states) if len(states) == 2 else (torchlib.aten_gru, states[0])
+    return layer(x, start, weights, has_biases, layers, 0.0, False, *directions)
+
+
+def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
+    ours = {getattr(custom_ops.OVERLOADS, name).default: OPS[overload] for name, overload in _OVERLOADS.items()}
+    row_bounds = calls.Op("aten::_convert_indices_from_coo_to_csr", _row_bounds)
+    return {
+        **{overload: table.entry(op, target, origin.Declared) for overload, op in ours.items()},
+        custom_ops.OVERLOADS.recurrent.default: _recurrent,
+        torch.ops.aten._convert_indices_from_coo_to_csr.default: table.entry(row_bounds, target),
+    }

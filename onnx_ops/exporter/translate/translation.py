@@ -1,0 +1,233 @@
+"""From the captured paths to a finished ONNX model, by way of PyTorch's exporter."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from onnxscript import ir
+from onnxscript.ir.passes.common import InlinePass
+from torch.export import ExportedProgram
+
+from onnx_ops import targets
+from onnx_ops.errors import TranslationError
+from onnx_ops.exporter import limits, messages
+from onnx_ops.exporter.capture.paths import Path
+from onnx_ops.exporter.capture.sources import Source
+from onnx_ops.exporter.sizes import Sizes
+from onnx_ops.exporter.torch_private import frames, graphs, patches, symbols
+from onnx_ops.exporter.torchlib_fixes import precision, shapes
+from onnx_ops.exporter.translate import (
+    arithmetic,
+    complex_ops,
+    custom_ops,
+    markers,
+    origin,
+    selections,
+    strided,
+    waiting,
+)
+from onnx_ops.exporter.translate.checks import Checks
+from onnx_ops.exporter.translate.replay import Replay
+from onnx_ops.exporter.translate.table import translation_table
+from onnx_ops.graph import nodes
+from onnx_ops.graph.record import OPSET
+from onnx_ops.passes import editing
+from onnx_ops.passes.finishing.finish import finish
+from onnx_ops.passes.joining import join
+
+
+@dataclasses.dataclass
+class OptionalPathFailed(Exception):
+    """The export can go on without it."""
+
+    path: Path
+
+
+@dataclasses.dataclass
+class _Translated(BaseException):
+    """Stops the exporter before its optimizer, which is to see only the whole."""
+
+
+def translated(
+    found: Sequence[Path], sizes: Sizes, target: targets.Target, options: dict[str, Any]
+) -> tuple[torch.onnx.ONNXProgram, list[str]]:
+    """The model, and its limits. It is the export of the first path, into whose graph the others are joined.
+
+    `options` are those of `torch.onnx.export`.
+    """
+    first, *others = [_Steps(path, sizes, target) for path in found]
+    with patches.remembering_torchlib(), _sharing_work(found):
+        for number, steps in enumerate(others, 1):
+            if options.get("verbose") is not False:
+                print(f"[onnx_ops] Translating path {number} of {len(found)}", flush=True)
+            try:
+                with contextlib.suppress(_Translated):
+                    _of_one_path(steps, options | {"verbose": False})
+            except Exception as error:
+                if steps.path.outcome.is_optional:
+                    raise OptionalPathFailed(steps.path) from error
+                raise
+        first.others = others
+        return _of_one_path(first, options), first.limits
+
+
+@contextlib.contextmanager
+def _sharing_work(paths: Sequence[Path]) -> Iterator[None]:
+    """Have each path keep what another needs of the work before their fork. Afterwards no program has a marker."""
+    needed = {(node.name, node.target) for path in paths for node in _live(path.program.graph)}
+    for path in paths if len(paths) > 1 else ():
+        graph, live = path.program.graph, _live(path.program.graph)
+        unused = [x for x in graph.nodes if x not in live and (x.name, x.target) in needed and x.op == "call_function"]
+        if tensors := [Source(x, 0) for x in unused if isinstance(x.meta.get("val"), torch.Tensor)]:
+            markers.add(markers.KEEP, tensors, 0)
+    try:
+        yield
+    finally:
+        for path in paths:
+            markers.remove(path.program, markers.found_in(path.program, markers.CHECK, markers.DECIDE, markers.KEEP))
+
+
+def _live(graph: torch.fx.Graph) -> set[torch.fx.Node]:
+    live = {graph.output_node()}
+    for node in reversed(graph.nodes):
+        if node in live or graphs.writes_in_place(node):
+            live.update((node, *node.all_input_nodes))
+    return live
+
+
+def _of_one_path(steps: _Steps, options: dict[str, Any]) -> Any:
+    """The exporter's errors give way to the cause that they wrap."""
+    try:
+        steps.checks.mark()
+        with (
+            patches.consulting(steps.replay),
+            patches.taking_formulas_for_sizes(),
+            patches.keeping_the_order_of_floats(),
+        ):
+            return _with_layouts_if_needed(steps, options)
+    except Exception as error:
+        for cause in messages.causes(error):
+            if found := frames.untranslated(cause):
+                raise messages.missing_translations(found) from None
+            if isinstance(cause, TranslationError | messages.Refusal):
+                raise cause from None
+        raise
+
+
+def _with_layouts_if_needed(steps: _Steps, options: dict[str, Any]) -> Any:
+    """Editing the graph takes two more traces, so only the programs that may need it pay for it."""
+    try:
+        return _exported(steps.path.program, steps, options)
+    except torch.onnx.OnnxExporterError as error:
+        refusals = [x for x in messages.causes(error) if isinstance(x, TranslationError | messages.Refusal)]
+        if not all(isinstance(cause, strided.LayoutError) for cause in refusals):
+            raise
+    return _exported(_edited(steps.path.program, list(translation_table(steps.target))), steps, options)
+
+
+def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
+    """A new program that does not depend on memory layout, and has no complex indexing."""
+    symbols.forget_pending_sizes(program)
+    program = program.run_decompositions({})
+    for module in program.graph_module.modules():
+        strided.make_layouts_explicit(module)
+    complex_ops.take_inputs_as_pairs(program)
+    return program.run_decompositions(complex_ops.decompositions(ours))
+
+
+def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) -> torch.onnx.ONNXProgram:
+    table = translation_table(steps.target) | steps.checks.entries()
+    for module in (arithmetic, shapes, custom_ops, selections):
+        table |= module.entries(steps.target)
+    options = options | {"custom_translation_table": table | dict(options.get("custom_translation_table") or {})}
+    with (
+        patches.remembering_numbers(),
+        patches.exact_identities(),
+        patches.before_assertions_go(steps.checks.mark_assertions),
+        patches.around_translation(steps.after_decomposition, steps.before_the_optimizer),
+        patches.before_verification(steps.finish) if options.get("verify") else contextlib.nullcontext(),
+    ):
+        result = torch.onnx.export(program, (), dynamo=True, **options)
+    assert result is not None
+    steps.finish(result.model)
+    return result
+
+
+class _Steps:
+    """Ours, between those of the exporter, for one path."""
+
+    def __init__(self, path: Path, sizes: Sizes, target: targets.Target) -> None:
+        self.path, self.target, self._sizes = path, target, sizes
+        self.checks, self.replay = Checks(path, sizes, target), Replay(path)
+        self.others: Sequence[_Steps] | None = None  # of the first path
+        self.limits: list[str] = []
+        self._has_zero = self._is_finished = False
+
+    def after_decomposition(self, decomposed: ExportedProgram) -> None:
+        self.checks.complete(decomposed, self.replay.entries.values())
+        graphs.name_the_true_results(decomposed)
+        graphs.drop_unused_numbers(decomposed)
+        self._has_float64 = precision.has_float64(decomposed)
+        self._input_names = [node.name for node in graphs.user_inputs(decomposed)]
+
+    def before_the_optimizer(self, model: ir.Model) -> None:
+        """The sum of the checks' zeros is an output while the optimizer runs, which would otherwise drop them."""
+        if self._has_float64:
+            precision.restore_numbers(model)
+        by_name = {x.name: x for x in model.graph.inputs}
+        self._inputs = [by_name.get(name) for name in self._input_names]
+        with targets.selected(self.target):
+            zero, conditions = self.checks.emit(model.graph, self._inputs)
+        model.graph.outputs.extend([zero] if zero else [])
+        self._has_zero = zero is not None
+        selections.update_all_rows(model, self.target)
+        if conditions:
+            InlinePass()(model)
+        pairs = zip(conditions, self.path.forks, strict=True)
+        self._joinable = join.Path(model, [join.Turn(x, fork.answer, fork.place, fork.is_general) for x, fork in pairs])
+        if self.others is None:
+            raise _Translated
+        self._join(model, [self, *self.others])
+
+    def _join(self, model: ir.Model, paths: Sequence[_Steps]) -> None:
+        self.limits = limits.of([(x.path.forks, x.checks.enforced) for x in paths], self._sizes)
+        if self.limits and self.target.wants_checks and not self.target.can_fail:
+            raise messages.cannot_fail(self.limits, self.target.name)
+        self._declare_inputs(paths)
+        if len(paths) > 1:
+            join.join([steps._joinable for steps in paths])
+            if nodes.made_by(nodes.unwrapped(model.graph.outputs[-1]), "Constant"):  # no path has a check
+                model.graph.outputs.pop()
+                self._has_zero = False
+
+    def _declare_inputs(self, paths: Sequence[_Steps]) -> None:
+        """A size that capture fixed stays dynamic, for its check to explain. So does one on which the paths differ."""
+        for axis in (axis for axis in self._sizes.axes if axis.axis is not None):
+            ours, *theirs = (steps._inputs[axis.leaf] for steps in paths)
+            assert ours is not None and ours.shape is not None and axis.axis is not None
+            is_fixed = isinstance(ours.shape[axis.axis], int) and not symbols.is_automatic(axis.dim)
+            if is_fixed or any(x and x.shape and x.shape[axis.axis] != ours.shape[axis.axis] for x in theirs):
+                ours.shape = ir.Shape(
+                    [str(axis.variable) if x == axis.axis else dim for x, dim in enumerate(ours.shape)]
+                )
+
+    def finish(self, model: ir.Model) -> None:
+        if self._is_finished:
+            return
+        if model.opset_imports[""] >= OPSET:
+            finish(model, self.target, is_ours=True)
+        with targets.selected(self.target):
+            if self._has_zero:
+                waiting.tie_to_the_results(model.graph, model.graph.outputs.pop())
+            if self.limits and self.target.has_checks:
+                waiting.put_size_checks_first(model.graph)
+        self._has_zero = False
+        if self.target.is_webgpu:  # whose graphs measure copies of their integer inputs
+            origin.separate_merged_sizes(model)
+        if self.others:
+            editing.drop_unused_weights(model.graph)
+        self._is_finished = True  # only now, as the exporter would merely log an error

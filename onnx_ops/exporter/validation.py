@@ -1,0 +1,218 @@
+"""Comparing an export with eager PyTorch on its example.
+
+The ONNX model is compared where ONNX Runtime can run it. But it may rightly differ, as it draws other random numbers,
+breaks ties otherwise and rounds otherwise. So a difference there counts only if eager PyTorch is steady under such
+changes. Failing that, the captured program is compared, which runs on the same kernels as the model.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import importlib.util
+import warnings
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch.export import ExportedProgram
+
+from onnx_ops import differences, runtime
+from onnx_ops.exporter import eager, messages
+from onnx_ops.exporter.arrays import to_array
+from onnx_ops.exporter.capture.decisions import Outcome
+from onnx_ops.exporter.capture.state import State
+from onnx_ops.exporter.torch_private import TorchDispatchMode, graphs, is_fake, pytree
+
+_MOST_BYTES = 2**30  # of weights. A second copy of more, in a session, might not fit in memory
+_DISTURBED_RUNS = 4
+_MARGIN = 10  # over the largest change that those show
+_UNITS_IN_THE_LAST_PLACE = 4
+_CHOOSING = (
+    "sort",
+    "topk",
+    "kthvalue",
+    "median",
+    "mode",
+    "argmax",
+    "argmin",
+    "max",
+    "min",
+    "nms",
+    "max_pool2d_with_indices",
+)
+_WRITING_BY_INDEX = "index_put", "index_copy", "scatter", "put"
+
+Arrays = list[NDArray[Any]]
+
+
+class _Watching(TorchDispatchMode):
+    """Notes whether an op is random. With a generator, it also disturbs each float result by a few roundings."""
+
+    def __init__(self, noise: torch.Generator | None = None) -> None:
+        super().__init__()
+        self._noise, self.is_random, self.has_ties = noise, False, False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name = getattr(getattr(func, "overloadpacket", func), "__name__", "").rstrip("_")
+        self.is_random |= torch.Tag.nondeterministic_seeded in getattr(func, "tags", ()) and "attention" not in name
+        result = func(*args, **(kwargs or {}))
+        if self._noise is None or getattr(func, "is_view", False):
+            return result
+        tensors = [x for x in pytree.tree_leaves(result) if isinstance(x, torch.Tensor) and x.layout == torch.strided]
+        if name in _CHOOSING and not tensors[-1].is_floating_point():
+            keys = args[name == "nms"]
+            self.has_ties |= keys.unique().numel() < keys.numel()
+        for x in tensors:
+            self._disturb(x, is_uninitialised="empty" in name)
+        return result
+
+    def _disturb(self, x: torch.Tensor, is_uninitialised: bool) -> None:
+        noise = torch.rand(x.shape, generator=self._noise).to(x.device) * 2 - 1
+        if is_uninitialised:
+            x.copy_(noise * 100)
+        elif x.is_floating_point():
+            is_tf32 = x.is_cuda and x.dtype == torch.float32
+            x.mul_(
+                1
+                + noise.to(x.dtype) * _UNITS_IN_THE_LAST_PLACE * torch.finfo(torch.float16 if is_tf32 else x.dtype).eps
+            )
+
+
+@dataclasses.dataclass
+class Validation:
+    model: Any
+    args: Any
+    kwargs: Any
+    state: State
+
+    @staticmethod
+    def of_program(program: ExportedProgram) -> Validation | None:
+        if not program.example_inputs:
+            return None
+        return Validation(
+            lambda *args, **kwargs: graphs.results(program, args, kwargs),
+            *program.example_inputs,
+            State(program.state_dict),
+        )
+
+    def compare(self, exported: torch.onnx.ONNXProgram, taken: Outcome, must_load: bool) -> None:
+        """`taken` is the example's path. With `must_load`, it is an error if the runtime cannot load the model."""
+        tensors = [x for x in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(x, torch.Tensor)]
+        if any(x.is_meta or is_fake(x) for x in tensors):
+            return
+        random_state, watching = torch.get_rng_state(), _Watching()
+        try:
+            expected = self._eager(watching, random_state)
+        except messages.Refusal:
+            raise
+        except Exception as error:
+            if messages.is_deliberate(error):
+                raise messages.capture_failure(error) from error
+            warnings.warn(messages.not_compared(error), stacklevel=5)
+            return
+        names = [x.name or "" for x in exported.model.graph.outputs]
+        answers = None if watching.is_random else self._of_the_file(exported, must_load)
+        if answers is not None and not any(_differences(answers, expected, [0.0] * len(expected))):
+            return
+        with _drawing_from(random_state, watching), torch.no_grad():
+            captured = _arrays(graphs.results(taken.program, self.args, self.kwargs)) if taken.program else expected
+        if answers is not None or any(_differences(captured, expected, [0.0] * len(expected))):
+            slack, has_ties = self._slack(expected, random_state)
+            _require_no_difference("the captured program", captured, expected, slack, names)
+            if answers is not None and not has_ties:
+                _require_no_difference("the ONNX model", answers, expected, slack, names)
+
+    def _eager(self, watching: _Watching, random_state: torch.Tensor) -> Arrays:
+        with _drawing_from(random_state, watching):
+            return _arrays(eager.run(self.model, self.args, self.kwargs, self.state, watching))
+
+    def _slack(self, expected: Arrays, random_state: torch.Tensor) -> tuple[list[float], bool]:
+        """For each output, how far rounding can move it. And whether some op had equal keys to choose from."""
+        slack, has_ties = [0.0] * len(expected), False
+        for seed in range(_DISTURBED_RUNS):
+            watching = _Watching(torch.Generator().manual_seed(seed))
+            try:
+                moved = list(map(differences.distance, self._eager(watching, random_state), expected))
+            except Exception:  # an assertion of the model may hang on a rounding
+                moved = [np.inf] * len(expected)
+            slack = [max(old, _MARGIN * new) for old, new in zip(slack, moved, strict=False)]
+            has_ties |= watching.has_ties
+        return slack, has_ties
+
+    def _of_the_file(self, exported: torch.onnx.ONNXProgram, must_load: bool) -> Arrays | None:
+        """None if ONNX Runtime is missing, or has no way to run this model on the CPU."""
+        weights = [x.const_value for x in exported.model.graph.initializers.values() if x.const_value is not None]
+        if not importlib.util.find_spec("onnxruntime") or sum(x.nbytes for x in weights) > _MOST_BYTES:
+            return None
+        try:
+            session = runtime.session(exported.model_proto.SerializeToString(), options=runtime.quiet_options())
+        except Exception as error:  # ONNX Runtime's errors share no narrower base
+            if must_load and not _lacks_a_kernel(error):
+                raise
+            return None
+        leaves = pytree.tree_leaves((self.args, self.kwargs))
+        assert exported.exported_program is not None
+        given = [
+            x
+            for x, node in zip(leaves, graphs.user_inputs(exported.exported_program), strict=True)
+            if _is_an_input(node)
+        ]
+        feed = {x.name: to_array(torch.as_tensor(leaf)) for x, leaf in zip(session.get_inputs(), given, strict=False)}
+        try:
+            return runtime.run(session, feed)
+        except Exception as error:
+            if _lacks_a_kernel(error):
+                return None
+            raise messages.differs_on_the_example("the ONNX model", f"it fails: {error}") from None
+
+
+def _is_an_input(node: torch.fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.Tensor | torch.SymInt)
+
+
+def _lacks_a_kernel(error: Exception) -> bool:
+    return any(
+        words in str(error).lower()
+        for words in ("not_implemented", "not supported", "not support", "not a registered", "invalid_graph")
+    )
+
+
+@contextlib.contextmanager
+def _drawing_from(random_state: torch.Tensor, watching: _Watching) -> Iterator[None]:
+    """Each run draws the same numbers. The generator is left alone unless it was used, as other threads share it."""
+    try:
+        yield
+    finally:
+        if watching.is_random:
+            torch.set_rng_state(random_state)
+
+
+def _arrays(results: Sequence[Any]) -> Arrays:
+    return [
+        to_array(x.to_dense())
+        for x in eager.tensors_in([x for x in results if isinstance(x, torch.Tensor | int | float)])
+    ]
+
+
+def _differences(got: Arrays, expected: Arrays, slack: Sequence[float]) -> list[str | None]:
+    if len(got) != len(expected):
+        return [f"there are {len(got)} outputs, and not {len(expected)}"]
+    found = []
+    for answer, wanted, room in zip(got, expected, slack, strict=True):
+        rtol = differences.tolerance(wanted.dtype)
+        difference = differences.difference(answer, wanted, rtol, rtol * differences.scale(wanted) + room)
+        is_excused = room == np.inf or (room and "float" not in wanted.dtype.name)
+        found.append(difference[1] if difference and not is_excused else None)
+    return found
+
+
+def _require_no_difference(
+    what: str, got: Arrays, expected: Arrays, slack: Sequence[float], names: Sequence[str]
+) -> None:
+    for position, difference in enumerate(_differences(got, expected, slack)):
+        if difference:
+            name = f" ({names[position]!r})" if len(names) == len(expected) else ""
+            raise messages.differs_on_the_example(what, f"in output {position}{name}, {difference}")
