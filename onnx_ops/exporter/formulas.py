@@ -90,6 +90,14 @@ def computed(term: Any, values: Mapping[Any, Any]) -> Any:
         return folded(term, values, OPERATIONS, np.asarray)
 
 
+def substituted(term: Any, values: Mapping[Any, Any]) -> Any:
+    """NaN where it divides by 0."""
+    try:
+        return term.xreplace({symbol: sympy.sympify(value) for symbol, value in values.items()})
+    except (ZeroDivisionError, TypeError):
+        return sympy.nan
+
+
 def negated(condition: Any) -> Any:
     """To turn a comparison of floats round would be wrong for NaN."""
     is_exact = all(symbol.is_integer for symbol in condition.free_symbols)

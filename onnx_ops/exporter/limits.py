@@ -18,18 +18,16 @@ def of(paths: Sequence[tuple[Sequence[Decision], Sequence[Assumption]]], sizes: 
     lines: dict[tuple[object, str], str] = {}
     for forks, enforced in paths:
         taken = [fork.held for fork in forks if not fork.is_on_data]
-        narrowing = [x for x in enforced if _may_narrow(x, sizes)]
-        valid = [
-            *taken,
-            *sizes.declared(),
-            *(x.condition for x in enforced if x.kind is not Kind.LIMIT and x not in narrowing),
-        ]
-        for assumption in (x for x in narrowing if (x.condition, x.place) not in lines):
-            if assumption.is_on_data or witnesses.find(sizes.example, [formulas.negated(assumption.condition), *valid]):
+        # What a path assumes later may hold only thanks to what it assumed before, so each is judged by the earlier ones.
+        earlier = [*taken, *sizes.declared()]
+        for assumption in enforced:
+            key, failing = (assumption.condition, assumption.place), formulas.negated(assumption.condition)
+            is_new = key not in lines and _may_narrow(assumption, sizes)
+            if is_new and (assumption.is_on_data or witnesses.find(sizes.example, [failing, *earlier])):
                 is_common = all(assumption.condition in [x.condition for x in other] for _, other in paths)
                 where = f" (where {sizes.described(sympy.And(*taken))})" if taken and not is_common else ""
-                lines[assumption.condition, assumption.place] = messages.of_a_check(assumption, sizes) + where
-                valid += [assumption.condition] * is_common  # a later line must tell something new
+                lines[key] = messages.of_a_check(assumption, sizes) + where
+            earlier.append(assumption.condition)
     return list(lines.values())
 
 

@@ -73,7 +73,7 @@ def is_deliberate(error: BaseException) -> bool:
 def is_captures_own(error: BaseException) -> bool:
     """Whether eager PyTorch would not have raised it."""
     packages = "torch._subclasses", "torch.fx", "torch._dynamo", "torch.utils._sympy", "onnx_ops"
-    words = "fake", "Fake", "tensor subclass", "symbolic", "SymInt", "Meta", "meta tensor"
+    words = "fake", "Fake", "tensor subclass", "symbolic", "SymInt", "SymFloat", "SymBool", "Meta", "meta tensor"
     return type(error).__module__.startswith(packages) or any(word in str(error) for word in words)
 
 

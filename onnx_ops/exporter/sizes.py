@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from torch.export import Dim, ExportedProgram
 from onnx_ops.exporter import formulas
 from onnx_ops.exporter.torch_private import graphs, pytree, symbols
 
+_LONGEST_CONDITION = 200  # characters
 Values = Mapping[Any, int]  # by variable
 
 
@@ -89,7 +91,7 @@ class Sizes:
         used = [axis for axis in self.axes if axis.variable in condition.free_symbols]
         labels = [axis.label for axis in used]
         names = {x.variable: x.label if x.label and labels.count(x.label) == 1 else x.unnamed for x in used}
-        return formulas.as_python(condition, names)
+        return textwrap.shorten(formulas.as_python(condition, names), _LONGEST_CONDITION, placeholder=" ...")
 
 
 def is_a_variable(symbol: Any) -> bool:

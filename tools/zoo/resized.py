@@ -28,7 +28,7 @@ def _resnet(*stages: int) -> Any:
 def _deformable_detr() -> Model:
     heads = {"encoder_attention_heads": 2, "decoder_attention_heads": 2, "encoder_ffn_dim": 16, "decoder_ffn_dim": 16}
     config = transformers.DeformableDetrConfig(
-        backbone_config=_resnet(3, 4), d_model=32, num_feature_levels=2, decoder_layers=1, **heads, **_DETR
+        backbone_config=_resnet(3, 4), d_model=32, num_feature_levels=2, decoder_layers=2, **heads, **_DETR
     )
     model = transformers.DeformableDetrForObjectDetection(config)
     return Call(model, lambda model, x: model(x)[:2]), _images((96, 160), (160, 96), (40, 52))
@@ -77,7 +77,7 @@ def _mistral() -> Model:
     def step(model: Any, tokens: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> Any:
         cache = transformers.DynamicCache(config=config)
         cache.update(keys, values, 0)
-        logits = model(tokens, past_key_values=cache).logits
+        logits = model(tokens, None, None, cache).logits
         return logits, cache.layers[0].keys, cache.layers[0].values
 
     sizes = (2, 3, 7), (3, 7, 3), (1, 1, 2)

@@ -8,15 +8,15 @@ apply that to the nodes before the decision too.
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import sympy
 from torch.export import ExportedProgram
 
-from onnx_ops.exporter import formulas, sizes
+from onnx_ops.exporter import formulas, sizes, witnesses
 from onnx_ops.exporter.assumptions import Assumption, Kind
-from onnx_ops.exporter.capture import bytecode, decisions, emptiness, sources
+from onnx_ops.exporter.capture import bytecode, decisions, emptiness, padding, sources
 from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths, Topic
 from onnx_ops.exporter.capture.ledger import Ledger, over_variables
 from onnx_ops.exporter.sizes import Sizes, Values
@@ -30,8 +30,11 @@ RAISES = "these inputs take a path that raises"
 
 
 class Answers(Ledger):
-    def __init__(self, declared: Sizes, plan: Sequence[Decision], values: Values, assumes_indices: bool) -> None:
-        """The `plan` holds the first decisions of the path. Those on sizes hold at these `values`."""
+    def __init__(self, declared: Sizes, plan: Sequence[Decision], values: Values, assumes_indices: bool, not_idle: Container[str]) -> None:
+        """The `plan` holds the first decisions of the path. Those on sizes hold at these `values`.
+
+        At the places in `not_idle`, a body that pads or crops was seen to matter.
+        """
         super().__init__()
         self._declared, self._values, self.assumes_indices = declared, values, assumes_indices
         self._decisions = [dataclasses.replace(decision) for decision in plan]
@@ -43,8 +46,11 @@ class Answers(Ledger):
         self._compared: set[Any] = set()
         self._asked_by_ops: dict[Any, bool] = {}
         self._has_learnt: list[tuple[Decision, Callable[[], bool]]] = []
+        self._not_idle = not_idle
+        self._body: padding.Body | None = None
         self._errors: list[Exception] = []
         self.indices: list[Any] = []
+        self.idle_places: list[str] = []
 
     def start(self, leaves: Sequence[Any]) -> None:
         """With the fake leaves of the arguments."""
@@ -73,8 +79,35 @@ class Answers(Ledger):
         answer = by_example()
         if _answer_that_raises() == (not answer):
             return None
+        if (entering := self._entering_padding(asker, condition)) is not None:
+            return entering
         self._decide_on_sizes(Topic.SIZES, condition, answer, frames.place())
         return answer
+
+    def _entering_padding(self, asker: Any, condition: Any) -> bool | None:
+        """See padding.py."""
+        if self._body is None and frames.is_the_models(asker) and (place := frames.place()) not in self._not_idle:
+            self._body = padding.Body.at(asker, place)
+        if self._body is None:
+            return None
+        if asker is not self._body.frame or asker.f_lasti >= self._body.steps[0].offset:
+            raise padding.NotIdle(self._body.place)
+        return self._body.answer(condition)
+
+    def after_call(self, func: Any, args: Any, kwargs: Any, result: Any) -> None:
+        """Of the model's, to torch."""
+        body = self._body
+        if body and body.follow(next(filter(frames.is_the_models, frames.stack()), None), func, args, kwargs, result):
+            condition, self._body = body.is_harmless.xreplace(self._variables), None
+            taken = [decision.held for decision in self._decisions if not decision.is_on_data]
+            others = [formulas.negated(condition), *taken, *self._declared.declared()]
+            if not self._can_follow(condition) or witnesses.find(self._values, others) is not None:
+                raise padding.NotIdle(body.place)
+            self.assume(Assumption(condition, Kind.REQUIREMENT, body.place))
+            self.idle_places.append(body.place)
+
+    def _only_shapes_depend(self) -> bool:
+        return super()._only_shapes_depend() or frames.is_within("proxy_call")  # capture records each op whole
 
     def _can_follow(self, condition: Any) -> bool:
         is_on_sizes = all(map(sizes.is_a_variable, condition.free_symbols))
@@ -179,11 +212,19 @@ class Answers(Ledger):
 
     # The end of the capture
 
+    def require_no_open_body(self) -> None:
+        if self._body:
+            raise padding.NotIdle(self._body.place)
+
     def failure(self, error: Exception) -> Outcome:
+        self.require_no_open_body()
         assumed = over_variables(self.entries.values(), self._variables)
         return Outcome(self._decisions, self._values, error=(self._errors or [error])[0], assumptions=assumed)
 
     def success(self, program: ExportedProgram) -> Outcome:
+        self.require_no_open_body()
+        if self.idle_places and graphs.writes_to_padding(program):  # which Python may have skipped, and so not copied
+            raise padding.NotIdle(self.idle_places[0])
         if self._planned:
             return self.failure(RuntimeError("given the same answers, it asks fewer questions"))
         variables = self._declared.variables_in([node.meta.get("val") for node in graphs.user_inputs(program)])

@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch.export import ExportedProgram
 from torch.fx.experimental.symbolic_shapes import PendingUnbackedSymbolNotFound
 from torch.overrides import TorchFunctionMode
@@ -21,7 +22,8 @@ from onnx_ops.exporter import messages
 from onnx_ops.exporter.capture import exploration, numbers, sources
 from onnx_ops.exporter.capture.answers import Answers
 from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths
-from onnx_ops.exporter.capture.rewrites import Rewriting
+from onnx_ops.exporter.capture.padding import NotIdle
+from onnx_ops.exporter.capture.rewrites import Rewriting, shapes
 from onnx_ops.exporter.capture.rewrites.sparse import with_entries
 from onnx_ops.exporter.capture.state import State
 from onnx_ops.exporter.libraries import torchvision
@@ -65,6 +67,14 @@ class _NeedsGradients(BaseException):
     """It must pass the handlers of the model and of the exporter."""
 
 
+class _NeedsFrozenWeights(Exception):
+    """Autograd takes a slice again, and capture gives it new sizes."""
+
+
+class _LostAnIndex(Exception):
+    """Strict capture drops a number that only decided a branch, so the file could not check that it is an index."""
+
+
 class _Watching(TorchFunctionMode):
     """Sees each call that the model makes to torch."""
 
@@ -85,6 +95,7 @@ class _Watching(TorchFunctionMode):
                 self._answers.raised(error)
             raise
         graphs.note_line(frames.running_line)
+        self._answers.after_call(func, args, kwargs or {}, result)
         return result
 
 
@@ -98,28 +109,39 @@ class _Attempt:
     way: _Way
     needs_gradients: bool = False
     freezes_weights: bool = False
+    not_idle: set[str] = dataclasses.field(default_factory=set)
 
     def __call__(self, plan: Sequence[Decision], values: Values) -> Outcome:
+        """A capture that learns what to do differently starts afresh."""
         assumes_indices = True
         while True:
-            answers = Answers(self.example.sizes, plan, values, assumes_indices)
+            answers = Answers(self.example.sizes, plan, values, assumes_indices, self.not_idle)
             try:
-                program = _with_outputs_copied(self._captured(answers, values))
+                return self._outcome(answers, values)
             except _NeedsGradients:
                 self.needs_gradients = True
-            except (TranslationError, messages.Refusal):
-                raise
-            except Exception as error:
-                # Autograd takes a slice again, and capture gives it new sizes.
-                if self.freezes_weights or not isinstance(error, PendingUnbackedSymbolNotFound):
-                    return answers.failure(error)
+            except _NeedsFrozenWeights:
                 self.freezes_weights = True
-            else:
-                # Strict capture drops a number that only decided a branch.
-                needed = {str(symbol) for condition in answers.indices for symbol in condition.free_symbols}
-                if not needed or needed <= sources.sources_in(program.graph).keys():
-                    return answers.success(program)
+            except _LostAnIndex:
                 assumes_indices = False
+            except NotIdle as body:
+                self.not_idle.add(body.place)
+                import os, traceback  # DEBUG
+                if os.environ.get("WAYS"): print("NOTIDLE", body.place, traceback.format_exception(body)[-2])  # DEBUG
+
+    def _outcome(self, answers: Answers, values: Values) -> Outcome:
+        try:
+            program = _with_outputs_copied(self._captured(answers, values))
+        except (TranslationError, messages.Refusal):
+            raise
+        except Exception as error:
+            if isinstance(error, PendingUnbackedSymbolNotFound) and not self.freezes_weights:
+                raise _NeedsFrozenWeights from None
+            return answers.failure(error)
+        needed = {str(symbol) for condition in answers.indices for symbol in condition.free_symbols}
+        if needed and not needed <= sources.sources_in(program.graph).keys():
+            raise _LostAnIndex
+        return answers.success(program)
 
     @functools.cached_property
     def _code(self) -> dict[types.FunctionType, types.CodeType]:
@@ -132,7 +154,7 @@ class _Attempt:
             self.state.restored(),
             patches.leaving_attributes_alone(),
             patches.without_the_solver(),
-            patches.keeping_the_order_of_floats(),
+            patches.keeping_formulas_exact_and_short(),
             patches.consulting(answers),
             patches.overhearing_sizes(answers.overhear),
             patches.tracing_gradients() if self.needs_gradients else contextlib.nullcontext(),
@@ -144,7 +166,7 @@ class _Attempt:
                 if self.way is _Way.STRICT:  # it traces a mode that is already active
                     with Rewriting():
                         return graphs.capture(self.model, *arguments, strict=True)
-                with patches.hiding_idle_autocast():
+                with patches.hiding_idle_autocast(), patches.replaced(F, "scaled_dot_product_attention", shapes.attention):
                     return graphs.capture(self._watched(answers), *arguments, strict=False)
 
     def _watched(self, answers: Answers) -> torch.nn.Module:
@@ -158,7 +180,7 @@ class _Attempt:
         @functools.wraps(forward)
         def watched_forward(*args: Any, **kwargs: Any) -> Any:
             answers.start(self.example.with_inputs(symbols.inputs_in_hand()))
-            with numbers.kept_symbolic(self._code), _Watching(answers, self.needs_gradients), Rewriting():
+            with numbers.kept_symbolic(self._code), Rewriting(), _Watching(answers, self.needs_gradients):
                 result = forward(*args, **kwargs)
             answers.require_no_swallowed_error()
             return result

@@ -29,9 +29,14 @@ def _from(code: CodeType, offset: int) -> list[dis.Instruction]:
     return [step for step in instructions(code) if step.offset >= offset]
 
 
-def _running(code: CodeType, offset: int) -> list[dis.Instruction]:
-    """The instruction that holds this offset, and those after it."""
-    return _from(code, max(step.offset for step in instructions(code) if step.offset <= offset))
+def running(frame: FrameType) -> list[dis.Instruction]:
+    """The instruction that the frame is at, and those after it."""
+    start = max(step.offset for step in instructions(frame.f_code) if step.offset <= frame.f_lasti)
+    return [step for step in _from(frame.f_code, start) if step.opname != "TO_BOOL"]
+
+
+def is_a_test(step: dis.Instruction) -> bool:
+    return step.opname.startswith("POP_JUMP") and step.opname.endswith(("IF_TRUE", "IF_FALSE"))
 
 
 def _raises(code: CodeType, offset: int) -> bool:
@@ -55,11 +60,11 @@ def is_about_to_raise(code: CodeType, offset: int) -> bool:
 
 def answer_that_raises(frame: FrameType) -> bool | None:
     """If the frame is at an `assert` or an `if ...: raise`, the answer to its condition that raises."""
-    steps = [step for step in _running(frame.f_code, frame.f_lasti) if step.opname != "TO_BOOL"]
+    steps = running(frame)
     # Two shapes are compared size by size, and differ as soon as one answer is False.
     comparison = steps.pop(0).argval if steps[0].opname == "COMPARE_OP" else None
     jump = steps[0]
-    if not (jump.opname.startswith("POP_JUMP") and jump.opname.endswith(("IF_TRUE", "IF_FALSE"))):
+    if not is_a_test(jump):
         return None
     jumps_on = jump.opname.endswith("TRUE")
     sides = {jumps_on: jump.argval, not jumps_on: steps[1].offset}

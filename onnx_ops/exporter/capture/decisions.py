@@ -69,6 +69,7 @@ class Outcome:
     compared: frozenset[Any] = frozenset()  # the variables and symbols that the model's Python compared
     asked_by_ops: Mapping[Any, bool] = dataclasses.field(default_factory=dict)  # conditions on data, with the answers
     added_by_decomposition: dict[Any, Assumption] = dataclasses.field(default_factory=dict)
+    outlines: dict[Any, str] = dataclasses.field(default_factory=dict)  # see likeness.py
     is_optional: bool = False  # the export can do without it
     is_unreachable: bool = False  # no sizes were found that lead here
 

@@ -10,6 +10,7 @@ import torch
 from torch.export import ExportedProgram
 from torch.fx import Node
 
+from onnx_ops.exporter import formulas
 from onnx_ops.exporter.sizes import Values
 from onnx_ops.exporter.torch_private import frames, graphs, pytree, symbols
 from onnx_ops.exporter.torch_private.symbols import Question
@@ -51,11 +52,11 @@ def _shapes(node: Any) -> list[list[Any]]:
 
 def _slice_is_right(node: Node, at: Mapping[Any, Any]) -> bool:
     def number(x: Any) -> Any:
-        return None if x is None else symbols.term_of(x.meta["val"] if isinstance(x, Node) else x).xreplace(at)
+        return None if x is None else formulas.substituted(symbols.term_of(x.meta["val"] if isinstance(x, Node) else x), at)
 
     source, dim, start, stop, step = (*node.args, *(0, None, None, 1)[len(node.args) - 1 :])
-    before, after = (_shapes(x)[0][dim].xreplace(at) for x in (source, node))  # type: ignore[index]
+    before, after = (formulas.substituted(_shapes(x)[0][dim], at) for x in (source, node))  # type: ignore[index]
     bounds = [number(x) for x in (start, stop, step)]
     if any(x is not None and not x.is_Integer for x in (before, after, *bounds)):
-        return True  # a size from data is involved, of which capture knew too little to simplify
-    return before >= 0 and after == len(range(before)[slice(*bounds)])
+        return True  # PyTorch divides by 0, or capture knew too little of a size from data to simplify
+    return before < 0 or bounds[2] < 1 or after == len(range(before)[slice(*bounds)])

@@ -12,6 +12,8 @@ import dataclasses
 import time
 from collections.abc import Callable, Sequence
 
+import sympy
+
 from onnx_ops.errors import TranslationError
 from onnx_ops.exporter import messages, witnesses
 from onnx_ops.exporter.assumptions import Kind
@@ -19,15 +21,17 @@ from onnx_ops.exporter.capture import example as examples
 from onnx_ops.exporter.capture import likeness
 from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths, Topic
 from onnx_ops.exporter.sizes import Example, Values
+from onnx_ops.exporter.torch_private import symbols
 
 Capture = Callable[[Sequence[Decision], Values], Outcome]
 
 _SECONDS_OF_SILENCE = 10
-# The budget for optional paths. Only one whose graph is new needs a translation, which costs several captures.
+# The budget for optional paths. Only one whose graph is new needs a translation, which costs several captures. The
+# length of a graph's outline stands for its cost, as that grows with its nodes and with the formulas of their sizes.
 MOST_OPTIONAL_PATHS = 24
 _FEWEST_OPTIONAL_PATHS = 2
-_MOST_TRANSLATED_NODES = 3000
-_MOST_CAPTURED_NODES = 4 * _MOST_TRANSLATED_NODES
+_MOST_TRANSLATED = 90_000
+_MOST_CAPTURED = 200_000
 _MOST_ELEMENTS = 2**28  # of an input that is made for a path
 
 
@@ -54,7 +58,7 @@ class _Explorer:
     example: Example
     is_verbose: bool
     # Each entry is an outcome, and the position of an optional decision whose other side is still to come.
-    pending: collections.deque[tuple[Outcome, int]] = dataclasses.field(default_factory=collections.deque)
+    pending: list[tuple[Outcome, int]] = dataclasses.field(default_factory=list)
     graphs: set[str] = dataclasses.field(default_factory=set)
     spent: collections.Counter[str] = dataclasses.field(default_factory=collections.Counter)
     captures: int = 0
@@ -87,12 +91,23 @@ class _Explorer:
         outcomes: list[Outcome] = []
         self.graphs |= {likeness.outline(outcome) for outcome, _ in self.pending if outcome.program}
         while self.pending:
-            found = self._other_side(*self.pending.popleft())
+            self.pending.remove(best := min(self.pending, key=self._priority))
+            found = self._other_side(*best)
             for outcome in found:
                 outcome.is_optional = True
                 self._charge(outcome)
             outcomes += found
         return outcomes
+
+    def _priority(self, entry: tuple[Outcome, int]) -> tuple[int, int]:
+        """A larger or a smaller input is likelier than one that is not a multiple, or has one particular size."""
+        outcome, turn = entry
+        decision = outcome.decisions[turn]
+        other_side = decision.reversed().held
+        is_one_size = isinstance(other_side, sympy.Eq) and any(x.is_Integer and x > 1 for x in other_side.args)
+        has_a_remainder = other_side.has(symbols.functions.Mod, symbols.functions.PythonMod)
+        rarity = 0 if decision.is_on_data else 3 if is_one_size else 2 if has_a_remainder else 1
+        return outcome.is_optional, rarity
 
     def _other_side(self, outcome: Outcome, turn: int) -> list[Outcome]:
         plan = _turned(outcome, turn)
@@ -120,18 +135,20 @@ class _Explorer:
 
     def _has_budget(self) -> bool:
         spent = self.spent
-        is_cheap = spent["translated"] < _MOST_TRANSLATED_NODES and spent["captured"] < _MOST_CAPTURED_NODES
+        is_cheap = spent["translated"] < _MOST_TRANSLATED and spent["captured"] < _MOST_CAPTURED
         has_room = spent["paths"] < MOST_OPTIONAL_PATHS and spent["outcomes"] < MOST_PATHS
         return has_room and (is_cheap or spent["programs"] < _FEWEST_OPTIONAL_PATHS)
 
     def _charge(self, outcome: Outcome) -> None:
         """A side that raises, as that of an assertion does, is no path."""
         self.spent["outcomes"] += outcome.error is not None
+        import os  # DEBUG
+        if os.environ.get("WAYS"): print("OUTCOME", round(time.monotonic()%1000,1), list(outcome.values.values()), outcome.program and len(likeness.outline(outcome)), outcome.is_unreachable, repr(outcome.error)[:150], outcome.decisions[-1].place.split("/")[-1][:70], flush=True)  # DEBUG
         if outcome.program is not None:
-            nodes, graph = len(outcome.program.graph.nodes), likeness.outline(outcome)
-            self.spent.update(outcomes=1, programs=1, captured=nodes)
+            graph = likeness.outline(outcome)
+            self.spent.update(outcomes=1, programs=1, captured=len(graph))
             if graph not in self.graphs:
-                self.spent.update(paths=1, translated=nodes)
+                self.spent.update(paths=1, translated=len(graph))
                 self.graphs.add(graph)
 
 

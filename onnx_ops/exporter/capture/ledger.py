@@ -7,9 +7,11 @@ then give the same answer to a question that does matter.
 from __future__ import annotations
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import sympy
 import torch
 
 from onnx_ops.aten.registry import OPS
@@ -20,7 +22,11 @@ from onnx_ops.exporter.torch_private import frames, symbols
 from onnx_ops.exporter.torch_private.symbols import Question
 
 # Functions of torch whose conditions decide only strides, or which of two equal ways an op is computed.
-_HARMLESS_ASKERS: frozenset[str] = frozenset()
+_ASKING_FOR_STRIDES = "is_contiguous", "should_fold", "_compute_stride", "is_channels_last_contiguous_2d", "is_channels_last_contiguous_3d"
+_SETTING_LAYOUTS = {"upsample_bicubic2d_default", "_upsample_linear", "_upsample_nearest"}
+# Ops that ask about sizes only to choose between a view and a copy, or between equal ways. What they require, they assert.
+_CHOOSING_LAYOUTS = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "contiguous", "clone", "copy", "to"}
+_CHOOSING_LAYOUTS |= {"matmul", "linear", "scaled_dot_product_attention", "roll", "fill", "scatter"}
 # Besides the pointwise ops and ours: those whose ONNX nodes broadcast or reject two sizes just as PyTorch does.
 _COMPARING_SIZES = {name.partition(".")[0] for name in OPS} | {"mm", "bmm", "addmm", "matmul", "linear", "where"}
 
@@ -32,7 +38,24 @@ class Ledger:
         self._earlier, self._count = set(earlier), 0
 
     def on_sizes(self, question: Question, by_example: Callable[[], bool]) -> bool | None:
-        return by_example() if _is_harmless(question) else None
+        by_example = functools.cache(by_example)
+        return by_example() if self._is_harmless(question.condition, by_example) else None
+
+    def _is_harmless(self, condition: Any, by_example: Callable[[], bool]) -> bool:
+        if frames.is_within(*_ASKING_FOR_STRIDES) or frames.is_wrapping_a_result():
+            return True
+        op, asker, only_shapes_depend = frames.op_in_hand(), frames.asker(), self._only_shapes_depend()
+        usual = _answer_unless_tiny(condition)
+        if _name(op) in _CHOOSING_LAYOUTS or (asker is not None and asker.f_code.co_name in _SETTING_LAYOUTS):
+            # Where sizes differ, such an op takes its general way, which is right where they are equal too.
+            usual = isinstance(condition, sympy.Ne) if isinstance(condition, sympy.Eq | sympy.Ne) else usual
+            return only_shapes_depend or by_example() == usual or _only_asks_for_zeros(condition)
+        # The formula for an op's usual sizes holds at 0 and 1 too. `squeeze` and broadcasting have conditions of their own.
+        return only_shapes_depend and by_example() == usual
+
+    def _only_shapes_depend(self) -> bool:
+        """Whether the answer can only decide the sizes and strides of a result, and not which nodes are traced."""
+        return frames.is_working_out_shapes()
 
     def on_data(self, question: Question) -> bool | None:
         return None
@@ -56,36 +79,36 @@ class Ledger:
                 is_a_merge = is_asserted and equates_two_sizes(condition) and _compares_sizes(frames.op_in_hand())
                 kind = Kind.MERGE if is_a_merge else Kind.REQUIREMENT if is_required else Kind.LIMIT
                 self.entries[condition] = Assumption(condition, kind, frames.place())
-                import os
-
-                if os.environ.get("LEDGER"):
-                    print(
-                        "LEDGER",
-                        kind.name,
-                        condition,
-                        "|",
-                        frames.op_in_hand(),
-                        frames.is_working_out_shapes(),
-                        asker.f_code.co_name,
-                        asker.f_code.co_filename.split("/")[-1],
-                        asker.f_lineno,
-                        "|",
-                        frames.place().split("/")[-1][:90],
-                        flush=True,
-                    )
+                import os  # DEBUG
+                if os.environ.get("LEDGER") and kind is Kind.LIMIT: print("LEDGER", type(self).__name__, str(condition)[:60], "|", frames.op_in_hand(), frames.is_working_out_shapes(), asker.f_code.co_name, asker.f_code.co_filename.split("/")[-1], asker.f_lineno, "|", frames.place().split("/")[-1][:130], flush=True)  # DEBUG
 
     def assume(self, assumption: Assumption) -> None:
         """One of ours, of which capture knows nothing."""
         self.entries.setdefault(assumption.condition, assumption)
 
 
-def _is_harmless(question: Question) -> bool:
-    return frames.is_within(*_HARMLESS_ASKERS)
+def _only_asks_for_zeros(condition: Any) -> bool:
+    """A stride is a product of `max(1, size)`, which an op compares with that of the sizes."""
+    at_least_one = [x for x in condition.atoms(symbols.functions.Max) if len(x.args) == 2 and x.args[0] == 1]
+    return condition.xreplace({x: x.args[1] for x in at_least_one}).is_Atom
+
+
+def _answer_unless_tiny(condition: Any) -> bool | None:
+    """If the condition only asks whether some size is 0 or 1: its answer for a larger one."""
+    if not condition.is_Relational or condition.lhs.is_Integer == condition.rhs.is_Integer:
+        return None
+    number = condition.lhs if condition.lhs.is_Integer else condition.rhs
+    answers = {bool(condition.func(*(x if x is number else larger for x in condition.args))) for larger in (2, 3 + abs(number))}
+    return answers.pop() if len(answers) == 1 and number <= 2 else None
+
+
+def _name(op: Any) -> str | None:
+    return op and op.overloadpacket.__name__.rstrip("_")
 
 
 def _compares_sizes(op: Any) -> bool:
     return op is not None and (
-        torch.Tag.pointwise in op.tags or op.overloadpacket.__name__.rstrip("_") in _COMPARING_SIZES
+        torch.Tag.pointwise in op.tags or _name(op) in _COMPARING_SIZES
     )
 
 

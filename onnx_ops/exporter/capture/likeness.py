@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 from collections.abc import Mapping
 from typing import Any
 
-import sympy
 import torch
 from torch.fx import Node
 
+from onnx_ops.exporter import formulas
 from onnx_ops.exporter.arrays import to_array
 from onnx_ops.exporter.capture.decisions import Outcome
 from onnx_ops.exporter.torch_private import graphs, pytree, symbols
@@ -18,20 +19,34 @@ aten = torch.ops.aten
 _MAY_CHANGE_NOTHING = aten.slice.Tensor, aten.alias.default
 
 
+class _Text(str):
+    """It prints as the number that it may stand for."""
+
+    __repr__ = str.__str__
+
+
 def outline(outcome: Outcome, at: Mapping[Any, int] | None = None) -> str:
     """A text that is equal for two paths only if they compute the same, where these variables have these values."""
+    key = frozenset((at or {}).items())
+    if key not in outcome.outlines:
+        outcome.outlines[key] = _written(outcome, at or {})
+    return outcome.outlines[key]
+
+
+def _written(outcome: Outcome, at: Mapping[Any, int]) -> str:
     program = outcome.program
     assert program is not None
-    fixed = {variable: sympy.Integer(size) for variable, size in (at or {}).items()}
 
-    def number(x: Any) -> Any:
-        return symbols.term_of(x).xreplace(outcome.variables).xreplace(fixed)
+    @functools.cache
+    def text_of(term: Any, is_a_size: bool) -> _Text:
+        """A formula such as `n - 1` stands for an empty axis where it is negative."""
+        term = formulas.substituted(term.xreplace(outcome.variables), at)
+        return _Text(max(term, 0) if is_a_size and term.is_Integer else repr(float(term)) if term.is_Float else term)
 
     def described(value: Any) -> Any:
-        """A formula such as `n - 1` stands for an empty axis where it is negative."""
         if not isinstance(value, torch.Tensor):
-            return number(value) if isinstance(value, symbols.Symbolic) else value
-        return value.dtype, [max(size, 0) if size.is_Integer else size for size in map(number, value.shape)]
+            return text_of(symbols.term_of(value), False) if isinstance(value, symbols.Symbolic) else value
+        return value.dtype, [text_of(symbols.term_of(size), True) for size in value.shape]
 
     steps: list[Any] = []
     names: dict[Node, Any] = {}

@@ -98,7 +98,7 @@ def _gap(outcome: Outcome) -> _Gap:
     error = outcome.error
     if error is None:
         return _Gap(Kind.REQUIREMENT if outcome.is_unreachable else Kind.LIMIT)
-    is_empty = 0 in outcome.values.values() and any(x.is_on_emptiness and not x.answer for x in outcome.decisions)
+    is_empty = 0 in outcome.values.values()  # no other sizes lead here, and an op rejects these
     if messages.is_deliberate(error) or (is_empty and not messages.is_captures_own(error)):
         return _Gap(Kind.REQUIREMENT, RAISES + messages.ending_of(error))
     return _Gap(Kind.LIMIT, messages.left_out(error))
@@ -107,7 +107,7 @@ def _gap(outcome: Outcome) -> _Gap:
 def _assuming(paths: list[Path], gap: _Gap, depth: int) -> list[Path]:
     for path in paths:
         decision = path.outcome.decisions[depth]
-        path.assumptions.insert(0, Assumption(decision.held, gap.kind, decision.place, gap.reason))
+        path.assumptions.insert(decision.assumed_before, Assumption(decision.held, gap.kind, decision.place, gap.reason))
     return paths
 
 
@@ -131,7 +131,7 @@ def _absorbs(main: list[Path], other: list[Path], depth: int) -> bool:
 
 def _are_same(one: Path, other: Path, at: dict[Any, int]) -> bool:
     def described(path: Path) -> Any:
-        on_data = {x.condition.xreplace(at) for x in path.assumptions if x.is_on_data}
+        on_data = {formulas.substituted(x.condition, at) for x in path.assumptions if x.is_on_data}
         return [fork.held for fork in path.forks], on_data, likeness.outline(path.outcome, at)
 
     return described(one) == described(other)

@@ -134,12 +134,19 @@ class Reach:
         arguments = dict(defaults) | (function.__kwdefaults__ or {})
         self.names |= arguments.keys()
         self._hold(arguments.items())
-        self._hold(
-            (name, function.__globals__[name])
-            for name in names
-            if name in function.__globals__ and not name.endswith("__")
-        )
-        self._enter(_imported_by(function))
+        used = [(name, function.__globals__[name]) for name in names & function.__globals__.keys() if name[-2:] != "__"]
+        self._hold((name, x) for name, x in used if _is_near(x, function))
+        self._enter(module for module in _imported_by(function) if _is_near(module, function))
+
+
+def _is_near(thing: Any, function: types.FunctionType) -> bool:
+    """The search ends at what a module without tensors takes from another library, such as a client for downloads."""
+    if not issubclass(type(thing), type | types.FunctionType | types.ModuleType):
+        return True
+    home = thing.__name__ if issubclass(type(thing), types.ModuleType) else thing.__module__
+    ours, theirs = (str(name).partition(".")[0] for name in (function.__module__, home))
+    scopes = function.__globals__, getattr(sys.modules.get(str(home)), "__dict__", {})
+    return ours == theirs or not function.__globals__.get("__package__") or any("torch" in x or "nn" in x for x in scopes)
 
 
 def _parts(thing: Any) -> list[Any]:

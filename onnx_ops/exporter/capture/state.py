@@ -7,6 +7,7 @@ import collections
 import contextlib
 import copy
 import functools
+import gc
 import itertools
 import operator
 import random
@@ -22,6 +23,8 @@ from onnx_ops.exporter import messages
 from onnx_ops.exporter.capture import reach
 from onnx_ops.exporter.capture.authors import Authors
 from onnx_ops.exporter.capture.reach import Found, Reach
+from onnx_ops.exporter.torch_private import is_fake, pytree
+from onnx_ops.exporter.torch_private.symbols import Symbolic
 
 _Undo = Callable[[], object]
 _ABSENT = object()
@@ -201,6 +204,13 @@ def _set_handles(tensor: torch.Tensor, handles: list[Any]) -> None:
     tensor.data, tensor.requires_grad, tensor.grad = handles
 
 
+def _empty_if_faked(cache: Any, _: Any) -> None:
+    """Any other entry stays, as its function may be meant to run only once."""
+    held = pytree.tree_leaves([x for x in gc.get_referents(cache) if x is not vars(cache)])
+    if any(is_fake(x) or isinstance(x, Symbolic) for x in held):
+        cache.cache_clear()
+
+
 def _position(iterator: Any) -> Any:
     frame = getattr(iterator, "gi_frame", None)
     variables = frame and (frame.f_lasti, [id(x) for x in frame.f_locals.values()])
@@ -232,8 +242,7 @@ _KINDS: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], bool], Callab
         operator.eq,
         lambda x, state: setattr(x.bit_generator, "state", state),
     ),
-    # A cache may now hold capture's tensors. It can only be emptied, which changes no result.
-    _CACHE: (lambda cache: cache.cache_info().misses, operator.eq, lambda cache, _: cache.cache_clear()),
+    _CACHE: (lambda cache: cache.cache_info().misses, operator.eq, _empty_if_faked),
     (types.GeneratorType, itertools.count, type(iter([])), type(iter(())), type(iter(range(0)))): (
         _position,
         operator.eq,

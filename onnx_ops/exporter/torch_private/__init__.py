@@ -22,6 +22,7 @@ assume = torch._check
 set_grad_enabled = torch._C._set_grad_enabled
 grouped_mm = torch._grouped_mm
 pad_sequence: Callable[..., torch.Tensor] = torch._C._nn.pad_sequence
+is_always_contiguous = torch._prims_common.is_contiguous_for_memory_format_or_false
 tensor_of_numbers = torch._refs.tensor
 
 # Forces meet these, and the exporter does not apply their decompositions.

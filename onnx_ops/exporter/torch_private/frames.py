@@ -65,7 +65,10 @@ def module_of(frame: FrameType) -> str:
 
 
 def is_the_models(frame: FrameType) -> bool:
-    return not is_machinery(frame.f_code.co_filename)
+    file = frame.f_code.co_filename
+    if file == "<string>":  # that of `python -c`, but also of the methods that a dataclass generates
+        file = frame.f_globals.get("__file__") or file
+    return not is_machinery(file)
 
 
 def asker() -> FrameType | None:
@@ -119,14 +122,22 @@ def is_within(*functions: str) -> bool:
 
 
 def op_in_hand() -> Any:
-    """The overload for which a node is being traced, if any."""
-    op = _locals(reversed(list(stack())), "proxy_call").get("func")
+    """The overload whose node is being decomposed, or else traced. It may be running others."""
+    outermost_first = list(stack())[::-1]
+    node = _locals(outermost_first, "run_node").get("n")
+    op = node.target if isinstance(node, Node) else _locals(outermost_first, "proxy_call").get("func")
     return op if isinstance(op, torch._ops.OpOverload) else None
 
 
 def is_working_out_shapes() -> bool:
     """Whether the condition in hand comes from an op's rule for shapes, which leaves nothing in the graph."""
     return any(module_of(frame) == "torch._subclasses.fake_tensor" for frame in stack())
+
+
+def is_wrapping_a_result() -> bool:
+    """Whether decomposition is copying a result's strides to the tensor that wraps it."""
+    frame = asker()
+    return frame is not None and (module_of(frame), frame.f_code.co_name) == ("torch._subclasses.functional_tensor", "__new__")
 
 
 def is_within_control_flow() -> bool:

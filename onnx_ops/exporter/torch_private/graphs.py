@@ -77,6 +77,18 @@ def writes_in_place(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
+def writes_to_padding(program: ExportedProgram) -> bool:
+    """Whether it writes in place to the input or the result of a `pad`, or to a view of one."""
+
+    def owner(node: Node) -> Node:
+        is_an_alias = getattr(node.target, "is_view", False) or writes_in_place(node)
+        return owner(node.all_input_nodes[0]) if is_an_alias else node
+
+    pads = program.graph.find_nodes(op="call_function", target=torch.ops.aten.pad.default)
+    written = {owner(node) for node in program.graph.nodes if writes_in_place(node)}
+    return any(pad in written or owner(pad.all_input_nodes[0]) in written for pad in pads)
+
+
 def is_an_assertion(node: Node) -> bool:
     return node.op == "call_function" and any(word in str(node.target) for word in _ASSERTIONS)
 

@@ -158,14 +158,18 @@ def comparing_floats(compare: Callable[[str, Any, Any], Any]) -> Patch:
     return _together(*map(watched, _COMPARISONS), truth)
 
 
-def keeping_the_order_of_floats() -> Patch:
-    """SymPy would take `n * 0.1 * 3` for `n * 0.30000000000000004`, and `x - x` for 0."""
+def keeping_formulas_exact_and_short() -> Patch:
+    """SymPy would take `n * 0.1 * 3` for `n * 0.30000000000000004`, and not see that a padded size is a multiple."""
 
     def kept(name: str, function: Any) -> Patch:
         def operate(original: Any, left: Any, right: Any) -> Any:
             result = original(left, right)
-            if result.pytype is float and result is not left and result is not right:
+            if result is left or result is right:
+                return result
+            if result.pytype is float:
                 result._expr, result._expr_cache = function(left.expr, right.expr), None
+            elif (multiple := symbols.as_a_multiple(result._expr)) is not None:
+                result._expr, result._expr_cache, result._optimized_summation = multiple, None, False
             return result
 
         return replaced(SymNode, name, operate)

@@ -45,6 +45,22 @@ class FloatMul(_Rounded):
     operate, _torch_handler_name = staticmethod(float.__mul__), "mul"
 
 
+def as_a_multiple(total: Any) -> Any:
+    """`n + -n % 4` as `4 * ((n + 3) // 4)`, and `n - n % 4` as `4 * (n // 4)`. None for any other sum."""
+    remainders = functions.Mod | functions.PythonMod
+    for term in total.args if total.is_Add else ():
+        sign, remainder = term.as_coeff_Mul()
+        if not (isinstance(remainder, remainders) and remainder.args[1].is_Integer and remainder.args[1] > 0):
+            continue
+        dividend, step = remainder.args
+        inner = [x for x in dividend.atoms(functions.Mod, functions.PythonMod) if dividend == step - x and x.args[1] == step]
+        dividend = -inner[0].args[0] if inner else dividend  # as in `(4 - n % 4) % 4`
+        if (total - term + sign * dividend).is_Integer:
+            rounded = -functions.FloorDiv(step - 1 - dividend, step) if sign > 0 else functions.FloorDiv(dividend, step)
+            return total - term + sign * dividend - sign * step * rounded
+    return None
+
+
 def term_of(number: Any) -> Any:
     """As capture has it by now, with one symbol in place of all that it takes for equal."""
     return number.node.expr if isinstance(number, Symbolic) else sympy.sympify(number)

@@ -106,7 +106,7 @@ def _of_one_path(steps: _Steps, options: dict[str, Any]) -> Any:
         with (
             patches.consulting(steps.replay),
             patches.taking_formulas_for_sizes(),
-            patches.keeping_the_order_of_floats(),
+            patches.keeping_formulas_exact_and_short(),
         ):
             return _with_layouts_if_needed(steps, options)
     except Exception as error:
@@ -188,7 +188,7 @@ class _Steps:
         if conditions:
             InlinePass()(model)
         pairs = zip(conditions, self.path.forks, strict=True)
-        self._joinable = join.Path(model, [join.Turn(x, fork.answer, fork.place, fork.is_general) for x, fork in pairs])
+        self._joinable = join.Path(model, [join.Turn(x, fork.answer, fork.place, fork.is_general, not fork.is_on_data) for x, fork in pairs])
         if self.others is None:
             raise _Translated
         self._join(model, [self, *self.others])

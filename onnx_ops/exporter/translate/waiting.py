@@ -52,22 +52,18 @@ def put_size_checks_first(main: ir.Graph) -> None:
         earlier, (first, *_) = _ancestors(checks), graph
         uses = [use for node in nodes.all_nodes(graph) if node not in earlier for use in _uses_that_can_wait(node)]
         known = Tensor(INT64, (1,), value=editing.emitted(zero, first))
+        inner = {graph, *graph.subgraphs()}
         gated: dict[ir.Value, ir.Value] = {}
         for node, position in uses:
             x = node.inputs[position]
             if (
                 x is not None
-                and _comes_from_outside(x, graph)
+                and (x.graph not in inner or x in graph.inputs)
                 and not all(isinstance(dim, int) for dim in x.shape or ())
             ):
                 gated[x] = gated.get(x) or _after(x, known, first)
                 node.replace_input_with(position, gated[x])
     main.sort()
-
-
-def _comes_from_outside(x: ir.Value, graph: ir.Graph) -> bool:
-    inner = {graph, *graph.subgraphs()}
-    return x in graph.inputs or x.graph not in inner
 
 
 def _uses_that_can_wait(node: ir.Node) -> Iterator[tuple[ir.Node, int]]:

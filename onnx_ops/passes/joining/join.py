@@ -24,6 +24,7 @@ class Turn:
     answer: bool
     place: str
     is_general: bool  # nothing that capture learnt later on this path can have shaped the condition's nodes
+    is_on_sizes: bool  # those of the inputs
 
 
 @dataclasses.dataclass(frozen=True)
@@ -81,8 +82,8 @@ def _merged(store: Store, paths: list[_Read], depth: int) -> Side:
         _merged(store, [path for path in paths if path.turns[depth].answer == answer], depth + 1)
         for answer in (True, False)
     )
-    choice = Choice(paths[0].turns[depth].place)
-    return Merger(store, _condition(paths, depth), choice, paths[0].stages[depth], then, otherwise).merged()
+    turn, stage = paths[0].turns[depth], paths[0].stages[depth]
+    return Merger(store, _condition(paths, depth), Choice(turn.place), stage, then, otherwise, turn.is_on_sizes).merged()
 
 
 def _condition(paths: list[_Read], depth: int) -> Result:

@@ -9,10 +9,14 @@ from __future__ import annotations
 import dataclasses
 import difflib
 from collections.abc import Hashable, Sequence
+from typing import Any
 
 from onnxscript import ir
 
+from onnx_ops.graph.nodes import SCATTERS, is_op
 from onnx_ops.passes.joining.calls import Call, Choice, Paths, Result, Store, in_order
+
+_MOST_DIFFERENCES = 4
 
 
 @dataclasses.dataclass
@@ -33,13 +37,17 @@ class Merger:
     stage: Hashable
     then: Side
     otherwise: Side
+    is_on_sizes: bool
 
     def merged(self) -> Side:
         ours, theirs = self._own_calls(self.then, self.otherwise), self._own_calls(self.otherwise, self.then)
         matcher = difflib.SequenceMatcher(
             None, list(map(_likeness, ours)), list(map(_likeness, theirs)), autojunk=False
         )
-        for kind, start, stop, their_start, their_stop in matcher.get_opcodes():
+        stretches = matcher.get_opcodes()
+        if self.is_on_sizes and not _is_worth_merging(stretches, ours):
+            stretches = [("replace", 0, len(ours), 0, len(theirs))]
+        for kind, start, stop, their_start, their_stop in stretches:
             if kind == "equal":
                 for one, other in zip(ours[start:stop], theirs[their_start:their_stop], strict=True):
                     self._pair(one, other)
@@ -95,6 +103,15 @@ class Merger:
 
     def _united(self, ours: Paths, theirs: Paths) -> Paths:
         return ours & self.then.paths | theirs & self.otherwise.paths
+
+
+def _is_worth_merging(stretches: Sequence[tuple[Any, ...]], calls: Sequence[Call]) -> bool:
+    """After a branch on sizes, every shape may differ. An If for each would be slower than one around all that follows.
+
+    But a scatter stays outside if it can, where it may write into the buffer of a cache.
+    """
+    has_scatters = any(isinstance(call.model, ir.Node) and is_op(call.model, *SCATTERS) for call in calls)
+    return has_scatters or sum(kind != "equal" for kind, *_ in stretches) <= _MOST_DIFFERENCES
 
 
 def _likeness(call: Call) -> Hashable:

@@ -50,9 +50,10 @@ def _adaptive(
     counts = _per_axis(output_size, rank)
     if return_indices or len(counts) != rank or input.ndim - rank not in (1, 2) or not input.is_floating_point():
         return NotImplemented
-    is_a_mean = pool is _average and all(isinstance(count, int) and count == 1 for count in counts)
-    if is_a_mean or not is_dynamic(input.shape[-rank:], counts):
+    if not is_dynamic(input.shape[-rank:], counts):
         return NotImplemented
+    if pool is _average and all(isinstance(count, int) and count == 1 for count in counts):
+        return input.mean(list(range(-rank, 0)), keepdim=True)
     pooled = input.to(torch.promote_types(input.dtype, torch.float32))
     for axis, count in enumerate(counts, input.ndim - rank):
         pooled = pooled if count is None else pool(pooled, axis, count)

@@ -39,6 +39,14 @@ def _squeeze(input: Tensor, *dims: Any, dim: Any = None) -> Any:
     return input
 
 
+def _contiguous(input: Tensor, memory_format: Any = torch.contiguous_format) -> Any:
+    """PyTorch would skip the copy wherever the example needs none."""
+    if not is_dynamic(input.shape):
+        return NotImplemented
+    is_needless = torch_private.is_always_contiguous(input, memory_format=memory_format)
+    return input if is_needless else input.clone(memory_format=memory_format)
+
+
 def _chunk(input: Tensor, chunks: Any, dim: int = 0) -> Any:
     """A short axis gives fewer chunks, and an empty one gives all."""
     if not (isinstance(chunks, int) and chunks > 0 and input.ndim and is_dynamic(length := input.shape[dim])):
@@ -112,14 +120,13 @@ def _triangle(
     return (distances >= offset if is_upper else distances <= offset).nonzero().t().to(dtype or torch.int64)
 
 
-def _attention(query: Tensor, *args: Any, scale: Any = None, **options: Any) -> Any:
-    """These two arguments take no symbol."""
-    if not is_dynamic(scale, options.get("is_causal")):
-        return NotImplemented
-    if is_dynamic(scale):
-        query, scale = query * scale, 1.0
-    options |= {"is_causal": bool(options.get("is_causal"))} if "is_causal" in options else {}
-    return torch.nn.functional.scaled_dot_product_attention(query, *args, scale=scale, **options)
+def attention(original: Callable[..., Tensor], query: Tensor, *args: Any, **options: Any) -> Tensor:
+    """Its scale and its flag take no symbol. For the flag, the call would fail before any rule sees it."""
+    if isinstance(options.get("scale"), Symbolic):
+        query, options["scale"] = query * options["scale"], 1.0
+    if isinstance(options.get("is_causal"), Symbolic):
+        options["is_causal"] = bool(options["is_causal"])
+    return original(query, *args, **options)
 
 
 def _recurrent(x: Tensor, start: Any, *settings: Any) -> Any:
@@ -138,10 +145,10 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.chunk, Tensor.chunk), _chunk),
     **dict.fromkeys((torch.tensor_split, Tensor.tensor_split), _tensor_split),
     **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray), _from_numbers),
+    Tensor.contiguous: _contiguous,
     Tensor.new_tensor: _new_tensor,
     torch.linspace: _linspace,
     torch.triu_indices: functools.partial(_triangle, True),
     torch.tril_indices: functools.partial(_triangle, False),
-    torch.nn.functional.scaled_dot_product_attention: _attention,
     **dict.fromkeys((torch.lstm, torch.gru), _recurrent),
 }
