@@ -61,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     for command in (export, optimize):
         command.add_argument("-o", "--output", required=True, help="the .onnx file; large weights go to OUTPUT.data")
         command.add_argument("--kernels", action="store_true", help="use the nodes that the native kernels speed up")
+        command.add_argument("--no-checks", action="store_true", help="leave out the checks at run time")
     check.add_argument(
         "--provider", choices=runtime.PROVIDERS, help="where it will run (cuda for that target, else cpu)"
     )
@@ -88,7 +89,7 @@ def main(argv: Sequence[str] | None = None) -> int:
             return _check(args.model, args.target, args.provider, args.json)
         if args.command == "verify":
             return 0 if comparison.compare(args) else 1
-        output, target = _file_path(args.output), targets.resolve(args.target, args.kernels)
+        output, target = _file_path(args.output), targets.resolve(args.target, args.kernels, not args.no_checks)
         if args.command == "export":
             _export(args.program, output, target, args.verify)
         else:
@@ -152,7 +153,7 @@ def _export(source: Path, output: Path, target: targets.Target, verify: bool) ->
     if verify:
         runtime.onnxruntime()
     with _staged(output) as staged:
-        with _quiet():
+        with _quiet() as notes:
             program = _load(source)
             try:
                 export(program, target=target, verbose=False).save(staged)
@@ -161,6 +162,9 @@ def _export(source: Path, output: Path, target: targets.Target, verify: bool) ->
                     f"cannot export {source}: {_root_cause(error)}; onnx_ops.export shows the full trace"
                 ) from None
             report = _verify(program, staged, target.has_kernels) if verify else None
+        for note in notes:
+            if note.category is errors.LimitedExportWarning:
+                print(note.message)
         if report is not None:
             print(report)
             if not report:
@@ -231,8 +235,8 @@ def _quiet() -> Any:
     """PyTorch logs whole tracebacks on the way to an error that we report in a line."""
     logging.disable(logging.CRITICAL)
     try:
-        with warnings.catch_warnings(), contextlib.redirect_stderr(io.StringIO()):
-            warnings.simplefilter("ignore")
-            yield
+        with warnings.catch_warnings(record=True) as notes, contextlib.redirect_stderr(io.StringIO()):
+            warnings.simplefilter("always")
+            yield notes
     finally:
         logging.disable(logging.NOTSET)

@@ -9,6 +9,10 @@ class UnsupportedError(TranslationError):
     """The arguments are valid, but beyond a documented limit."""
 
 
+class LimitedExportWarning(UserWarning):
+    """An exported model holds for only some of the inputs that were declared."""
+
+
 def root_cause(error: BaseException) -> BaseException:
     while error.__cause__:
         error = error.__cause__

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from onnx_ops.exporter.arrays import to_array
+from onnx_ops.exporter.arrays import to_array, to_tensor
 from onnx_ops.exporter.capture.state import State
 from onnx_ops.exporter.torch_private import TorchDispatchMode, pytree, written_tensors
 
@@ -82,6 +82,19 @@ class Eager:
         if len(found) != count:  # numbers are inputs only if they were exported as dynamic
             found = [(name, x) for name, x in found if isinstance(x, torch.Tensor)]
         return [(name, to_array(torch.as_tensor(x))) for name, x in found]
+
+    def with_leaves(self, arguments: Sequence[Any], arrays: Sequence[NDArray[Any]]) -> Sequence[Any]:
+        """The arguments with these arrays in place of those that `leaves` gives."""
+        leaves, structure = pytree.tree_flatten(tuple(arguments))
+        has_numbers, coming = len(arrays) > sum(isinstance(x, torch.Tensor) for x in leaves), iter(arrays)
+
+        def replaced(old: Any) -> Any:
+            if not isinstance(old, torch.Tensor):
+                return next(coming).item() if has_numbers and isinstance(old, int | float) else old
+            new = to_tensor(next(coming)).to(old.device)
+            return (torch.view_as_complex(new) if old.is_complex() else new).requires_grad_(old.requires_grad)
+
+        return pytree.tree_unflatten(list(map(replaced, leaves)), structure)
 
     def outputs(self, arguments: Sequence[Any], _: Any) -> list[NDArray[Any]]:
         return list(map(to_array, tensors_in(run(self._module, *self._call(arguments), self._state))))

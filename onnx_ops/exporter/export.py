@@ -14,6 +14,7 @@ from onnxscript import ir
 from torch.export import Dim, ExportedProgram
 
 from onnx_ops import targets
+from onnx_ops.errors import LimitedExportWarning
 from onnx_ops.exporter import messages, sizes, torch_private
 from onnx_ops.exporter.capture import programs
 from onnx_ops.exporter.capture.attempts import capture
@@ -160,7 +161,7 @@ def _export(
             validation = Validation(module, example.args, example.kwargs, state)
         program, limits = _translated(outcomes, declared, target, options, validation if validates else None)
     if limits:
-        warnings.warn(messages.limited(limits, target.has_checks), stacklevel=3)
+        warnings.warn(messages.limited(limits, target.has_checks), LimitedExportWarning, stacklevel=3)
     return program
 
 
@@ -181,8 +182,12 @@ def _translated(
                 validation.compare(program, outcomes[0], must_load=bool(optional))
             return program, limits
         except OptionalPathFailed as failure:
+            import os, traceback  # DEBUG
+            if os.environ.get("WAYS"): print("OPTIONAL", "".join(traceback.format_exception(failure))[-2500:])  # DEBUG
             failure.path.outcome.program, failure.path.outcome.error = None, cast(Exception, failure.__cause__)
         except Exception:
+            import os, traceback  # DEBUG
+            if os.environ.get("WAYS"): print("WHOLE", traceback.format_exc()[-1200:])  # DEBUG
             if not optional:
                 raise
             for outcome in outcomes[1:]:

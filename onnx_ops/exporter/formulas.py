@@ -22,7 +22,6 @@ _SYNONYMS = {
     "floor": "FloorToInt",
     "ceiling": "CeilToInt",
 }
-FUNCTIONS = "sqrt", "log2", "sin", "cos"  # those of `math` that PyTorch keeps symbolic
 
 
 def _to_int(rounding: Callable[[Any], Any]) -> Callable[[Any], Any]:
@@ -54,7 +53,7 @@ OPERATIONS: dict[str, Callable[..., Any]] = {
     "FloorToInt": _to_int(np.floor),
     "CeilToInt": _to_int(np.ceil),
     "RoundToInt": _to_int(np.rint),
-    **{name: getattr(np, name) for name in FUNCTIONS},
+    "sqrt": np.sqrt,
 }
 
 

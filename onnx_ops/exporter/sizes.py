@@ -86,6 +86,12 @@ class Sizes:
                 found[symbol] = variable if term.is_Symbol else solved(sympy.Lambda(symbol, term), variable)
         return found
 
+    def equations_in(self, leaves: Sequence[Any]) -> list[Any]:
+        """For each size that capture has replaced by a number, or by a formula of the others."""
+        variables = self.variables_in(leaves)
+        equations = (sympy.Eq(x.variable, symbols.term_of(x.size_in(leaves)).xreplace(variables)) for x in self.axes)
+        return [equation for equation in equations if equation is not sympy.true]
+
     def described(self, condition: Any) -> str:
         """In the user's names. Where one name would stand on both sides, the inputs tell the sizes apart."""
         used = [axis for axis in self.axes if axis.variable in condition.free_symbols]

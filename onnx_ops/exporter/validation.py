@@ -41,9 +41,7 @@ _CHOOSING = (
     "max",
     "min",
     "nms",
-    "max_pool2d_with_indices",
 )
-_WRITING_BY_INDEX = "index_put", "index_copy", "scatter", "put"
 
 Arrays = list[NDArray[Any]]
 
@@ -119,28 +117,29 @@ class Validation:
             return
         with _drawing_from(random_state, watching), torch.no_grad():
             captured = _arrays(graphs.results(taken.program, self.args, self.kwargs)) if taken.program else expected
-        if answers is not None or any(_differences(captured, expected, [0.0] * len(expected))):
-            slack, has_ties = self._slack(expected, random_state)
-            _require_no_difference("the captured program", captured, expected, slack, names)
-            if answers is not None and not has_ties:
-                _require_no_difference("the ONNX model", answers, expected, slack, names)
+        suspects = {"the captured program": captured} | ({} if answers is None else {"the ONNX model": answers})
+        slack = [0.0] * len(expected)
+        for seed in range(_DISTURBED_RUNS):
+            if not any(any(_differences(got, expected, slack)) for got in suspects.values()):
+                return
+            moved, has_ties = self._disturbed(seed, expected, random_state)
+            slack = [max(old, _MARGIN * new) for old, new in zip(slack, moved, strict=False)]
+            if has_ties:
+                suspects.pop("the ONNX model", None)
+        for what, got in suspects.items():
+            _require_no_difference(what, got, expected, slack, names)
 
     def _eager(self, watching: _Watching, random_state: torch.Tensor) -> Arrays:
         with _drawing_from(random_state, watching):
             return _arrays(eager.run(self.model, self.args, self.kwargs, self.state, watching))
 
-    def _slack(self, expected: Arrays, random_state: torch.Tensor) -> tuple[list[float], bool]:
-        """For each output, how far rounding can move it. And whether some op had equal keys to choose from."""
-        slack, has_ties = [0.0] * len(expected), False
-        for seed in range(_DISTURBED_RUNS):
-            watching = _Watching(torch.Generator().manual_seed(seed))
-            try:
-                moved = list(map(differences.distance, self._eager(watching, random_state), expected))
-            except Exception:  # an assertion of the model may hang on a rounding
-                moved = [np.inf] * len(expected)
-            slack = [max(old, _MARGIN * new) for old, new in zip(slack, moved, strict=False)]
-            has_ties |= watching.has_ties
-        return slack, has_ties
+    def _disturbed(self, seed: int, expected: Arrays, random_state: torch.Tensor) -> tuple[list[float], bool]:
+        """How far other roundings move each output. And whether some op had equal keys to choose from."""
+        watching = _Watching(torch.Generator().manual_seed(seed))
+        try:
+            return list(map(differences.distance, self._eager(watching, random_state), expected)), watching.has_ties
+        except Exception:  # an assertion of the model may hang on a rounding
+            return [np.inf] * len(expected), False
 
     def _of_the_file(self, exported: torch.onnx.ONNXProgram, must_load: bool) -> Arrays | None:
         """None if ONNX Runtime is missing, or has no way to run this model on the CPU."""

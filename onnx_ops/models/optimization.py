@@ -27,7 +27,7 @@ _MOST_ROUNDS = 4  # what one round leaves may be a spelling that the next can im
 
 
 def optimize(
-    model: files.Source, *, target: str | targets.Target = "portable", kernels: bool = False
+    model: files.Source, *, target: str | targets.Target = "portable", kernels: bool = False, checks: bool = True
 ) -> onnx.ModelProto:
     """A new model that computes the same, with its indexing lowered as `export` would. It needs no PyTorch.
 
@@ -37,6 +37,7 @@ def optimize(
         model: A ModelProto, or the path of an .onnx file of opset 11 or later. A file's external data is loaded.
         target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
         kernels: Whether to use the nodes that `kernels_path()` speeds up. The model still runs without that library.
+        checks: Whether the new nodes check their sizes and counts when the model runs. A CUDA graph needs False.
 
     Example:
         >>> import onnx
@@ -47,7 +48,7 @@ def optimize(
         >>> onnx_ops.optimize(model).graph.node[-1].op_type
         'ScatterElements'
     """
-    resolved = targets.resolve(target, kernels)
+    resolved = targets.resolve(target, kernels, checks)
     proto, folder = files.located(model)
     result = optimized(proto, folder, resolved).model
     if folder:

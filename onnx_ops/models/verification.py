@@ -8,17 +8,19 @@ import os
 import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from onnx_ops import runtime
 from onnx_ops.differences import difference
-from onnx_ops.models import coverage, files
+from onnx_ops.models import coverage, files, resizing
 from onnx_ops.models.editable import Editable
 from onnx_ops.passes.analysis import sharing
 from onnx_ops.passes.analysis.inference import inferred
+
+_Leaf = TypeVar("_Leaf")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,6 +53,7 @@ class Report:
     mismatches: tuple[Mismatch, ...]
     reference: str = "PyTorch"
     untaken: tuple[str, ...] = ()  # the sides of the model's branches that no input took
+    untried: tuple[str, ...] = ()  # the sizes for which `vary_sizes` could make no valid input, each with the reason
 
     def __bool__(self) -> bool:
         return not self.mismatches
@@ -58,6 +61,7 @@ class Report:
     def __repr__(self) -> str:
         verdict = "DIFFERS from" if self.mismatches else "matches"
         lines = [*map(str, self.mismatches), *(f"no input took {side}" for side in self.untaken)]
+        lines += [f"not tried: {sizes}" for sizes in self.untried]
         return "\n  ".join([f"The model {verdict} {self.reference} ({self.conditions})", *lines])
 
 
@@ -73,6 +77,7 @@ def verify(
     atol: float | None = None,
     kernels: bool = False,
     in_place: Mapping[str, str] | None = None,
+    vary_sizes: bool = False,
 ) -> Report:
     """Run `exported` several times on each input, and compare every run with `model`. Neither changes, nor the inputs.
 
@@ -86,10 +91,12 @@ def verify(
         kernels: Whether `exported` runs with the library of `kernels_path()`.
         in_place: By an input's name, the output to bind to the same buffer. A pair that the graph does not make
             safe is a mismatch, even if the runs happen to match.
+        vary_sizes: Whether to try the first input at other dynamic sizes too: empty, tiny, larger and transposed.
 
     Returns:
         A report that is true if every run matched, and otherwise prints each mismatch. Its `untaken` lists the sides
-        of branches on data that no input took, and that are thus unchecked.
+        of branches that no input took, and that are thus unchecked. Its `untried` lists the sizes at which `model`
+        rejected the input that was made for it.
 
     Example:
         >>> model, args = torch.nn.Embedding(5, 2).eval(), (torch.tensor([4, 0]),)
@@ -111,21 +118,53 @@ def verify(
         run = functools.partial(runtime.run_in_place, pairs=in_place) if in_place else runtime.run
         mismatches += _unsafe_pairs(exported, in_place) if in_place else ()
         names = [entry.name for entry in session.get_inputs()]
-        for position, given in enumerate(inputs):
-            arguments = (dict(given),) if isinstance(given, Mapping) else given
-            feed = _feed(names, reference.leaves(arguments, len(names)))
-            expected = reference.outputs(arguments, feed)
+        given = [(dict(x),) if isinstance(x, Mapping) else x for x in inputs]
+        cases = [_case(reference, names, arguments) for arguments in given]
+        varied, untried = _varied(reference, session, given[0]) if vary_sizes else ([], [])
+        for position, (feed, expected, sizes) in enumerate(cases + varied):
             try:
                 results = [run(session, feed) for _ in range(runs)]
             except Exception as error:  # ONNX Runtime's errors share no narrower base
-                mismatches.append(Mismatch(position, None, f"the run failed: {' '.join(str(error).split())}"))
+                mismatches.append(Mismatch(position, None, f"{sizes}the run failed: {' '.join(str(error).split())}"))
                 continue
-            mismatches += _compare(position, expected, results, rtol, atol)
+            found = _compare(position, expected, results, rtol, atol)
+            mismatches += [dataclasses.replace(x, description=sizes + x.description) for x in found]
             feeds.append(feed)
         untaken = coverage.untaken(Path(exported), feeds, provider, kernels)
-    conditions = f"{len(inputs)} input(s), {runs} runs each, {provider}, {threads} threads"
+    conditions = f"{len(inputs)} input(s){f' and {len(varied)} other sizes' * vary_sizes}, {runs} runs each, {provider}, {threads} threads"
     conditions += ", with kernels" * kernels + ", in place" * bool(in_place)
-    return Report(conditions, tuple(mismatches), reference.name, untaken)
+    return Report(conditions, tuple(mismatches), reference.name, untaken, tuple(untried))
+
+
+class _Case(NamedTuple):
+    feed: dict[str, NDArray[Any]]
+    expected: list[NDArray[Any]]
+    sizes: str = ""  # how a message begins, for an input that we made
+
+
+def _case(reference: Any, names: Sequence[str], arguments: Sequence[Any]) -> _Case:
+    feed = _feed(names, reference.leaves(arguments, len(names)))
+    return _Case(feed, reference.outputs(arguments, feed))
+
+
+def _varied(reference: Any, session: Any, example: Sequence[Any]) -> tuple[list[_Case], list[str]]:
+    """The example at other sizes, and the sizes at which the reference rejects it."""
+    shapes, leaves = resizing.declared_shapes(session), reference.leaves(example, len(session.get_inputs()))
+    feed, order = _feed(list(shapes), leaves), _feed(list(shapes), [(name, x) for x, (name, _) in enumerate(leaves)])
+    cases: dict[str, _Case] = {}
+    untried = []
+    for alternatives in resizing.trials(shapes, feed):
+        for sizes in alternatives:
+            arrays, text = resizing.resized(shapes, feed, sizes), resizing.described(sizes)
+            arguments = reference.with_leaves(example, [arrays[name] for name in sorted(order, key=order.__getitem__)])
+            try:
+                cases[text] = cases.get(text) or _Case(arrays, reference.outputs(arguments, arrays), f"with {text}, ")
+                break
+            except Exception as error:  # a model may reject an input in any way
+                cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        else:
+            untried.append(f"{resizing.described(alternatives[0])}, as {reference.name} raises: {cause}")
+    return list(cases.values()), untried
 
 
 def _unsafe_pairs(path: str | os.PathLike[str], pairs: Mapping[str, str]) -> list[Mismatch]:
@@ -154,6 +193,9 @@ class _File:
         groups = [x.items() if isinstance(x, Mapping) else [(None, x)] for x in arguments]
         return [(name, np.asarray(x)) for group in groups for name, x in group]
 
+    def with_leaves(self, arguments: Sequence[Any], _: Any) -> Sequence[Any]:
+        return arguments  # it reads only the feed
+
     def outputs(self, arguments: Sequence[Any], feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         names = [entry.name for entry in self._session.get_inputs()]
         return runtime.run(self._session, _feed(names, list(feed.items())))
@@ -173,7 +215,7 @@ def _existing(path: str | os.PathLike[str]) -> str:
     return str(path)
 
 
-def _feed(names: Sequence[str], leaves: Sequence[tuple[str | None, NDArray[Any]]]) -> dict[str, NDArray[Any]]:
+def _feed(names: Sequence[str], leaves: Sequence[tuple[str | None, _Leaf]]) -> dict[str, _Leaf]:
     """An array goes to the input of its name, if there is one. The others go in order."""
     if len(leaves) != len(names):
         raise ValueError(f"the ONNX model takes {len(names)} inputs {names}, but the tuple has {len(leaves)} tensors")

@@ -12,6 +12,7 @@ from collections.abc import Callable, Container, Sequence
 from typing import Any
 
 import sympy
+import torch
 from torch.export import ExportedProgram
 
 from onnx_ops.exporter import formulas, sizes, witnesses
@@ -67,6 +68,11 @@ class Answers(Ledger):
     def require_no_swallowed_error(self) -> None:
         if self._errors:
             raise self._errors[0]
+
+    def guarded(self, condition: Any, is_asserted: bool) -> None:
+        super().guarded(condition, is_asserted)
+        if sources.data_symbols(condition) and frames.is_asked_by_the_model(frames.asker()):
+            sources.keep_numbers_of(condition)
 
     # Conditions on the inputs' sizes
 
@@ -227,15 +233,30 @@ class Answers(Ledger):
             raise padding.NotIdle(self.idle_places[0])
         if self._planned:
             return self.failure(RuntimeError("given the same answers, it asks fewer questions"))
-        variables = self._declared.variables_in([node.meta.get("val") for node in graphs.user_inputs(program)])
+        leaves = [node.meta.get("val") for node in graphs.user_inputs(program)]
+        self._variables = self._variables or self._declared.variables_in(leaves)
+        variables = dict(self._variables)
         for variable, place in emptiness.relied_on(program, variables, self._values):
             self._decide_on_sizes(Topic.EMPTINESS_IN_AN_OP, variable >= 1, True, place)
         for decision, has_learnt in self._has_learnt:
             decision.is_general, decision.condition = not has_learnt(), decision.condition.xreplace(variables)
         variables |= {emptiness.allowing_zero(symbol): x for symbol, x in variables.items()}
         assumed = [*over_variables(self.entries.values(), variables), *self._of_the_inputs()]
+        assumed += self._unaccounted(leaves, assumed)
         compared = frozenset(x for symbol in self._compared for x in symbol.xreplace(variables).free_symbols)
         return Outcome(self._decisions, self._values, program, None, assumed, variables, compared, self._asked_by_ops)
+
+    def _unaccounted(self, leaves: Sequence[Any], assumed: Sequence[Assumption]) -> list[Assumption]:
+        """The replacements and ranges of the inputs' sizes that these assumptions do not already imply.
+
+        Such are those of `torch._constrain_range`, and those whose symbols strict capture no longer shows.
+        """
+        sizes_now = [(axis.variable, axis.size_in(leaves)) for axis in self._declared.axes]
+        ranges = [x for variable, size in sizes_now if isinstance(size, torch.SymInt) for x in sizes.within(variable, *symbols.range_of(size))]
+        known = [assumption.condition for assumption in assumed]
+        place = next((x.place for x in self.entries.values() if isinstance(x.condition, sympy.Eq)), "")
+        candidates = [x for x in (*self._declared.equations_in(leaves), *ranges) if x not in known]
+        return [Assumption(x, Kind.LIMIT, place) for x in candidates if witnesses.find(self._values, [formulas.negated(x), *known])]
 
     def _of_the_inputs(self) -> list[Assumption]:
         """Capture was given the declared ranges, and an empty axis as a static one."""

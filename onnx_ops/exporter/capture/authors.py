@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import dis
-from collections.abc import Iterable, Sequence
-from types import FunctionType
+from collections.abc import Iterable, Iterator, Sequence
+from types import CodeType, FunctionType
 from typing import Any
 
 from onnx_ops.exporter.capture import bytecode
@@ -23,20 +24,20 @@ _OF_A_MODULE = "_parameters", "_buffers", "_modules", "_non_persistent_buffers_s
 
 class Authors:
     def __init__(self, functions: Iterable[FunctionType]) -> None:
-        self._assigned: set[Any] = set()
-        self._used: set[Any] = set()
-        self._not_only_read: set[Any] = set()
-        for code in {code for function in functions for code in bytecode.with_inner(function.__code__)}:
-            steps = bytecode.instructions(code)
-            strings = {x for x in code.co_consts if isinstance(x, str)}
-            self._assigned |= {step.argval for step in steps if step.opname in _ASSIGNING}
-            self._used |= {*code.co_names, *code.co_freevars, *code.co_varnames, *strings}
-            loads = [place for place, step in enumerate(steps) if step.opname.startswith(_LOADING)]
-            self._not_only_read |= {steps[place].argval for place in loads if not _is_only_read(steps, place)} | strings
+        self._users: dict[Any, list[CodeType]] = collections.defaultdict(list)  # by name
+        for code in (code for function in functions for code in bytecode.with_inner(function.__code__)):
+            strings = [x for x in code.co_consts if isinstance(x, str)]
+            for name in {*code.co_names, *code.co_freevars, *code.co_cellvars, *code.co_varnames, *strings}:
+                self._users[name].append(code)
+
+    def _uses(self, name: Any) -> Iterator[tuple[Sequence[dis.Instruction], int]]:
+        for steps in map(bytecode.instructions, self._users.get(name, ())):
+            yield from ((steps, place) for place, step in enumerate(steps) if step.argval == name)
 
     def may_assign(self, name: Any) -> bool:
         """Of an attribute, a global or a variable of a closure."""
-        return name in self._assigned or not self._used.isdisjoint(_ASSIGNING_ANY_NAME)
+        is_assigned = (steps[place].opname in _ASSIGNING for steps, place in self._uses(name))
+        return not self._users.keys().isdisjoint(_ASSIGNING_ANY_NAME) or any(is_assigned)
 
     def may_change(self, found: Found) -> bool:
         """The contents of a container."""
@@ -44,11 +45,13 @@ class Authors:
             return True
         is_a_container = isinstance(found.thing, dict | list | set) and not hasattr(found.thing, "__missing__")
         reading_is_harmless = is_a_container and not found.is_an_element
-        return not found.labels.isdisjoint(self._not_only_read if reading_is_harmless else self._used)
+        return any(not (reading_is_harmless and _is_only_read(*use)) for label in found.labels for use in self._uses(label))
 
 
 def _is_only_read(steps: Sequence[dis.Instruction], place: int) -> bool:
     """Whether what this instruction loads is at once tested, measured, iterated over or indexed."""
+    if not steps[place].opname.startswith(_LOADING):
+        return steps[place].opname != "LOAD_CONST"  # a string may name it for `getattr`
     previous, (following, *later) = steps[place - 1], steps[place + 1 : place + 3]
     if following.opname in _READING or following.opname.startswith("POP_JUMP"):
         return True

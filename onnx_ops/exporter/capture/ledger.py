@@ -26,16 +26,14 @@ _ASKING_FOR_STRIDES = "is_contiguous", "should_fold", "_compute_stride", "is_cha
 _SETTING_LAYOUTS = {"upsample_bicubic2d_default", "_upsample_linear", "_upsample_nearest"}
 # Ops that ask about sizes only to choose between a view and a copy, or between equal ways. What they require, they assert.
 _CHOOSING_LAYOUTS = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "contiguous", "clone", "copy", "to"}
-_CHOOSING_LAYOUTS |= {"matmul", "linear", "scaled_dot_product_attention", "roll", "fill", "scatter"}
+_CHOOSING_LAYOUTS |= {"matmul", "linear", "scaled_dot_product_attention", "roll", "fill", "scatter", "__setitem"}
 # Besides the pointwise ops and ours: those whose ONNX nodes broadcast or reject two sizes just as PyTorch does.
 _COMPARING_SIZES = {name.partition(".")[0] for name in OPS} | {"mm", "bmm", "addmm", "matmul", "linear", "where"}
 
 
 class Ledger:
-    def __init__(self, earlier: Iterable[Any] = ()) -> None:
-        """The `earlier` guards are accounted for elsewhere."""
+    def __init__(self) -> None:
         self.entries: dict[Any, Assumption] = {}  # by condition, over capture's symbols
-        self._earlier, self._count = set(earlier), 0
 
     def on_sizes(self, question: Question, by_example: Callable[[], bool]) -> bool | None:
         by_example = functools.cache(by_example)
@@ -50,8 +48,9 @@ class Ledger:
             # Where sizes differ, such an op takes its general way, which is right where they are equal too.
             usual = isinstance(condition, sympy.Ne) if isinstance(condition, sympy.Eq | sympy.Ne) else usual
             return only_shapes_depend or by_example() == usual or _only_asks_for_zeros(condition)
-        # The formula for an op's usual sizes holds at 0 and 1 too. `squeeze` and broadcasting have conditions of their own.
-        return only_shapes_depend and by_example() == usual
+        # What holds for an op's usual sizes holds at 0 and 1 too: a composite op asks on behalf of the views in it.
+        # `squeeze` and broadcasting have conditions of their own.
+        return (only_shapes_depend or frames.is_a_composite_op(asker)) and by_example() == usual
 
     def _only_shapes_depend(self) -> bool:
         """Whether the answer can only decide the sizes and strides of a result, and not which nodes are traced."""
@@ -69,18 +68,16 @@ class Ledger:
             "__pow__", "__rpow__"
         )
 
-    def after_guards(self, environment: Any, is_asserted: bool) -> None:
-        if symbols.count_of_guards(environment) == self._count:
+    def guarded(self, condition: Any, is_asserted: bool) -> None:
+        if (condition := symbols.canonical(condition)) in self.entries:
             return
-        self._count, asker = symbols.count_of_guards(environment), frames.asker()
+        asker = frames.asker()
         is_required = is_asserted or (asker is not None and bytecode.answer_that_raises(asker) is not None)
-        for condition in symbols.guards_of(environment):
-            if condition not in self.entries and condition not in self._earlier:
-                is_a_merge = is_asserted and equates_two_sizes(condition) and _compares_sizes(frames.op_in_hand())
-                kind = Kind.MERGE if is_a_merge else Kind.REQUIREMENT if is_required else Kind.LIMIT
-                self.entries[condition] = Assumption(condition, kind, frames.place())
-                import os  # DEBUG
-                if os.environ.get("LEDGER") and kind is Kind.LIMIT: print("LEDGER", type(self).__name__, str(condition)[:60], "|", frames.op_in_hand(), frames.is_working_out_shapes(), asker.f_code.co_name, asker.f_code.co_filename.split("/")[-1], asker.f_lineno, "|", frames.place().split("/")[-1][:130], flush=True)  # DEBUG
+        is_a_merge = is_asserted and equates_two_sizes(condition) and _compares_sizes(frames.op_in_hand())
+        kind = Kind.MERGE if is_a_merge else Kind.REQUIREMENT if is_required else Kind.LIMIT
+        self.entries[condition] = Assumption(condition, kind, frames.place())
+        import os  # DEBUG
+        if os.environ.get("LEDGER") and kind is Kind.LIMIT: print("LEDGER", type(self).__name__, str(condition)[:60], "|", frames.op_in_hand(), frames.is_working_out_shapes(), asker.f_code.co_name, asker.f_code.co_filename.split("/")[-1], asker.f_lineno, "|", frames.place().split("/")[-1][:130], flush=True)  # DEBUG
 
     def assume(self, assumption: Assumption) -> None:
         """One of ours, of which capture knows nothing."""
@@ -102,13 +99,13 @@ def _answer_unless_tiny(condition: Any) -> bool | None:
     return answers.pop() if len(answers) == 1 and number <= 2 else None
 
 
-def _name(op: Any) -> str | None:
-    return op and op.overloadpacket.__name__.rstrip("_")
+def _name(op: Any) -> str:
+    return getattr(getattr(op, "overloadpacket", op), "__name__", "").rstrip("_")
 
 
 def _compares_sizes(op: Any) -> bool:
-    return op is not None and (
-        torch.Tag.pointwise in op.tags or _name(op) in _COMPARING_SIZES
+    return (
+        torch.Tag.pointwise in getattr(op, "tags", ()) or _name(op) in _COMPARING_SIZES
     )
 
 

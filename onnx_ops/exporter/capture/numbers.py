@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 
-from onnx_ops.exporter import formulas, torch_private
+from onnx_ops.exporter import torch_private
 from onnx_ops.exporter.capture import bytecode, reach
 from onnx_ops.exporter.torch_private import frames, is_fake, patches, symbols
 from onnx_ops.exporter.torch_private.symbols import Symbolic
@@ -73,17 +73,21 @@ def _log(number: Any, *base: Any) -> Any:
     return natural / _log(*base) if base else natural
 
 
+def _exact_logarithm(base: int, x: torch.Tensor) -> torch.Tensor:
+    """For a power of the base, the quotient may be just short of a whole number."""
+    quotient = x.log() / math.log(base)
+    return torch.where(base ** quotient.round() == x, quotient.round(), quotient)
+
+
+# What a graph cannot hold as a formula is computed on a tensor, and then counts as a number from data.
+_ON_TENSORS = "exp", "sin", "cos", "tanh", "isnan", "isinf", "isfinite"
 _SYMBOLIC_MATH: dict[str, Callable[..., Any]] = {
-    **{name: torch_private.function_of_numbers(name) for name in formulas.FUNCTIONS},
-    "log": _log,
-    "log10": functools.partial(_by_tensors, torch.log10),
-    "exp": functools.partial(_by_tensors, torch.exp),
-    "tanh": functools.partial(_by_tensors, torch.tanh),
+    "sqrt": torch_private.square_root,
     "pow": operator.pow,
     "fabs": abs,
-    "isnan": functools.partial(_by_tensors, torch.isnan),
-    "isinf": functools.partial(_by_tensors, torch.isinf),
-    "isfinite": functools.partial(_by_tensors, torch.isfinite),
+    "log": _log,
+    **{f"log{base}": functools.partial(_by_tensors, functools.partial(_exact_logarithm, base)) for base in (2, 10)},
+    **{name: functools.partial(_by_tensors, getattr(torch, name)) for name in _ON_TENSORS},
 }
 _MATH = {name: _of_math(name, symbolic) for name, symbolic in _SYMBOLIC_MATH.items()}
 _STAND_INS: list[tuple[Any, Any]] = [

@@ -1,4 +1,4 @@
-"""Branches that pad or crop a tensor only if that is needed, as in `if extra: x = F.pad(x, (0, extra))`.
+"""Branches that pad, crop or expand a tensor only if that is needed, as in `if extra: x = F.pad(x, (0, extra))`.
 
 Where the condition is false, such a body mostly pads by 0 or crops nothing. Then it can run at every size, and the
 branch needs no second path. A network with such a branch in each stage would have hundreds.
@@ -85,7 +85,8 @@ class Body:
         if func is torch.Tensor.contiguous:
             return []
         key = args[1] if func is torch.Tensor.__getitem__ else None
-        if all(item is ... or isinstance(item, slice) for item in (key if isinstance(key, tuple) else [key])):
+        crops = all(item is ... or isinstance(item, slice) for item in (key if isinstance(key, tuple) else [key]))
+        if crops or (func is torch.Tensor.expand and result.ndim == self.tensor.ndim):
             return [before - after for before, after in zip(self.tensor.shape, result.shape, strict=True)]
         raise NotIdle(self.place)
 
@@ -111,5 +112,5 @@ def _steps_of_the_body(code: CodeType, steps: Sequence[dis.Instruction]) -> Sequ
     own = {step.argval for step in body[:-1] if step.opname == "STORE_FAST"}
     outside = [step.argval for step in bytecode.instructions(code) if step not in body and "LOAD_FAST" in step.opname]
     is_read_outside = any(not own.isdisjoint(names if isinstance(names, tuple) else [names]) for names in outside)
-    only_pads = any(step.argval == "pad" or step.opname.endswith("_SLICE") for step in body)
+    only_pads = any(step.argval in ("pad", "expand") or step.opname.endswith("_SLICE") for step in body)
     return body if only_pads and not is_read_outside and body[-1].argval not in own else []

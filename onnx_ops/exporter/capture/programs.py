@@ -32,12 +32,11 @@ def outcome_of(program: ExportedProgram, declared: Sizes) -> Outcome:
     leaves = [node.meta.get("val") for node in graphs.user_inputs(program)]
     variables, environment = declared.variables_in(leaves), symbols.environment_of(program)
     guards = [*(symbols.guards_of(environment) if environment else ()), *_saved_guards(program, declared)]
-    formulas = [sympy.Eq(x.variable, symbols.term_of(x.size_in(leaves)).xreplace(variables)) for x in declared.axes]
     not_empty = emptiness.relied_on(program, variables, declared.example)
     assumed = [
         *_assertions(program),
         *_ranges(program, symbols.named_symbols(environment) if environment else set()),
-        *(Assumption(condition, Kind.REQUIREMENT, reason=_GUARDS) for condition in formulas),
+        *(Assumption(condition, Kind.REQUIREMENT, reason=_GUARDS) for condition in declared.equations_in(leaves)),
         *(Assumption(condition, Kind.LIMIT, reason=_GUARDS) for condition in guards),
         *(Assumption(variable >= 1, Kind.LIMIT, place) for variable, place in not_empty),
     ]

@@ -40,8 +40,12 @@ class Found:
 
 def is_the_models(scope: Any) -> bool:
     """Of a class or a module."""
-    name = vars(scope).get("__module__" if isinstance(scope, type) else "__name__", "builtins")
-    if not isinstance(name, str) or name.partition(".")[0] not in _NOT_THE_MODELS:
+    return _is_the_models_module(str(vars(scope).get("__module__" if isinstance(scope, type) else "__name__", "builtins")))
+
+
+@functools.cache
+def _is_the_models_module(name: str) -> bool:
+    if name.partition(".")[0] not in _NOT_THE_MODELS:
         return True
     file = getattr(sys.modules.get(name), "__file__", None)  # a user's module may bear the name of one of Python's
     return bool(file) and name.partition(".")[0] != "numpy" and not frames.is_machinery(str(file))

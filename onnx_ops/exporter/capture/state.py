@@ -130,6 +130,8 @@ def _failure_of(undo: _Undo) -> Exception | None:
 
 
 def _changed(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Any]:
+    if _are_identical([*before, *before.values()], [*after, *after.values()]):
+        return []
     return [name for name in {*before, *after} if before.get(name, _ABSENT) is not after.get(name, _ABSENT)]
 
 

@@ -23,6 +23,7 @@ set_grad_enabled = torch._C._set_grad_enabled
 grouped_mm = torch._grouped_mm
 pad_sequence: Callable[..., torch.Tensor] = torch._C._nn.pad_sequence
 is_always_contiguous = torch._prims_common.is_contiguous_for_memory_format_or_false
+square_root = torch._sym_sqrt  # type: ignore[attr-defined]
 tensor_of_numbers = torch._refs.tensor
 
 # Forces meet these, and the exporter does not apply their decompositions.
@@ -36,11 +37,6 @@ def set_grad_enabled_unseen(mode: bool) -> None:
     """Capture would move what follows into a graph of its own, where no condition can look at it."""
     with torch._C.DisableTorchFunction():
         set_grad_enabled(mode)
-
-
-def function_of_numbers(name: str) -> Callable[[Any], Any]:
-    """One of `math`, such as "sqrt", that keeps a symbolic number symbolic."""
-    return getattr(torch, f"_sym_{name}")
 
 
 def is_fake(thing: object) -> bool:

@@ -122,16 +122,21 @@ def is_within(*functions: str) -> bool:
 
 
 def op_in_hand() -> Any:
-    """The overload whose node is being decomposed, or else traced. It may be running others."""
+    """The overload whose node is being decomposed or traced, or else the model's call. It may be running others."""
     outermost_first = list(stack())[::-1]
     node = _locals(outermost_first, "run_node").get("n")
     op = node.target if isinstance(node, Node) else _locals(outermost_first, "proxy_call").get("func")
-    return op if isinstance(op, torch._ops.OpOverload) else None
+    return op if isinstance(op, torch._ops.OpOverload) else _locals(outermost_first, "__torch_function__").get("func")
 
 
 def is_working_out_shapes() -> bool:
     """Whether the condition in hand comes from an op's rule for shapes, which leaves nothing in the graph."""
     return any(module_of(frame) == "torch._subclasses.fake_tensor" for frame in stack())
+
+
+def is_a_composite_op(frame: FrameType | None) -> bool:
+    """Whether the frame has called one of the ops that PyTorch's C++ writes in terms of others."""
+    return frame is not None and module_of(frame) in ("torch._ops", "torch._export.utils")
 
 
 def is_wrapping_a_result() -> bool:

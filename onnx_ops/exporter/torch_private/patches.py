@@ -20,6 +20,7 @@ from unittest import mock
 
 import sympy
 import torch
+from onnxscript.optimizer import _constant_folding
 from onnxscript.rewriter import _pattern_ir
 from sympy.logic.boolalg import Boolean
 from torch.export import ExportedProgram, _trace
@@ -87,8 +88,8 @@ class Listener(Protocol):
 
     def is_needless(self, assertion: Any) -> bool: ...
 
-    def after_guards(self, environment: Any, is_asserted: bool) -> None:
-        """Capture may have added guards, because something asked or asserted a condition."""
+    def guarded(self, condition: Any, is_asserted: bool) -> None:
+        """Capture takes this for granted from now on, because something asked or asserted it."""
 
 
 def consulting(listener: Listener) -> Patch:
@@ -116,17 +117,21 @@ def consulting(listener: Listener) -> Patch:
             return sympy.sympify(answer)
         finally:
             is_evaluating = was_evaluating
-            listener.after_guards(environment, is_asserted=False)
 
     def assert_(original: Any, environment: Any, condition: Any, *args: Any, **kwargs: Any) -> bool:
         if not is_evaluating and listener.is_needless(condition):
             return True
-        holds = original(environment, condition, *args, **kwargs)
-        listener.after_guards(environment, is_asserted=not is_evaluating)
-        return holds
+        return original(environment, condition, *args, **kwargs)
+
+    def log(original: Any, environment: Any, prefix: str, guard: Any, *args: Any, **kwargs: Any) -> None:
+        """The lists of guards lack each one that has become a range or a replacement. Only the log has them all."""
+        if "suppressed" not in prefix:
+            listener.guarded(guard, is_asserted=not is_evaluating)
 
     return _together(
-        replaced(ShapeEnv, "evaluate_expr", evaluate), replaced(ShapeEnv, "guard_or_defer_runtime_assert", assert_)
+        replaced(ShapeEnv, "evaluate_expr", evaluate),
+        replaced(ShapeEnv, "guard_or_defer_runtime_assert", assert_),
+        replaced(ShapeEnv, "_log_guard", log),
     )
 
 
@@ -174,8 +179,12 @@ def keeping_formulas_exact_and_short() -> Patch:
 
         return replaced(SymNode, name, operate)
 
+    def has_floats(original: Any, term: Any) -> bool:
+        """PyTorch cannot write these as nodes again, and should not: they stay as Python computed them."""
+        return original(term) or any(x.is_Function and not x.is_integer for x in sympy.preorder_traversal(term))
+
     subtract = kept("_sub", lambda left, right: symbols.FloatAdd(left, -right))
-    return _together(kept("_add", symbols.FloatAdd), subtract, kept("_mul", symbols.FloatMul))
+    return _together(kept("_add", symbols.FloatAdd), subtract, kept("_mul", symbols.FloatMul), replaced(symbolic_shapes, "_has_uninterpretable_sympy_function", has_floats))
 
 
 def hiding_idle_autocast() -> Patch:
@@ -322,6 +331,19 @@ def exact_identities() -> Patch:
         return mock.patch.object(_pattern_ir.Constant, name, exact, create=True)
 
     return _together(tolerance("_rel_tol"), tolerance("_abs_tol"))
+
+
+def keeping_shapes_within_branches() -> Patch:
+    """The optimizer gives an Identity's input the shape of its output. Within an If, that may hold only there."""
+
+    def fold(original: Any, node: Any, *args: Any) -> Any:
+        (given,), (result,) = node.inputs, node.outputs
+        if given is not None and given.graph is not node.graph and given.shape is not None:
+            result.shape = given.shape
+        return original(node, *args)
+
+    (evaluator,) = _constant_folding.registry.op_evaluators["", "Identity"]
+    return replaced(evaluator, "function", fold)
 
 
 def _cached_torchlib() -> Any:

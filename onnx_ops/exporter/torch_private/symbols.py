@@ -132,12 +132,8 @@ def environment_of(program: ExportedProgram) -> Any:
     return next((holder.shape_env for holder in found if holder is not None), None)
 
 
-def count_of_guards(environment: Any) -> int:
-    return len(environment.guards) + environment.num_deferred_runtime_asserts
-
-
 def guards_of(environment: Any) -> list[Any]:
-    """Every condition that it has taken for granted."""
+    """Those that have not become a range or a replacement."""
     deferred = [entry.expr for entries in environment.deferred_runtime_asserts.values() for entry in entries]
     return [*(guard.expr for guard in environment.guards), *deferred]
 
@@ -150,6 +146,11 @@ def inputs_in_hand() -> list[Any]:
 
 def ranges_of(program: ExportedProgram) -> dict[Any, tuple[Any, Any]]:
     return {term: (span.lower, span.upper) for term, span in program.range_constraints.items()}
+
+
+def range_of(size: torch.SymInt) -> tuple[Any, Any]:
+    span = size.node.shape_env.bound_sympy(size.node.expr)
+    return span.lower, span.upper
 
 
 def named_symbols(environment: Any) -> set[Any]:

@@ -64,13 +64,6 @@ def _to_int(op: str) -> Callable[[Tensor], Tensor]:
     return lambda x: cast(emit.unary(op, x) if x.dtype == _DOUBLE else x, INT64)
 
 
-def _log2(x: Tensor) -> Tensor:
-    """Exact for a power of two."""
-    quotient = emit.unary("Log", x) / math.log(2)
-    nearest = emit.unary("Round", quotient)
-    return emit.where(binary("Pow", _number(2.0), nearest).equals(x), nearest, quotient)
-
-
 def _power(base: Tensor, exponent: Tensor) -> Tensor:
     return _node("Pow")(base, exponent)
 
@@ -102,8 +95,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "FloorToInt": _to_int("Floor"),
     "CeilToInt": _to_int("Ceil"),
     "RoundToInt": _to_int("Round"),
-    "log2": _floats(_log2),
-    **{name: _floats(_node(name.title())) for name in ("sqrt", "sin", "cos")},
+    "sqrt": _floats(_node("Sqrt")),
 }
 
 
@@ -153,7 +145,7 @@ _OF_OPERATORS: dict[Any, Callable[..., Tensor]] = {
     torch.sym_max: OPERATIONS["Max"],
     torch.sym_min: OPERATIONS["Min"],
     torch.sym_ite: lambda condition, then, otherwise: emit.where(condition, then, otherwise),
-    **{torch_private.function_of_numbers(name): OPERATIONS[name] for name in formulas.FUNCTIONS},
+    torch_private.square_root: OPERATIONS["sqrt"],
 }
 
 

@@ -10,7 +10,7 @@ from onnx_ops.exporter.assumptions import Assumption, Kind
 from onnx_ops.exporter.capture import emptiness
 from onnx_ops.exporter.capture.ledger import Ledger
 from onnx_ops.exporter.capture.paths import Path
-from onnx_ops.exporter.torch_private import frames, symbols
+from onnx_ops.exporter.torch_private import frames
 from onnx_ops.exporter.torch_private.symbols import Question
 
 
@@ -18,8 +18,7 @@ class Replay(Ledger):
     """It answers as capture did. An answer that decided nothing then may now decide how an op is decomposed."""
 
     def __init__(self, path: Path) -> None:
-        environment = symbols.environment_of(path.program)
-        super().__init__(symbols.guards_of(environment) if environment else ())
+        super().__init__()
         self._asked = path.outcome.asked_by_ops
         self._variables = dict(path.outcome.variables)
         self._enforced = {x.held for x in path.forks} | {x.condition for x in path.assumptions}

@@ -147,6 +147,7 @@ def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) 
     with (
         patches.remembering_numbers(),
         patches.exact_identities(),
+        patches.keeping_shapes_within_branches(),
         patches.before_assertions_go(steps.checks.mark_assertions),
         patches.around_translation(steps.after_decomposition, steps.before_the_optimizer),
         patches.before_verification(steps.finish) if options.get("verify") else contextlib.nullcontext(),
@@ -188,7 +189,7 @@ class _Steps:
         if conditions:
             InlinePass()(model)
         pairs = zip(conditions, self.path.forks, strict=True)
-        self._joinable = join.Path(model, [join.Turn(x, fork.answer, fork.place, fork.is_general, not fork.is_on_data) for x, fork in pairs])
+        self._joinable = join.Path(model, [join.Turn(x, fork.answer, fork.place, fork.is_general, not fork.is_on_data, fork.is_on_emptiness) for x, fork in pairs])
         if self.others is None:
             raise _Translated
         self._join(model, [self, *self.others])

@@ -96,13 +96,14 @@ class Store:
         known.forms = [ours & theirs for ours, theirs in zip(known.forms, call.forms, strict=True)]
         return known
 
-    def read(self, graph: ir.Graph, path: Paths, stages: Mapping[ir.Node, Hashable]) -> dict[ir.Value, Result]:
-        """`stages` names the nodes that end a stretch of the path."""
+    def read(self, graph: ir.Graph, path: Paths, stages: Mapping[ir.Node, Hashable], group: Hashable) -> dict[ir.Value, Result]:
+        """`stages` names the nodes that end a stretch of the path. Only paths of one `group` share work on data."""
         found = {
             value: Result(self.kept(Call(_given(value), (), value, [Form.of(value)], None, path)))
             for value in (*graph.inputs, *graph.initializers.values())
         }
         draws: collections.Counter[str] = collections.Counter()
+        from_data = set(graph.inputs)
         for node, stage in zip(graph, _next_stages(graph, stages), strict=True):
             outer = outer_values(node)
             work = _work(node, {value: place for place, value in enumerate(outer)})
@@ -110,7 +111,10 @@ class Store:
                 draws[node.op_type] += 1
                 work = work, draws[node.op_type]
             operands = tuple(None if x is None else found[x] for x in (*node.inputs, *outer))
-            origin = None if node.op_type == "Constant" else (node.metadata_props.get(_STACK_TRACE), stage)
+            reads_data = node.op_type != "Shape" and not from_data.isdisjoint((*node.inputs, *outer))
+            from_data.update(node.outputs if reads_data else ())
+            origin: Hashable = node.metadata_props.get(_STACK_TRACE), stage, group if reads_data else None
+            origin = None if node.op_type == "Constant" else origin
             call = self.kept(Call(work, operands, node, list(map(Form.of, node.outputs)), origin, path))
             found |= {value: Result(call, position) for position, value in enumerate(node.outputs)}
         return found

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import itertools
 from collections.abc import Hashable, Mapping, Sequence
 
 from onnx_ir.passes.common import NameFixPass, RemoveUnusedNodesPass
@@ -25,6 +26,7 @@ class Turn:
     place: str
     is_general: bool  # nothing that capture learnt later on this path can have shaped the condition's nodes
     is_on_sizes: bool  # those of the inputs
+    is_on_emptiness: bool  # of an input. Its sides share no work, so that the usual one is optimized as a whole
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +72,9 @@ def _read(store: Store, path: Path, bit: int) -> _Read:
         stages.append((turn.place, counts[turn.place]))
         counts[turn.place] += 1
     ends = {node: stage for turn, stage in zip(path.turns, stages, strict=True) if (node := turn.condition.producer())}
-    results = store.read(path.model.graph, bit, ends)
+    first_turns = itertools.takewhile(lambda turn: turn.is_on_sizes, path.turns)
+    group = tuple(turn.place for turn in first_turns if turn.is_on_emptiness and not turn.answer)
+    results = store.read(path.model.graph, bit, ends, group)
     return _Read(path.turns, stages, results, Side(bit, [results[value] for value in path.model.graph.outputs]))
 
 
@@ -83,7 +87,8 @@ def _merged(store: Store, paths: list[_Read], depth: int) -> Side:
         for answer in (True, False)
     )
     turn, stage = paths[0].turns[depth], paths[0].stages[depth]
-    return Merger(store, _condition(paths, depth), Choice(turn.place), stage, then, otherwise, turn.is_on_sizes).merged()
+    merger = Merger(store, _condition(paths, depth), Choice(turn.place), stage, then, otherwise, turn.is_on_sizes)
+    return merger.apart() if turn.is_on_emptiness else merger.merged()
 
 
 def _condition(paths: list[_Read], depth: int) -> Result:

@@ -46,7 +46,7 @@ class Merger:
         )
         stretches = matcher.get_opcodes()
         if self.is_on_sizes and not _is_worth_merging(stretches, ours):
-            stretches = [("replace", 0, len(ours), 0, len(theirs))]
+            return self.apart()
         for kind, start, stop, their_start, their_stop in stretches:
             if kind == "equal":
                 for one, other in zip(ours[start:stop], theirs[their_start:their_stop], strict=True):
@@ -54,6 +54,10 @@ class Merger:
             else:
                 self._keep_apart(self.then, ours[start:stop])
                 self._keep_apart(self.otherwise, theirs[their_start:their_stop])
+        return self.apart()
+
+    def apart(self) -> Side:
+        """With a choice for each result that has not been merged."""
         pairs = zip(
             map(self.then.current, self.then.results), map(self.otherwise.current, self.otherwise.results), strict=True
         )

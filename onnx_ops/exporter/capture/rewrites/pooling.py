@@ -19,6 +19,7 @@ from onnx_ops.exporter.capture.rewrites.shapes import is_dynamic
 def _windows(x: Tensor, axis: int, count: Any) -> tuple[Tensor, Tensor]:
     """`x` with the axis split in two: `count` windows, each filled up with its last element. And which are its own."""
     length, numbers = x.shape[axis], torch.arange(count, device=x.device)
+    count = torch.sym_max(count, 1)
     starts, stops = numbers * length // count, ((numbers + 1) * length + count - 1) // count
     longest = (length + count - 2) // count + 1
     places = starts[:, None] + torch.arange(longest, device=x.device)
@@ -99,8 +100,19 @@ def _interpolate(
     return _adaptive(_average, rank, input, size)
 
 
+def _max_pool1d(input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False, return_indices: bool = False) -> Any:
+    """PyTorch's fixes the length, where that for two axes does not."""
+    if is_dynamic(kernel_size) and (padding, dilation, return_indices) == (0, 1, False):
+        return _global(_maximum, 1, input, kernel_size, stride)
+    if return_indices or not is_dynamic(input.shape):
+        return NotImplemented
+    window, step, margin, spacing = (_per_axis(x, 1)[0] for x in (kernel_size, stride or kernel_size, padding, dilation))
+    return F.max_pool2d(input.unsqueeze(-2), (1, window), (1, step), (0, margin), (1, spacing), ceil_mode).squeeze(-2)
+
+
 RULES: dict[Any, Callable[..., Any]] = {F.interpolate: _interpolate}
 for _rank in (1, 2, 3):
     for _name, _pool in (("avg", _average), ("max", _maximum)):
         RULES[getattr(F, f"adaptive_{_name}_pool{_rank}d")] = functools.partial(_adaptive, _pool, _rank)
         RULES[getattr(F, f"{_name}_pool{_rank}d")] = functools.partial(_global, _pool, _rank)
+RULES[F.max_pool1d] = _max_pool1d

@@ -131,11 +131,13 @@ def attention(original: Callable[..., Tensor], query: Tensor, *args: Any, **opti
 
 def _recurrent(x: Tensor, start: Any, *settings: Any) -> Any:
     states = [start] if isinstance(start, Tensor) else list(start)
-    if len(settings) != 7 or not isinstance(settings[0], list | tuple) or x.ndim != 3 or not is_dynamic(x.shape):
+    if len(settings) != 7 or not isinstance(settings[0], list | tuple) or x.ndim != 3:
         return NotImplemented  # as for a packed sequence
     weights, has_biases, layers, dropout, is_training, is_both_ways, batch_first = settings
+    if x.shape[1 if batch_first else 0] == 0:  # ONNX Runtime would crash
+        raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
     has_projections = states[0].shape[2] != states[-1].shape[2]
-    if has_projections or (is_training and dropout):
+    if has_projections or (is_training and dropout) or not is_dynamic(x.shape):
         return NotImplemented
     return tuple(custom_ops.recurrent(x, states, list(weights), has_biases, layers, is_both_ways, batch_first))
 
