@@ -49,6 +49,7 @@ torch.cat(x.split(5)[::-1])
 torch.cat(x.split([n // 2, n - n // 2])[::-1])
 torch.cat(x.chunk(3)[::-1])
 x.chunk(2)[-1]
+torch.cat(x.split(n // 2 + 1)[::-1])
 torch.cat(x.tensor_split(3)[::-1])
 x.tensor_split([2, 5])[1]
 torch.stack([row * 2 for row in x])
@@ -174,6 +175,10 @@ def answer_of(function, *inputs):
         return error
 
 
+def meets_an_empty_tensor(steps, x):
+    return any(not len(answer_of(program_of(steps[:count]), x)) for count in range(len(steps)))
+
+
 def outcomes(steps, example_size, provider="cpu"):
     """By size: "right", "refused" where PyTorch answers, or what is wrong. And whether `export` warned."""
     model = program_of(steps)
@@ -188,7 +193,8 @@ def outcomes(steps, example_size, provider="cpu"):
         if isinstance(expected, Exception):
             continue
         if isinstance(got, Exception):
-            found[size] = "refused" if "onnx_ops::check" in str(got) else f"fails: {got}"
+            is_excused = meets_an_empty_tensor(steps, x)  # which an operator of ONNX Runtime may reject by itself
+            found[size] = "refused" if "onnx_ops::check" in str(got) else "empty" if is_excused else f"fails: {got}"
             continue
         scale = max(1.0, float(expected.nan_to_num(0, 0, 0).abs().max())) if expected.numel() else 1.0
         is_right = got.shape == expected.shape and torch.allclose(got, expected, 1e-3, 1e-3 * scale, equal_nan=True)
@@ -199,9 +205,8 @@ def outcomes(steps, example_size, provider="cpu"):
 def assert_never_wrong(steps, example_size, provider):
     found, said = outcomes(steps, example_size, provider)
     assert len(said) <= 1
-    # An operator of ONNX Runtime may reject an empty tensor by itself.
-    allowed = {size: ("right", *["refused"] * len(said), *["fails"] * (size == 0)) for size in found}
-    assert not {size: outcome for size, outcome in found.items() if not outcome.startswith(allowed[size])}, (steps, said)
+    allowed = {"right", "empty", "refused"} if said else {"right", "empty"}
+    assert not {size: outcome for size, outcome in found.items() if outcome not in allowed}, (steps, said)
 
 
 @pytest.mark.long

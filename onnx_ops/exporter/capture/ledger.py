@@ -73,11 +73,14 @@ class Ledger:
             return
         asker = frames.asker()
         is_required = is_asserted or (asker is not None and bytecode.answer_that_raises(asker) is not None)
-        is_a_merge = is_asserted and equates_two_sizes(condition) and _compares_sizes(frames.op_in_hand())
+        op = frames.op_in_hand()
+        is_a_merge = is_asserted and equates_two_sizes(condition) and _compares_sizes(op)
+        # It asserts that a size is 1 where the example's is, though it would take the requested length too.
+        is_required &= not (_name(op) == "expand" and isinstance(condition, sympy.Eq) and 1 in condition.args)
         kind = Kind.MERGE if is_a_merge else Kind.REQUIREMENT if is_required else Kind.LIMIT
         self.entries[condition] = Assumption(condition, kind, frames.place())
         import os  # DEBUG
-        if os.environ.get("LEDGER") and kind is Kind.LIMIT: print("LEDGER", type(self).__name__, str(condition)[:60], "|", frames.op_in_hand(), frames.is_working_out_shapes(), asker.f_code.co_name, asker.f_code.co_filename.split("/")[-1], asker.f_lineno, "|", frames.place().split("/")[-1][:130], flush=True)  # DEBUG
+        if os.environ.get("LEDGER"): print("LEDGER", kind, type(self).__name__, str(condition)[:60], "|", frames.op_in_hand(), frames.is_working_out_shapes(), asker.f_code.co_name, asker.f_code.co_filename.split("/")[-1], asker.f_lineno, "|", frames.place().split("/")[-1][:130], flush=True)  # DEBUG
 
     def assume(self, assumption: Assumption) -> None:
         """One of ours, of which capture knows nothing."""

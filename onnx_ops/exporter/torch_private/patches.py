@@ -20,6 +20,7 @@ from unittest import mock
 
 import sympy
 import torch
+from onnx_ir.passes.common import initializer_deduplication
 from onnxscript.optimizer import _constant_folding
 from onnxscript.rewriter import _pattern_ir
 from sympy.logic.boolalg import Boolean
@@ -344,6 +345,11 @@ def keeping_shapes_within_branches() -> Patch:
 
     (evaluator,) = _constant_folding.registry.op_evaluators["", "Identity"]
     return replaced(evaluator, "function", fold)
+
+
+def quiet_about_constant_results() -> Patch:
+    """The optimizer warns of each constant that a branch returns, though there is nothing to mend."""
+    return replaced(initializer_deduplication.logger, "handle", lambda *_: None)
 
 
 def _cached_torchlib() -> Any:

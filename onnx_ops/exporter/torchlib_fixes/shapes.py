@@ -56,6 +56,15 @@ def _squeezed(self: Any, dim: Any = None) -> Any:
     return opset18.Squeeze(self, axes) if axes else opset18.Identity(self)
 
 
+def _split(self: Any, split_size: Any, dim: int = 0) -> Any:
+    """The optimizer fails on torchlib's where the size is computed. The number of parts is the one that capture saw."""
+    if not isinstance(split_size, ir.Value):
+        return torchlib.aten_split(self, split_size, dim)
+    count, step = len(frames.current_translation().node.meta["val"]), opset18.Reshape(split_size, [1])
+    rest = opset18.Sub(opset18.Gather(opset18.Shape(self), [dim]), opset18.Mul(step, [count - 1]))
+    return torchlib.aten_split_with_sizes(self, opset18.Concat(*[step] * (count - 1), rest, axis=0), dim)
+
+
 def squeezable_axes(x: torch.Tensor, dims: Sequence[int] | None) -> list[int]:
     return sorted({dim % x.ndim for dim in (range(x.ndim) if dims is None else dims) if x.ndim})
 
@@ -68,5 +77,6 @@ def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
     return {
         aten.remainder.Scalar: _with_a_symbolic_divisor(torchlib.aten_remainder),
         aten.roll.default: table.entry(calls.Op("aten::roll", _rolled), target),
+        aten.split.Tensor: _split,
         **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeezed),
     }

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
@@ -142,6 +143,11 @@ def _recurrent(x: Tensor, start: Any, *settings: Any) -> Any:
     return tuple(custom_ops.recurrent(x, states, list(weights), has_biases, layers, is_both_ways, batch_first))
 
 
+def _normalised_by_sample(input: Tensor, *args: Any, **options: Any) -> Any:
+    """ONNX Runtime's InstanceNormalization crashes where there is nothing to take the mean of."""
+    return input.clone() if any(size == 0 for size in input.shape[2:]) else NotImplemented
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.squeeze, Tensor.squeeze), _squeeze),
     **dict.fromkeys((torch.chunk, Tensor.chunk), _chunk),
@@ -152,5 +158,6 @@ RULES: dict[Any, Callable[..., Any]] = {
     torch.linspace: _linspace,
     torch.triu_indices: functools.partial(_triangle, True),
     torch.tril_indices: functools.partial(_triangle, False),
+    **dict.fromkeys((torch.group_norm, torch.instance_norm, F.group_norm, F.instance_norm), _normalised_by_sample),
     **dict.fromkeys((torch.lstm, torch.gru), _recurrent),
 }
