@@ -29,7 +29,9 @@ MATCH, WRONG, ERROR, CRASH = "match", "wrong", "error", "crash"
 # Left out of the score: PyTorch cannot trace the sample, or we refuse it up front for a documented reason.
 UNTRACEABLE, REFUSED = "untraceable", "refused"
 # What ONNX Runtime says of a bad index. Our own checks fail in the same way.
-_OUT_OF_RANGE = re.compile(r"out of data bounds|Out of range value in index|invalid indice|requested shape:\{2,2\}", re.IGNORECASE)
+_OUT_OF_RANGE = re.compile(
+    r"out of data bounds|Out of range value in index|invalid indice|requested shape:\{2,2\}", re.IGNORECASE
+)
 
 
 @dataclasses.dataclass(frozen=True)

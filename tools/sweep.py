@@ -27,7 +27,13 @@ from opinfo.judge import quiet_worker
 from tools.zoo import Call
 from tools.zoo.workarounds import WORKAROUNDS
 
-LIBRARIES = {"PyTorch Geometric": "graphs", "transformers": "language", "Points": "points", "torchvision": "detectors", "Other sizes": "resized"}
+LIBRARIES = {
+    "PyTorch Geometric": "graphs",
+    "transformers": "language",
+    "Points": "points",
+    "torchvision": "detectors",
+    "Other sizes": "resized",
+}
 OK = "ok"
 
 

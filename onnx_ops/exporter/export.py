@@ -182,12 +182,8 @@ def _translated(
                 validation.compare(program, outcomes[0], must_load=bool(optional))
             return program, limits
         except OptionalPathFailed as failure:
-            import os, traceback  # DEBUG
-            if os.environ.get("WAYS"): print("OPTIONAL", "".join(traceback.format_exception(failure))[-2500:])  # DEBUG
             failure.path.outcome.program, failure.path.outcome.error = None, cast(Exception, failure.__cause__)
         except Exception:
-            import os, traceback  # DEBUG
-            if os.environ.get("WAYS"): print("WHOLE", traceback.format_exc()[-1200:])  # DEBUG
             if not optional:
                 raise
             for outcome in outcomes[1:]:

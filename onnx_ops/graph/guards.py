@@ -125,7 +125,10 @@ def reshaped_after(x: Tensor, zeros: Sequence[Tensor]) -> Tensor:
 
 
 def _carrier(result: Tensor, earlier: set[Tensor], on_sizes: bool) -> Tensor:
-    """The smallest index or mask that can wait for the checks, or failing that the result itself."""
+    """The smallest index or mask that can wait for the checks, or failing that the result itself.
+
+    One that the checks read comes first, so that they fail before any node is given its bad values.
+    """
     if (
         result.op == "Slice"
         and on_sizes
@@ -137,7 +140,11 @@ def _carrier(result: Tensor, earlier: set[Tensor], on_sizes: bool) -> Tensor:
     later = ancestors([result], lambda x: x not in earlier and not is_size(x))
     found = [x for x in later if x.dtype in (INT64, INT32, BOOL) and (x.value is not None or x in earlier)]
     found = [x for x in found if not is_size(x) and x.numel != 0 and not x.holds_sizes]
-    return min(found, key=lambda x: (x.rank, x.numel if isinstance(x.numel, int) else emit.END), default=result)
+
+    def preference(x: Tensor) -> tuple[bool, int, int]:
+        return x not in earlier, x.rank, x.numel if isinstance(x.numel, int) else emit.END
+
+    return min(found, key=preference, default=result)
 
 
 def after(x: Tensor, zero: Tensor) -> Tensor:
@@ -145,6 +152,7 @@ def after(x: Tensor, zero: Tensor) -> Tensor:
     if x.dtype == INT64 and x.rank == 1 and is_size(x):
         return x + zero
     # The optimizer would give a constant shape to a Reshape whose result has at most one size that it does not know.
-    shape = emit.concat([zero + constant([1, 1]), Tensor(INT64, (x.rank,), "Shape", (x,))], 0)
+    parts = zero + constant([1, 1]), Tensor(INT64, (x.rank,), "Shape", (x,))
+    shape = Tensor(INT64, (x.rank + 2,), "Concat", parts, {"axis": 0})  # both stay, as a function's body knows no ranks
     widened = Tensor(x.dtype, (1, 1, *x.shape), "Reshape", (x, shape), {"allowzero": 1})
     return Tensor(x.dtype, x.shape, "Squeeze", (widened, constant([0, 1])))

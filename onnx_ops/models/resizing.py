@@ -24,7 +24,12 @@ def declared_shapes(session: Any) -> Shapes:
 
 def trials(shapes: Shapes, feed: Feed) -> Iterator[list[Sizes]]:
     """Each is a change of sizes, and then what to try if that is not valid: the same for all that were equal to it."""
-    example = {dim: size for name, dims in shapes.items() for dim, size in zip(dims, feed[name].shape, strict=False) if isinstance(dim, str)}
+    example = {
+        dim: size
+        for name, dims in shapes.items()
+        for dim, size in zip(dims, feed[name].shape, strict=False)
+        if isinstance(dim, str)
+    }
     for dim, old in example.items():
         alike = [other for other, size in example.items() if size == old]
         for new in sorted({0, 1, 2, old // 2, old + 1, 2 * old, 3 * old + 1} - {old}):
@@ -42,13 +47,20 @@ def described(sizes: Sizes) -> str:
 
 
 def resized(shapes: Shapes, feed: Feed, sizes: Sizes) -> dict[str, NDArray[Any]]:
-    changes = {(old, sizes[dim]) for name, dims in shapes.items() for dim, old in zip(dims, feed[name].shape, strict=False) if dim in sizes}
+    changes = {
+        (old, sizes[dim])
+        for name, dims in shapes.items()
+        for dim, old in zip(dims, feed[name].shape, strict=False)
+        if dim in sizes
+    }
     found = {}
     for name, dims in shapes.items():
         array = feed[name]
         for axis, dim in enumerate(dims):
             array = _stretched(array, axis, sizes[dim]) if dim in sizes else array  # type: ignore[index]
-        found[name] = _with_indices_in_range(array, changes) if array.dtype.kind in "iu" else _without_ties(array, feed[name])
+        found[name] = (
+            _with_indices_in_range(array, changes) if array.dtype.kind in "iu" else _without_ties(array, feed[name])
+        )
     return found
 
 

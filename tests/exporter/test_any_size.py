@@ -150,7 +150,9 @@ F.one_hot(torch.arange(n) % WIDTH, WIDTH) * x
 torch.meshgrid(x[:, 0], W[0], indexing="ij")[0]
 F.pixel_shuffle(x.t()[None, :, :, None], 2).view(-1, WIDTH)
 GRU(x[None])[0][0]
+GRU(x[:, None])[0][:, 0]
 LSTM(x[:, None])[0][:, 0]
+LSTM(x[None])[0][0]
 """.strip().splitlines()
 
 
@@ -159,7 +161,9 @@ def program_of(steps):
     torch.manual_seed(0)
     names = {"torch": torch, "F": F, "math": math, "W": W, "KERNEL": KERNEL, "WIDTH": WIDTH}
     names |= {"c": lambda x: x.t()[None], "r": lambda x: x[0].t(), "image": lambda x: x[None, None]}
-    layers = torch.nn.ModuleList([torch.nn.GRU(WIDTH, WIDTH, batch_first=True), torch.nn.LSTM(WIDTH, 2, bidirectional=True)])
+    layers = torch.nn.ModuleList(
+        [torch.nn.GRU(WIDTH, WIDTH, batch_first=True), torch.nn.LSTM(WIDTH, 2, bidirectional=True)]
+    )
     lines = [line for step in steps for line in ("n = len(x)", f"x = {step}")]
     exec(compile("def forward(x):\n    " + "\n    ".join([*lines, "return x"]), "<stdin>", "exec"), names)
     names |= {"GRU": layers[0], "LSTM": layers[1]}

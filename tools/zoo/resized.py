@@ -35,7 +35,9 @@ def _deformable_detr() -> Model:
 
 
 def _mask2former() -> Model:
-    widths = dict.fromkeys(("feature_size", "mask_feature_size", "hidden_dim", "dim_feedforward", "encoder_feedforward_dim"), 32)
+    widths = dict.fromkeys(
+        ("feature_size", "mask_feature_size", "hidden_dim", "dim_feedforward", "encoder_feedforward_dim"), 32
+    )
     config = transformers.Mask2FormerConfig(
         backbone_config=_resnet(1, 2, 3, 4), decoder_layers=2, num_attention_heads=2, **widths, **_DETR
     )
@@ -44,7 +46,9 @@ def _mask2former() -> Model:
         result = model(x)
         return result.class_queries_logits, result.masks_queries_logits
 
-    return Call(transformers.Mask2FormerForUniversalSegmentation(config), masks), _images((96, 160), (160, 96), (40, 52))
+    return Call(transformers.Mask2FormerForUniversalSegmentation(config), masks), _images(
+        (96, 160), (160, 96), (40, 52)
+    )
 
 
 def _upernet() -> Model:
@@ -54,7 +58,9 @@ def _upernet() -> Model:
 
 
 def _swin() -> Model:
-    config = transformers.SwinConfig(image_size=32, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=_WINDOW)
+    config = transformers.SwinConfig(
+        image_size=32, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=_WINDOW
+    )
     return Call(transformers.SwinModel(config), lambda model, x: model(x)[0]), _images((32, 48), (48, 32), (8, 14))
 
 
@@ -65,14 +71,18 @@ def _dinov2() -> Model:
 
 def _bigbird() -> Model:
     """It attends to blocks from 29 tokens on, and to all tokens below that."""
-    config = transformers.BigBirdConfig(vocab_size=64, block_size=4, num_random_blocks=1, initializer_range=0.2, **_BLOCKS)
+    config = transformers.BigBirdConfig(
+        vocab_size=64, block_size=4, num_random_blocks=1, initializer_range=0.2, **_BLOCKS
+    )
     runs: list[tuple[torch.Tensor, ...]] = [(torch.randint(1, 60, size),) for size in ((2, 48), (48, 2), (1, 9))]
     return Call(transformers.BigBirdModel(config), lambda model, x: model(x)[0]), runs
 
 
 def _mistral() -> Model:
     """The cache of the example is longer than the window."""
-    config = transformers.MistralConfig(vocab_size=64, num_key_value_heads=1, sliding_window=_WINDOW, initializer_range=0.2, **_BLOCKS)
+    config = transformers.MistralConfig(
+        vocab_size=64, num_key_value_heads=1, sliding_window=_WINDOW, initializer_range=0.2, **_BLOCKS
+    )
 
     def step(model: Any, tokens: torch.Tensor, keys: torch.Tensor, values: torch.Tensor) -> Any:
         cache = transformers.DynamicCache(config=config)

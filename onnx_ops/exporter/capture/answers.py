@@ -31,7 +31,9 @@ RAISES = "these inputs take a path that raises"
 
 
 class Answers(Ledger):
-    def __init__(self, declared: Sizes, plan: Sequence[Decision], values: Values, assumes_indices: bool, not_idle: Container[str]) -> None:
+    def __init__(
+        self, declared: Sizes, plan: Sequence[Decision], values: Values, assumes_indices: bool, not_idle: Container[str]
+    ) -> None:
         """The `plan` holds the first decisions of the path. Those on sizes hold at these `values`.
 
         At the places in `not_idle`, a body that pads or crops was seen to matter.
@@ -252,11 +254,20 @@ class Answers(Ledger):
         Such are those of `torch._constrain_range`, and those whose symbols strict capture no longer shows.
         """
         sizes_now = [(axis.variable, axis.size_in(leaves)) for axis in self._declared.axes]
-        ranges = [x for variable, size in sizes_now if isinstance(size, torch.SymInt) for x in sizes.within(variable, *symbols.range_of(size))]
+        ranges = [
+            x
+            for variable, size in sizes_now
+            if isinstance(size, torch.SymInt)
+            for x in sizes.within(variable, *symbols.range_of(size))
+        ]
         known = [assumption.condition for assumption in assumed]
         place = next((x.place for x in self.entries.values() if isinstance(x.condition, sympy.Eq)), "")
         candidates = [x for x in (*self._declared.equations_in(leaves), *ranges) if x not in known]
-        return [Assumption(x, Kind.LIMIT, place) for x in candidates if witnesses.find(self._values, [formulas.negated(x), *known])]
+        return [
+            Assumption(x, Kind.LIMIT, place)
+            for x in candidates
+            if witnesses.find(self._values, [formulas.negated(x), *known])
+        ]
 
     def _of_the_inputs(self) -> list[Assumption]:
         """Capture was given the declared ranges, and an empty axis as a static one."""

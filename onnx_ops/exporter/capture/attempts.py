@@ -58,8 +58,6 @@ def capture(model: torch.nn.Module, example: Example, state: State, is_verbose: 
             raise
         except Exception as error:
             errors.append(error)
-            import os, traceback  # DEBUG
-            if os.environ.get("WAYS"): print("WAY FAILED", way, "".join([x for x in traceback.format_exception(error) if "/torch/" not in x[:90]][-int(os.environ["WAYS"]):])[-1500:])  # DEBUG
     raise messages.capture_failure(errors[0]) from errors[0]
 
 
@@ -126,8 +124,6 @@ class _Attempt:
                 assumes_indices = False
             except NotIdle as body:
                 self.not_idle.add(body.place)
-                import os, traceback  # DEBUG
-                if os.environ.get("WAYS"): print("NOTIDLE", body.place, traceback.format_exception(body)[-2])  # DEBUG
 
     def _outcome(self, answers: Answers, values: Values) -> Outcome:
         try:
@@ -166,7 +162,10 @@ class _Attempt:
                 if self.way is _Way.STRICT:  # it traces a mode that is already active
                     with Rewriting():
                         return graphs.capture(self.model, *arguments, strict=True)
-                with patches.hiding_idle_autocast(), patches.replaced(F, "scaled_dot_product_attention", shapes.attention):
+                with (
+                    patches.hiding_idle_autocast(),
+                    patches.replaced(F, "scaled_dot_product_attention", shapes.attention),
+                ):
                     return graphs.capture(self._watched(answers), *arguments, strict=False)
 
     def _watched(self, answers: Answers) -> torch.nn.Module:

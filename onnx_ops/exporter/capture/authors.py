@@ -45,7 +45,9 @@ class Authors:
             return True
         is_a_container = isinstance(found.thing, dict | list | set) and not hasattr(found.thing, "__missing__")
         reading_is_harmless = is_a_container and not found.is_an_element
-        return any(not (reading_is_harmless and _is_only_read(*use)) for label in found.labels for use in self._uses(label))
+        return any(
+            not (reading_is_harmless and _is_only_read(*use)) for label in found.labels for use in self._uses(label)
+        )
 
 
 def _is_only_read(steps: Sequence[dis.Instruction], place: int) -> bool:

@@ -52,7 +52,11 @@ def _shapes(node: Any) -> list[list[Any]]:
 
 def _slice_is_right(node: Node, at: Mapping[Any, Any]) -> bool:
     def number(x: Any) -> Any:
-        return None if x is None else formulas.substituted(symbols.term_of(x.meta["val"] if isinstance(x, Node) else x), at)
+        return (
+            None
+            if x is None
+            else formulas.substituted(symbols.term_of(x.meta["val"] if isinstance(x, Node) else x), at)
+        )
 
     source, dim, start, stop, step = (*node.args, *(0, None, None, 1)[len(node.args) - 1 :])
     before, after = (formulas.substituted(_shapes(x)[0][dim], at) for x in (source, node))  # type: ignore[index]

@@ -142,8 +142,6 @@ class _Explorer:
     def _charge(self, outcome: Outcome) -> None:
         """A side that raises, as that of an assertion does, is no path."""
         self.spent["outcomes"] += outcome.error is not None
-        import os  # DEBUG
-        if os.environ.get("WAYS"): print("OUTCOME", round(time.monotonic()%1000,1), list(outcome.values.values()), outcome.program and len(likeness.outline(outcome)), outcome.is_unreachable, repr(outcome.error)[:150], outcome.decisions[-1].place.split("/")[-1][:70], flush=True)  # DEBUG
         if outcome.program is not None:
             graph = likeness.outline(outcome)
             self.spent.update(outcomes=1, programs=1, captured=len(graph))

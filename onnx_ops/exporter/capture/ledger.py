@@ -22,10 +22,27 @@ from onnx_ops.exporter.torch_private import frames, symbols
 from onnx_ops.exporter.torch_private.symbols import Question
 
 # Functions of torch whose conditions decide only strides, or which of two equal ways an op is computed.
-_ASKING_FOR_STRIDES = "is_contiguous", "should_fold", "_compute_stride", "is_channels_last_contiguous_2d", "is_channels_last_contiguous_3d"
+_ASKING_FOR_STRIDES = (
+    "is_contiguous",
+    "should_fold",
+    "_compute_stride",
+    "is_channels_last_contiguous_2d",
+    "is_channels_last_contiguous_3d",
+)
 _SETTING_LAYOUTS = {"upsample_bicubic2d_default", "_upsample_linear", "_upsample_nearest"}
 # Ops that ask about sizes only to choose between a view and a copy, or between equal ways. What they require, they assert.
-_CHOOSING_LAYOUTS = {"view", "reshape", "view_as", "reshape_as", "flatten", "unflatten", "contiguous", "clone", "copy", "to"}
+_CHOOSING_LAYOUTS = {
+    "view",
+    "reshape",
+    "view_as",
+    "reshape_as",
+    "flatten",
+    "unflatten",
+    "contiguous",
+    "clone",
+    "copy",
+    "to",
+}
 _CHOOSING_LAYOUTS |= {"matmul", "linear", "scaled_dot_product_attention", "roll", "fill", "scatter", "__setitem"}
 # Besides the pointwise ops and ours: those whose ONNX nodes broadcast or reject two sizes just as PyTorch does.
 _COMPARING_SIZES = {name.partition(".")[0] for name in OPS} | {"mm", "bmm", "addmm", "matmul", "linear", "where"}
@@ -79,8 +96,6 @@ class Ledger:
         is_required &= not (_name(op) == "expand" and isinstance(condition, sympy.Eq) and 1 in condition.args)
         kind = Kind.MERGE if is_a_merge else Kind.REQUIREMENT if is_required else Kind.LIMIT
         self.entries[condition] = Assumption(condition, kind, frames.place())
-        import os  # DEBUG
-        if os.environ.get("LEDGER"): print("LEDGER", kind, type(self).__name__, str(condition)[:60], "|", frames.op_in_hand(), frames.is_working_out_shapes(), asker.f_code.co_name, asker.f_code.co_filename.split("/")[-1], asker.f_lineno, "|", frames.place().split("/")[-1][:130], flush=True)  # DEBUG
 
     def assume(self, assumption: Assumption) -> None:
         """One of ours, of which capture knows nothing."""
@@ -98,7 +113,9 @@ def _answer_unless_tiny(condition: Any) -> bool | None:
     if not condition.is_Relational or condition.lhs.is_Integer == condition.rhs.is_Integer:
         return None
     number = condition.lhs if condition.lhs.is_Integer else condition.rhs
-    answers = {bool(condition.func(*(x if x is number else larger for x in condition.args))) for larger in (2, 3 + abs(number))}
+    answers = {
+        bool(condition.func(*(x if x is number else larger for x in condition.args))) for larger in (2, 3 + abs(number))
+    }
     return answers.pop() if len(answers) == 1 and number <= 2 else None
 
 
@@ -107,9 +124,7 @@ def _name(op: Any) -> str:
 
 
 def _compares_sizes(op: Any) -> bool:
-    return (
-        torch.Tag.pointwise in getattr(op, "tags", ()) or _name(op) in _COMPARING_SIZES
-    )
+    return torch.Tag.pointwise in getattr(op, "tags", ()) or _name(op) in _COMPARING_SIZES
 
 
 def over_variables(assumed: Iterable[Assumption], variables: dict[Any, Any]) -> list[Assumption]:

@@ -20,7 +20,18 @@ from onnx_ops.exporter import formulas
 from onnx_ops.exporter.capture import bytecode
 from onnx_ops.exporter.torch_private import symbols
 
-_PURE = "LOAD_", "BINARY_", "BUILD_", "UNARY_NEGATIVE", "COMPARE_OP", "TO_BOOL", "PUSH_NULL", "KW_NAMES", "PRECALL", "NOP"
+_PURE = (
+    "LOAD_",
+    "BINARY_",
+    "BUILD_",
+    "UNARY_NEGATIVE",
+    "COMPARE_OP",
+    "TO_BOOL",
+    "PUSH_NULL",
+    "KW_NAMES",
+    "PRECALL",
+    "NOP",
+)
 _MEASURING = torch.Tensor.size, torch.Tensor.dim
 
 
@@ -73,7 +84,9 @@ class Body:
             raise NotIdle(self.place)
         self.idle_if += [sympy.Eq(symbols.term_of(change), 0) for change in self._changes(func, args, kwargs, result)]
         self.tensor = result
-        is_the_end = all(step.opname in ("CALL", "STORE_FAST") for step in bytecode.running(frame)[1:] if step in self.steps)
+        is_the_end = all(
+            step.opname in ("CALL", "STORE_FAST") for step in bytecode.running(frame)[1:] if step in self.steps
+        )
         if is_the_end and self.calls_left:
             raise NotIdle(self.place)
         return is_the_end
@@ -102,10 +115,15 @@ def _steps_of_the_body(code: CodeType, steps: Sequence[dis.Instruction]) -> Sequ
     if not tests or tests[0] is not steps[0]:
         return []
     # With `or`, the first test jumps into the body, and the last one past it.
-    last = next((a for a, b in zip(steps, steps[1:], strict=False) if b.offset == tests[0].argval and a in tests), tests[0])
+    last = next(
+        (a for a, b in zip(steps, steps[1:], strict=False) if b.offset == tests[0].argval and a in tests), tests[0]
+    )
     condition = [step for step in steps if step.offset < last.offset]
     body = [step for step in steps if last.offset < step.offset < last.argval]
-    joins_by_or = all(step.opname.startswith(_PURE) or (body and step in tests and step.argval == body[0].offset) for step in condition)
+    joins_by_or = all(
+        step.opname.startswith(_PURE) or (body and step in tests and step.argval == body[0].offset)
+        for step in condition
+    )
     is_straight = all(step.opname.startswith((*_PURE, "CALL")) or step.opname == "STORE_FAST" for step in body)
     if not (body and joins_by_or and is_straight and body[-1].opname == "STORE_FAST"):
         return []

@@ -107,7 +107,9 @@ def _gap(outcome: Outcome) -> _Gap:
 def _assuming(paths: list[Path], gap: _Gap, depth: int) -> list[Path]:
     for path in paths:
         decision = path.outcome.decisions[depth]
-        path.assumptions.insert(decision.assumed_before, Assumption(decision.held, gap.kind, decision.place, gap.reason))
+        path.assumptions.insert(
+            decision.assumed_before, Assumption(decision.held, gap.kind, decision.place, gap.reason)
+        )
     return paths
 
 

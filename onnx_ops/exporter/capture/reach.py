@@ -40,7 +40,9 @@ class Found:
 
 def is_the_models(scope: Any) -> bool:
     """Of a class or a module."""
-    return _is_the_models_module(str(vars(scope).get("__module__" if isinstance(scope, type) else "__name__", "builtins")))
+    return _is_the_models_module(
+        str(vars(scope).get("__module__" if isinstance(scope, type) else "__name__", "builtins"))
+    )
 
 
 @functools.cache
@@ -150,7 +152,9 @@ def _is_near(thing: Any, function: types.FunctionType) -> bool:
     home = thing.__name__ if issubclass(type(thing), types.ModuleType) else thing.__module__
     ours, theirs = (str(name).partition(".")[0] for name in (function.__module__, home))
     scopes = function.__globals__, getattr(sys.modules.get(str(home)), "__dict__", {})
-    return ours == theirs or not function.__globals__.get("__package__") or any("torch" in x or "nn" in x for x in scopes)
+    return (
+        ours == theirs or not function.__globals__.get("__package__") or any("torch" in x or "nn" in x for x in scopes)
+    )
 
 
 def _parts(thing: Any) -> list[Any]:

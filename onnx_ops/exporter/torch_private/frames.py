@@ -142,7 +142,10 @@ def is_a_composite_op(frame: FrameType | None) -> bool:
 def is_wrapping_a_result() -> bool:
     """Whether decomposition is copying a result's strides to the tensor that wraps it."""
     frame = asker()
-    return frame is not None and (module_of(frame), frame.f_code.co_name) == ("torch._subclasses.functional_tensor", "__new__")
+    return frame is not None and (module_of(frame), frame.f_code.co_name) == (
+        "torch._subclasses.functional_tensor",
+        "__new__",
+    )
 
 
 def is_within_control_flow() -> bool:

@@ -185,7 +185,12 @@ def keeping_formulas_exact_and_short() -> Patch:
         return original(term) or any(x.is_Function and not x.is_integer for x in sympy.preorder_traversal(term))
 
     subtract = kept("_sub", lambda left, right: symbols.FloatAdd(left, -right))
-    return _together(kept("_add", symbols.FloatAdd), subtract, kept("_mul", symbols.FloatMul), replaced(symbolic_shapes, "_has_uninterpretable_sympy_function", has_floats))
+    return _together(
+        kept("_add", symbols.FloatAdd),
+        subtract,
+        kept("_mul", symbols.FloatMul),
+        replaced(symbolic_shapes, "_has_uninterpretable_sympy_function", has_floats),
+    )
 
 
 def hiding_idle_autocast() -> Patch:

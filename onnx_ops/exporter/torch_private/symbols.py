@@ -53,7 +53,9 @@ def as_a_multiple(total: Any) -> Any:
         if not (isinstance(remainder, remainders) and remainder.args[1].is_Integer and remainder.args[1] > 0):
             continue
         dividend, step = remainder.args
-        inner = [x for x in dividend.atoms(functions.Mod, functions.PythonMod) if dividend == step - x and x.args[1] == step]
+        inner = [
+            x for x in dividend.atoms(functions.Mod, functions.PythonMod) if dividend == step - x and x.args[1] == step
+        ]
         dividend = -inner[0].args[0] if inner else dividend  # as in `(4 - n % 4) % 4`
         if (total - term + sign * dividend).is_Integer:
             rounded = -functions.FloorDiv(step - 1 - dividend, step) if sign > 0 else functions.FloorDiv(dividend, step)

@@ -190,7 +190,13 @@ class _Steps:
         if conditions:
             InlinePass()(model)
         pairs = zip(conditions, self.path.forks, strict=True)
-        self._joinable = join.Path(model, [join.Turn(x, fork.answer, fork.place, fork.is_general, not fork.is_on_data, fork.is_on_emptiness) for x, fork in pairs])
+        self._joinable = join.Path(
+            model,
+            [
+                join.Turn(x, fork.answer, fork.place, fork.is_general, not fork.is_on_data, fork.is_on_emptiness)
+                for x, fork in pairs
+            ],
+        )
         if self.others is None:
             raise _Translated
         self._join(model, [self, *self.others])

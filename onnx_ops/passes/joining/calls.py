@@ -96,7 +96,9 @@ class Store:
         known.forms = [ours & theirs for ours, theirs in zip(known.forms, call.forms, strict=True)]
         return known
 
-    def read(self, graph: ir.Graph, path: Paths, stages: Mapping[ir.Node, Hashable], group: Hashable) -> dict[ir.Value, Result]:
+    def read(
+        self, graph: ir.Graph, path: Paths, stages: Mapping[ir.Node, Hashable], group: Hashable
+    ) -> dict[ir.Value, Result]:
         """`stages` names the nodes that end a stretch of the path. Only paths of one `group` share work on data."""
         found = {
             value: Result(self.kept(Call(_given(value), (), value, [Form.of(value)], None, path)))

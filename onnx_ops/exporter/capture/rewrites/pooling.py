@@ -100,13 +100,23 @@ def _interpolate(
     return _adaptive(_average, rank, input, size)
 
 
-def _max_pool1d(input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False, return_indices: bool = False) -> Any:
+def _max_pool1d(
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Any:
     """PyTorch's fixes the length, where that for two axes does not."""
     if is_dynamic(kernel_size) and (padding, dilation, return_indices) == (0, 1, False):
         return _global(_maximum, 1, input, kernel_size, stride)
     if return_indices or not is_dynamic(input.shape):
         return NotImplemented
-    window, step, margin, spacing = (_per_axis(x, 1)[0] for x in (kernel_size, stride or kernel_size, padding, dilation))
+    window, step, margin, spacing = (
+        _per_axis(x, 1)[0] for x in (kernel_size, stride or kernel_size, padding, dilation)
+    )
     return F.max_pool2d(input.unsqueeze(-2), (1, window), (1, step), (0, margin), (1, spacing), ceil_mode).squeeze(-2)
 
 

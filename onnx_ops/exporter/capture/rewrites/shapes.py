@@ -137,6 +137,8 @@ def _recurrent(x: Tensor, start: Any, *settings: Any) -> Any:
     weights, has_biases, layers, dropout, is_training, is_both_ways, batch_first = settings
     if x.shape[1 if batch_first else 0] == 0:  # ONNX Runtime would crash
         raise RuntimeError("Expected sequence length to be larger than 0 in RNN")
+    if x.shape[0 if batch_first else 1] == 0:  # and here too, where PyTorch has an answer
+        return x.new_zeros(*x.shape[:2], (1 + is_both_ways) * states[0].shape[2]), *(state.clone() for state in states)
     has_projections = states[0].shape[2] != states[-1].shape[2]
     if has_projections or (is_training and dropout) or not is_dynamic(x.shape):
         return NotImplemented
