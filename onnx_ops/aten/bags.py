@@ -86,9 +86,9 @@ def _bags(
     guards.ensure_at_most(1, bounds.numel, "include_last_offset needs at least one offset")
     cause = "the offsets must ascend, and stay within the indices"
     if padding_idx is None and mode != 2:
-        groups.ensure_fit(bounds, picks.numel, reduction, cause)
+        bounds = groups.checked(bounds, picks.numel, reduction, cause)
     else:  # the bounds also serve as indices
-        group_bounds.ensure_within(bounds, picks.numel, cause)
+        bounds = group_bounds.checked(bounds, picks.numel, cause)
     first_offset = emit.sliced(bounds, 0, 0, 1, 1)
     guards.ensure(first_offset.equals(if_less(0, offsets.numel, 0, picks.numel)), "the first offset must be 0")
     if factors is not None:

@@ -77,7 +77,8 @@ def aten_segment_reduce(
         numbers = constant(range(lines)) if given.literal and isinstance(lines, int) else emit.iota(lines)
         shifted = emit.reshape(bounds, (lines, bounds.shape[-1])) + emit.placed(numbers * length, 0, 2)
         bounds = emit.concat([emit.flatten(shifted), vector([lines * length])], 0)
-    groups.ensure_fit(bounds, lines * length, reduction, "a length is negative, or the groups do not fit in the data")
+    cause = "a length is negative, or the groups do not fit in the data"
+    bounds = groups.checked(bounds, lines * length, reduction, cause)
     rows = emit.reshape(data, (lines * length, *row_shape))
     totals = groups.totals(
         lambda places: emit.gather(rows, 0, places) if places is not None else rows, bounds, reduction
@@ -213,7 +214,7 @@ def aten_grouped_mm(
         offs = checks.shaped(offs, stack.shape[:1])
     bounds = emit.concat([constant([0]), cast(offs, INT64)], 0)
     length = mat2.shape[1] if self.rank == 3 else self.shape[3 - mat2.rank]
-    group_bounds.ensure_within(bounds, length, "offs must ascend, and stay within the operand that it cuts")
+    bounds = group_bounds.checked(bounds, length, "offs must ascend, and stay within the operand that it cuts")
     return products.grouped(self, mat2, bounds)
 
 

@@ -18,7 +18,7 @@ def of(paths: Sequence[tuple[Sequence[Decision], Sequence[Assumption]]], sizes: 
     lines: dict[tuple[object, str], str] = {}
     for forks, enforced in paths:
         taken = [fork.held for fork in forks if not fork.is_on_data]
-        # What a path assumes later may hold only thanks to what it assumed before, so each is judged by the earlier ones.
+        # A later assumption may hold only thanks to earlier ones, so each is judged where those hold.
         earlier = [*taken, *sizes.declared()]
         for assumption in enforced:
             key, failing = (assumption.condition, assumption.place), formulas.negated(assumption.condition)

@@ -148,7 +148,8 @@ def limited(limits: Sequence[str], has_checks: bool) -> str:
 def cannot_fail(limits: Sequence[str], target: str) -> Exception:
     return Refusal(
         f"the model would hold for only some of the declared inputs, and target {target!r} cannot fail on others:"
-        f"{_listed(limits)}\nDeclare just those sizes, as with Dim(min=..., max=...), or pass checks=False to vouch for them."
+        f"{_listed(limits)}\n"
+        "Declare just those sizes, as with Dim(min=..., max=...), or pass checks=False to vouch for them."
     )
 
 
@@ -195,7 +196,8 @@ def missing_translations(found: Sequence[tuple[torch.fx.Node, str]]) -> Exceptio
 def differs_on_the_example(what: str, difference: str) -> Exception:
     causes = "The model may take another path while it is traced, or a translation may be at fault."
     return torch.onnx.OnnxExporterError(
-        f"{what} differs from eager PyTorch on the example: {difference}.\n{causes} validate=False exports it all the same."
+        f"{what} differs from eager PyTorch on the example: {difference}.\n"
+        f"{causes} validate=False exports it all the same."
     )
 
 

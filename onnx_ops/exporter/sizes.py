@@ -120,7 +120,8 @@ def of_program(program: ExportedProgram, dynamic_shapes: Any) -> Sizes:
     inputs, declared = graphs.user_inputs(program), [axes for _, axes in symbols.declared_axes(dynamic_shapes)]
     axes, example = [], {}
     for leaf, node in enumerate(inputs):
-        fake, dims = node.meta.get("val"), declared[leaf] if len(declared) == len(inputs) else {}
+        fake = node.meta.get("val")
+        dims: dict[Any, Any] = declared[leaf] if len(declared) == len(inputs) else {}
         for place, size in enumerate(fake.shape) if isinstance(fake, torch.Tensor) else [(None, fake)]:
             if isinstance(size, torch.SymInt) and symbols.term_of(size).free_symbols:
                 axes.append(axis := Axis(leaf, place, dims.get(place), _unnamed(node.name, place)))
@@ -213,7 +214,7 @@ class Example:
 
         def of_a_leaf(_: Any, leaf: int | None, __: Any) -> Any:
             dims = {axis.axis: for_capture(axis) for axis in self.sizes.axes if axis.leaf == leaf}
-            return dims[None] if None in dims else dims or None
+            return dims.get(None, dims or None)
 
         return self._mapped(of_a_leaf)
 

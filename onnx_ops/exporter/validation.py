@@ -30,18 +30,7 @@ _MOST_BYTES = 2**30  # of weights. A second copy of more, in a session, might no
 _DISTURBED_RUNS = 4
 _MARGIN = 10  # over the largest change that those show
 _UNITS_IN_THE_LAST_PLACE = 4
-_CHOOSING = (
-    "sort",
-    "topk",
-    "kthvalue",
-    "median",
-    "mode",
-    "argmax",
-    "argmin",
-    "max",
-    "min",
-    "nms",
-)
+_CHOOSING = "sort", "topk", "kthvalue", "median", "mode", "argmax", "argmin", "max", "min", "nms"
 
 Arrays = list[NDArray[Any]]
 
@@ -73,10 +62,8 @@ class _Watching(TorchDispatchMode):
             x.copy_(noise * 100)
         elif x.is_floating_point():
             is_tf32 = x.is_cuda and x.dtype == torch.float32
-            x.mul_(
-                1
-                + noise.to(x.dtype) * _UNITS_IN_THE_LAST_PLACE * torch.finfo(torch.float16 if is_tf32 else x.dtype).eps
-            )
+            rounding = torch.finfo(torch.float16 if is_tf32 else x.dtype).eps
+            x.mul_(1 + noise.to(x.dtype) * _UNITS_IN_THE_LAST_PLACE * rounding)
 
 
 @dataclasses.dataclass
@@ -90,11 +77,12 @@ class Validation:
     def of_program(program: ExportedProgram) -> Validation | None:
         if not program.example_inputs:
             return None
-        return Validation(
-            lambda *args, **kwargs: graphs.results(program, args, kwargs),
-            *program.example_inputs,
-            State(program.state_dict),
-        )
+
+        def model(*args: Any, **kwargs: Any) -> list[Any]:
+            return graphs.results(program, args, kwargs)
+
+        args, kwargs = program.example_inputs
+        return Validation(model, args, kwargs, State(program.state_dict))
 
     def compare(self, exported: torch.onnx.ONNXProgram, taken: Outcome, must_load: bool) -> None:
         """`taken` is the example's path. With `must_load`, it is an error if the runtime cannot load the model."""

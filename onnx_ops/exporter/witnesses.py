@@ -1,4 +1,4 @@
-"""Searching for sizes of the inputs at which some conditions hold. That none are found does not prove there are none."""
+"""Searching for sizes of the inputs at which some conditions hold. It may miss some that exist."""
 
 from __future__ import annotations
 

@@ -43,6 +43,14 @@ def ensure(holds: Tensor, cause: str, key: Hashable = None) -> None:
         _zeros.get().setdefault(holds if key is None else key, zero_if(holds, cause))
 
 
+def checked(x: Tensor, holds: Tensor, cause: str) -> Tensor:
+    """`ensure`, for a condition on the values of `x`. No node that reads the result is given bad ones."""
+    if not targets.current().has_checks:
+        return x
+    ensure(holds, cause)
+    return after(x, _zeros.get()[holds])
+
+
 def zero_if(holds: Tensor, cause: str) -> Tensor:
     """A zero as int64[1], whose node fails unless a one-element condition holds."""
     # The optimizer would work out a single length by itself.

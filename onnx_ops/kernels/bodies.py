@@ -207,7 +207,7 @@ def _into_groups(data: Tensor, given_bounds: Tensor, terms: _Terms, reduction: R
     bounds, rows = cast(given_bounds, INT64), terms.checked()
     guards.ensure_equal(rows.shape[1:], data.shape[1:], "the rows must be as wide as the result's")
     guards.ensure_equal((bounds.numel - 1,), data.shape[:1], "there must be one more bound than the result has rows")
-    group_bounds.ensure_within(bounds, rows.shape[0], "the bounds must ascend, and stay within the terms")
+    bounds = group_bounds.checked(bounds, rows.shape[0], "the bounds must ascend, and stay within the terms")
     return groups.totals(lambda places: rows if places is None else emit.gather(rows, 0, places), bounds, reduction)
 
 

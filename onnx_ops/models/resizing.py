@@ -57,7 +57,7 @@ def resized(shapes: Shapes, feed: Feed, sizes: Sizes) -> dict[str, NDArray[Any]]
     for name, dims in shapes.items():
         array = feed[name]
         for axis, dim in enumerate(dims):
-            array = _stretched(array, axis, sizes[dim]) if dim in sizes else array  # type: ignore[index]
+            array = _stretched(array, axis, sizes[dim]) if dim in sizes else array
         found[name] = (
             _with_indices_in_range(array, changes) if array.dtype.kind in "iu" else _without_ties(array, feed[name])
         )

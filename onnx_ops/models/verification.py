@@ -131,7 +131,8 @@ def verify(
             mismatches += [dataclasses.replace(x, description=sizes + x.description) for x in found]
             feeds.append(feed)
         untaken = coverage.untaken(Path(exported), feeds, provider, kernels)
-    conditions = f"{len(inputs)} input(s){f' and {len(varied)} other sizes' * vary_sizes}, {runs} runs each, {provider}, {threads} threads"
+    conditions = f"{len(inputs)} input(s)" + f" and {len(varied)} other sizes" * vary_sizes
+    conditions += f", {runs} runs each, {provider}, {threads} threads"
     conditions += ", with kernels" * kernels + ", in place" * bool(in_place)
     return Report(conditions, tuple(mismatches), reference.name, untaken, tuple(untried))
 

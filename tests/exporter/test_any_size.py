@@ -1,4 +1,4 @@
-"""Random programs on dynamic sizes: each gives PyTorch's answer at every size, or fails where `export` said it would."""
+"""Random programs on dynamic sizes: each gives PyTorch's answer at every size, or fails where `export` said so."""
 
 import math
 import os

@@ -1,4 +1,4 @@
-"""Models whose Python depends on the sizes of their inputs. Each has its example, a transposed input and a small one."""
+"""Models whose Python depends on their inputs' sizes. Each has its example, a transposed input and a small one."""
 
 from __future__ import annotations
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dis
 import functools
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from types import CodeType, FrameType
@@ -79,7 +80,7 @@ def may_catch(code: CodeType) -> bool:
     names = [step.opname for step in instructions(code)]
     return "POP_EXCEPT" in names and any(
         "EXC_MATCH" in name or (name, following) in (("PUSH_EXC_INFO", "POP_TOP"), ("POP_TOP", "POP_EXCEPT"))
-        for name, following in zip(names, names[1:], strict=False)
+        for name, following in itertools.pairwise(names)
     )
 
 

@@ -69,8 +69,8 @@ def recurrent(
     batch_first: bool,
 ) -> list[Tensor]:
     """`aten.lstm` with two states and `aten.gru` with one, which capture would unroll to work out their shapes."""
-    layer, start = (torch.lstm, states) if len(states) == 2 else (torch.gru, states[0])
-    results = layer(x, start, weights, has_biases, layers, 0.0, False, is_both_ways, batch_first)  # type: ignore[operator]
+    settings = weights, has_biases, layers, 0.0, False, is_both_ways, batch_first
+    results = torch.lstm(x, states, *settings) if len(states) == 2 else torch.gru(x, states[0], *settings)
     return [result.contiguous() for result in results]
 
 

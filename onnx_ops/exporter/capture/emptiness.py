@@ -58,8 +58,9 @@ def _slice_is_right(node: Node, at: Mapping[Any, Any]) -> bool:
             else formulas.substituted(symbols.term_of(x.meta["val"] if isinstance(x, Node) else x), at)
         )
 
-    source, dim, start, stop, step = (*node.args, *(0, None, None, 1)[len(node.args) - 1 :])
-    before, after = (formulas.substituted(_shapes(x)[0][dim], at) for x in (source, node))  # type: ignore[index]
+    arguments: list[Any] = [*node.args, *(0, None, None, 1)[len(node.args) - 1 :]]
+    source, dim, start, stop, step = arguments
+    before, after = (formulas.substituted(_shapes(x)[0][dim], at) for x in (source, node))
     bounds = [number(x) for x in (start, stop, step)]
     if any(x is not None and not x.is_Integer for x in (before, after, *bounds)):
         return True  # PyTorch divides by 0, or capture knew too little of a size from data to simplify

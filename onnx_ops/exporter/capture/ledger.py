@@ -29,8 +29,10 @@ _ASKING_FOR_STRIDES = (
     "is_channels_last_contiguous_2d",
     "is_channels_last_contiguous_3d",
 )
+# They assert that a size of their own result is from 0 to that of their input, which holds by construction.
+_BOUNDING_THEIR_RESULTS = {"slice_forward"}
 _SETTING_LAYOUTS = {"upsample_bicubic2d_default", "_upsample_linear", "_upsample_nearest"}
-# Ops that ask about sizes only to choose between a view and a copy, or between equal ways. What they require, they assert.
+# Ops that ask about sizes only to choose between equal ways, such as a view or a copy. They assert what they require.
 _CHOOSING_LAYOUTS = {
     "view",
     "reshape",
@@ -89,6 +91,8 @@ class Ledger:
         if (condition := symbols.canonical(condition)) in self.entries:
             return
         asker = frames.asker()
+        if is_asserted and asker is not None and asker.f_code.co_name in _BOUNDING_THEIR_RESULTS:
+            return
         is_required = is_asserted or (asker is not None and bytecode.answer_that_raises(asker) is not None)
         op = frames.op_in_hand()
         is_a_merge = is_asserted and equates_two_sizes(condition) and _compares_sizes(op)

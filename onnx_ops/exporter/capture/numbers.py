@@ -1,6 +1,6 @@
 """Keeping Python's numbers symbolic. `int`, `len` and the functions of `math` insist on plain ones.
 
-While a model is captured, its functions call stand-ins for those. Only the calls change: `int` as a type is still `int`.
+While a model is captured, its functions call stand-ins for those. Only calls change: `int` as a type is still `int`.
 """
 
 from __future__ import annotations

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import dataclasses
 import dis
+import itertools
 from collections.abc import Sequence
 from types import CodeType, FrameType
 from typing import Any
@@ -115,9 +116,7 @@ def _steps_of_the_body(code: CodeType, steps: Sequence[dis.Instruction]) -> Sequ
     if not tests or tests[0] is not steps[0]:
         return []
     # With `or`, the first test jumps into the body, and the last one past it.
-    last = next(
-        (a for a, b in zip(steps, steps[1:], strict=False) if b.offset == tests[0].argval and a in tests), tests[0]
-    )
+    last = next((a for a, b in itertools.pairwise(steps) if b.offset == tests[0].argval and a in tests), tests[0])
     condition = [step for step in steps if step.offset < last.offset]
     body = [step for step in steps if last.offset < step.offset < last.argval]
     joins_by_or = all(

@@ -163,7 +163,7 @@ def _parts(thing: Any) -> list[Any]:
         return list(dict.values(thing))
     for container in (list, tuple, set, frozenset, collections.deque):
         if issubclass(kind, container):
-            return list(container.__iter__(thing))  # type: ignore[arg-type]
+            return list(container.__iter__(thing))
     fields = next((names for wrapper, names in _WRAPPERS.items() if issubclass(kind, wrapper)), ())
     return [getattr(thing, name) for name in fields]
 

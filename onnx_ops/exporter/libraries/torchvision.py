@@ -37,7 +37,7 @@ def _paste_masks(masks: Tensor, boxes: Tensor, img_shape: tuple[int, int], paddi
     return torch.bmm(torch.bmm(rows, masks[:, 0]), columns.transpose(1, 2))[:, None]
 
 
-_STAND_INS = {
+_STAND_INS: dict[tuple[str, str], Callable[..., Tensor]] = {
     ("torchvision.ops", "batched_nms"): _batched_nms,
     ("torchvision.ops.boxes", "batched_nms"): _batched_nms,
     # For code that has imported the function itself.

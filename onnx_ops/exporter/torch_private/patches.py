@@ -215,7 +215,7 @@ def leaving_attributes_alone() -> Patch:
 
 
 def without_the_solver() -> Patch:
-    """It refuses a model whose guards narrow a dynamic size, and takes long to say so. The file checks those instead."""
+    """It refuses a model whose guards narrow a dynamic size, and is slow. The file checks those instead."""
     return replaced(_trace, "produce_guards_and_solve_constraints", lambda *args, **kwargs: None)
 
 
@@ -252,7 +252,7 @@ def silent_unless_it_succeeds() -> Iterator[None]:
 
     with LOCK, replaced(logging.Logger, "handle", handle):
         stream = _HeldStream(sys.stderr)
-        with contextlib.redirect_stderr(stream), contextlib.ExitStack() as stack:  # type: ignore[type-var]
+        with contextlib.redirect_stderr(stream), contextlib.ExitStack() as stack:
             stack.callback(stream.release)
             yield
     sys.stderr.write(stream.held.getvalue())

@@ -18,6 +18,7 @@ from onnx_ops.exporter.translate import table
 from onnx_ops.graph import emit, expression
 
 aten = torch.ops.aten
+op: Any = opset18  # whose annotations are for scripts, and not for traced values
 
 
 def _rolled(self: expression.Tensor, shifts: Sequence[checks.SymInt], dims: Sequence[int] = ()) -> expression.Tensor:
@@ -42,9 +43,9 @@ def _with_a_symbolic_divisor(translation: Callable[..., Any]) -> Callable[..., A
     def translate(self: Any, other: Any) -> Any:
         is_symbolic = isinstance(other, ir.Value)
         if is_symbolic:
-            return translation(self, opset18.Cast(other, to=self.dtype))
+            return translation(self, op.Cast(other, to=self.dtype))
         number: Any = ir.tensor(other, self.dtype)
-        return translation(self, opset18.Constant(value=number))
+        return translation(self, op.Constant(value=number))
 
     return translate
 
@@ -53,16 +54,16 @@ def _squeezed(self: Any, dim: Any = None) -> Any:
     """The axes that capture dropped. torchlib's drops one whatever its size, or all that are 1 when it runs."""
     source, dims = frames.current_translation().node.all_input_nodes[0], [dim] if isinstance(dim, int) else dim
     axes = [axis for axis in squeezable_axes(source.meta["val"], dims) if is_one(source.meta["val"].shape[axis])]
-    return opset18.Squeeze(self, axes) if axes else opset18.Identity(self)
+    return op.Squeeze(self, axes) if axes else op.Identity(self)
 
 
 def _split(self: Any, split_size: Any, dim: int = 0) -> Any:
     """The optimizer fails on torchlib's where the size is computed. The number of parts is the one that capture saw."""
     if not isinstance(split_size, ir.Value):
         return torchlib.aten_split(self, split_size, dim)
-    count, step = len(frames.current_translation().node.meta["val"]), opset18.Reshape(split_size, [1])
-    rest = opset18.Sub(opset18.Gather(opset18.Shape(self), [dim]), opset18.Mul(step, [count - 1]))
-    return torchlib.aten_split_with_sizes(self, opset18.Concat(*[step] * (count - 1), rest, axis=0), dim)
+    count, step = len(frames.current_translation().node.meta["val"]), op.Reshape(split_size, [1])
+    rest = op.Sub(op.Gather(op.Shape(self), [dim]), op.Mul(step, [count - 1]))
+    return torchlib.aten_split_with_sizes(self, op.Concat(*[step] * (count - 1), rest, axis=0), dim)
 
 
 def squeezable_axes(x: torch.Tensor, dims: Sequence[int] | None) -> list[int]:
@@ -78,5 +79,7 @@ def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
         aten.remainder.Scalar: _with_a_symbolic_divisor(torchlib.aten_remainder),
         aten.roll.default: table.entry(calls.Op("aten::roll", _rolled), target),
         aten.split.Tensor: _split,
-        **dict.fromkeys((aten.squeeze.default, aten.squeeze.dim, aten.squeeze.dims), _squeezed),
+        aten.squeeze.default: _squeezed,
+        aten.squeeze.dim: _squeezed,
+        aten.squeeze.dims: _squeezed,
     }

@@ -166,7 +166,8 @@ def _entry(operate: Callable[..., Tensor], target: targets.Target) -> Callable[.
             result = operate(*(_operand(x) for x in operands if x is not None))
             results = [cast(result, _FLOAT), cast(result, _DOUBLE)] if is_a_float else [result]
             declared, *exact = record.record("number", results, {}, record.into_tracer())
-        declared.meta.update({_EXACT: x for x in exact})
+        if is_a_float:
+            declared.meta[_EXACT] = exact[0]
         return declared
 
     return translate

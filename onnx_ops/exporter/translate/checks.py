@@ -114,7 +114,8 @@ class Checks:
         unread = self._unread_merges(decomposed, assumed)
         self.enforced = [assumption for assumption in assumed if assumption not in unread]
         checks = markers.found_in(decomposed, markers.CHECK)
-        needless = [x for x in checks if not self._target.has_checks or self._marked[x.args[2]].assumption in unread]
+        unread_numbers = [number for number, x in enumerate(self._marked) if x.assumption and x.assumption in unread]
+        needless = [x for x in checks if not self._target.has_checks or x.args[2] in unread_numbers]
         markers.remove(decomposed, needless)
         markers.make_subgraphs_wait(decomposed)
         checked = {

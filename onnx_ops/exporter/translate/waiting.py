@@ -1,4 +1,4 @@
-"""Making a model's work wait for its checks, so that no optimizer drops them and they fail before anything else does."""
+"""Making a model's work wait for its checks, so that no optimizer drops them and they are the first to fail."""
 
 from __future__ import annotations
 
@@ -68,11 +68,13 @@ def put_size_checks_first(main: ir.Graph) -> None:
 
 def _uses_that_can_wait(node: ir.Node) -> Iterator[tuple[ir.Node, int]]:
     """The runtime works on constants when it loads a model, and a scatter may write into the buffer of its data."""
+    if nodes.is_op(node, "Shape", "Size", "Identity"):
+        return
     for position, x in enumerate(node.inputs):
         is_written = position == 0 and (nodes.is_op(node, *nodes.SCATTERS) or not nodes.is_standard(node))
-        if x is not None and nodes.is_typed(x) and x.const_value is None and not nodes.made_by(x, "Constant"):
-            if not is_written and not nodes.is_op(node, "Shape", "Size", "Identity"):
-                yield node, position
+        is_computed = x is not None and nodes.is_typed(x) and x.const_value is None and not nodes.made_by(x, "Constant")
+        if is_computed and not is_written:
+            yield node, position
 
 
 def _after(x: ir.Value, zero: Tensor, before: ir.Node) -> ir.Value:

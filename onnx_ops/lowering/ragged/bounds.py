@@ -27,10 +27,10 @@ def starts_and_ends(bounds: Tensor) -> tuple[Tensor, Tensor]:
     return emit.sliced(bounds, axis, 0, -1, groups), emit.sliced(bounds, axis, 1, emit.END, groups)
 
 
-def ensure_within(bounds: Tensor, total: Dim, cause: str) -> None:
-    """Fail the run unless these 1-d bounds ascend from 0 or more to `total` or less."""
+def checked(bounds: Tensor, total: Dim, cause: str) -> Tensor:
+    """These 1-d bounds. The run fails unless they ascend from 0 or more to `total` or less."""
     disordered = (bounds < counts.previous(bounds)) | (bounds < 0) | (bounds > total)
-    guards.ensure(~counts.any_set(disordered), cause)
+    return guards.checked(bounds, ~counts.any_set(disordered), cause)
 
 
 def passed(bounds: Tensor, total: Dim) -> Tensor:

@@ -21,10 +21,10 @@ from onnx_ops.targets import Strategy, tuning
 Rows = Callable[[Tensor | None], Tensor]
 
 
-def ensure_fit(bounds: Tensor, count: Dim, reduction: Reduction, cause: str) -> None:
-    """Check the bounds for `totals`, unless its kernel will."""
-    if not (targets.current().has_kernels and can_reduce(reduction.dtype, reduction.name)):
-        group_bounds.ensure_within(bounds, count, cause)
+def checked(bounds: Tensor, count: Dim, reduction: Reduction, cause: str) -> Tensor:
+    """The bounds for `totals`, with a check unless its kernel has one."""
+    has_kernel = targets.current().has_kernels and can_reduce(reduction.dtype, reduction.name)
+    return bounds if has_kernel else group_bounds.checked(bounds, count, cause)
 
 
 def totals(rows: Rows, bounds: Tensor, reduction: Reduction) -> Tensor:
