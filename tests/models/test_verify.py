@@ -53,6 +53,23 @@ def test_it_takes_a_file_and_reports_a_failed_run(tmp_path, provider):
     assert not report and "input 0: the run failed" in str(report)
 
 
+def test_other_sizes_show_a_number_that_was_frozen():
+    model, inputs = Program(lambda x: x[: int(x.shape[0] * 0.5)]).eval(), (torch.arange(10.0),)
+    options = {"dynamic_shapes": (({0: "n"},),), "verbose": False}
+    frozen = torch.onnx.export(Program(lambda x: x[:5]).eval(), inputs, **options)
+    assert onnx_ops.verify(model, frozen, [inputs], runs=1)
+    assert "with n=20, got float32[5]" in str(onnx_ops.verify(model, frozen, [inputs], runs=1, vary_sizes=True))
+    assert onnx_ops.verify(model, onnx_ops.export(model, inputs, **options), [inputs], runs=1, vary_sizes=True)
+
+
+def test_other_sizes_keep_indices_in_range_and_name_those_that_are_not_valid():
+    model = Program(lambda x, index: x[index].amax(0)).eval()
+    inputs, shapes = (torch.randn(10, 3), torch.randint(10, (7,))), (({0: "nodes"}, {0: "edges"}),)
+    program = onnx_ops.export(model, inputs, dynamic_shapes=shapes, verbose=False)
+    report = onnx_ops.verify(model, program, [inputs], runs=1, vary_sizes=True)
+    assert report and [line.partition(", as PyTorch raises")[0] for line in report.untried] == ["nodes=0", "edges=0"]
+
+
 def test_it_leaves_buffers_and_inputs_alone():
     class Writing(torch.nn.Module):
         def __init__(self):

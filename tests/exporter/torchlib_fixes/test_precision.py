@@ -24,6 +24,13 @@ def test_the_answer_has_all_its_digits(name, provider):
     torch.testing.assert_close(got, list(PROGRAMS[name](*inputs)), rtol=1e-14, atol=0)
 
 
+@pytest.mark.xfail(reason="torchlib makes each number a float32 first. Once it does not, precision.py can go")
+def test_stock_export_has_all_its_digits():
+    inputs, program = (torch.tensor([0.1, 0.3], dtype=torch.float64),), PROGRAMS["arithmetic"]
+    got = run(export(program, [inputs], route="stock"), inputs)
+    torch.testing.assert_close(got, list(program(*inputs)), rtol=1e-14, atol=0)
+
+
 def test_a_reduction_in_float16_stays_in_float16():
     def program(x):
         total = x.sum(1)
