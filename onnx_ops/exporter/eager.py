@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from onnx_ops.exporter.capture.state import State
-from onnx_ops.exporter.torch_private import TorchDispatchMode, pytree, written_tensors
+from onnx_ops.exporter.torch_private import Observer, pytree, written_tensors
 
 
-class _Undoing(TorchDispatchMode):
+class _Undoing(Observer):
     """Saves each of the model's own tensors before an op first writes to it, and puts them back at the end."""
 
     def __init__(self, state: State) -> None:

@@ -24,7 +24,7 @@ from onnx_ops.exporter import eager, messages
 from onnx_ops.exporter.arrays import to_array
 from onnx_ops.exporter.capture.decisions import Outcome
 from onnx_ops.exporter.capture.state import State
-from onnx_ops.exporter.torch_private import TorchDispatchMode, graphs, is_fake, pytree
+from onnx_ops.exporter.torch_private import Observer, graphs, is_fake, pytree
 
 _MOST_BYTES = 2**30  # of weights. A second copy of more, in a session, might not fit in memory
 _DISTURBED_RUNS = 4
@@ -35,7 +35,7 @@ _CHOOSING = "sort", "topk", "kthvalue", "median", "mode", "argmax", "argmin", "m
 Arrays = list[NDArray[Any]]
 
 
-class _Watching(TorchDispatchMode):
+class _Watching(Observer):
     """Notes whether an op is random. With a generator, it also disturbs each float result by a few roundings."""
 
     def __init__(self, noise: torch.Generator | None = None) -> None:

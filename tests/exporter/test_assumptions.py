@@ -35,13 +35,13 @@ def test_a_limit_is_said_once_and_again_when_the_model_runs(provider):
     assert [x.category for x in caught].count(LimitedExportWarning) == 1
     assert_matches(model, in_fours, [(X[:5],)], provider)
     with pytest.raises(Exception, match=said):
-        run(optimized(model, must_change=False, kernels=True), (X[:3],), provider)
+        run(optimized(model, must_change=False, kernels=True), (X[:4],), provider)
 
 
 def test_a_check_copies_no_tensor():
     checked, plain = (export(in_fours, [(X,)], route="export", checks=x, **ROWS) for x in (True, False))
-    on_sizes = {"Shape", "Add", "Sub", "Mod", "Div", "Equal", "Where", "Concat"}
-    assert set() < set(op_types(checked)) - set(op_types(plain)) <= {"Reshape", "Squeeze", *on_sizes}
+    on_sizes = {"Shape", "Add", "Sub", "Mod", "Div", "Equal", "GreaterOrEqual", "LessOrEqual", "Where", "Concat"}
+    assert set() < set(op_types(checked)) - set(op_types(plain)) <= {"Constant", "Reshape", "Squeeze", *on_sizes}
 
 
 def test_without_checks_the_warning_says_so():
@@ -117,7 +117,7 @@ def test_what_an_exported_program_assumes(is_saved, tmp_path):
     with pytest.warns(LimitedExportWarning):
         model = onnx_ops.export(program, input_names=["input_0"], verbose=False).model_proto
     assert_matches(model, function, [(torch.ones(7, 3),)])
-    for size, cause in ((3, ">= 5"), (8, "% 4 != 0")):
+    for size, cause in ((3, "> 4|>= 5"), (8, "% 4 != 0")):
         with pytest.raises(Exception, match=cause):
             run(model, [torch.ones(size, 3)])
 
@@ -132,13 +132,18 @@ def asserted(x, count):
     return x + 1
 
 
+def asserted_without_a_message(x, count):
+    torch._assert_async(count <= 3)
+    return x + 1
+
+
 def within_a_cond(x, count):
     return torch.cond(x.sum() > 0, asserted, lambda x, count: x - 1, (x, count))
 
 
-@pytest.mark.parametrize("program", [promised, asserted, within_a_cond])
+@pytest.mark.parametrize("program", [promised, asserted, asserted_without_a_message, within_a_cond])
 def test_an_assertion_on_data(program, provider):
-    assert_checked(program, (X, T(2)), (X, T(5)), "<= 3|at most three", provider)
+    assert_checked(program, (X, T(2)), (X, T(5)), "<= 3|at most three|an assertion must hold", provider)
 
 
 @pytest.mark.parametrize("optimize", [False, True])

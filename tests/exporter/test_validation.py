@@ -68,3 +68,12 @@ print("exported")
 onnx_ops.export(lambda x: x * (3 if torch.compiler.is_exporting() else 2), (torch.ones(3),), verbose=False)"""
     done = python_without("onnxruntime", code)
     assert done.stdout == "exported\n" and "the captured program differs from eager PyTorch" in done.stderr
+
+
+def test_a_cond_is_compared_too_and_still_runs_afterwards():
+    def program(x):
+        return torch.cond(x.sum() > 0, lambda x: x + 1, lambda x: x - 1, (x,))
+
+    with pytest.raises(torch.onnx.OnnxExporterError, match="differs from eager PyTorch"):
+        export(lambda x: program(x + torch.compiler.is_exporting()), [(torch.ones(2),)], route="export")
+    assert program(-torch.ones(2)).tolist() == [-2, -2]

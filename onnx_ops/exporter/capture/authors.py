@@ -54,11 +54,13 @@ def _is_only_read(steps: Sequence[dis.Instruction], place: int) -> bool:
     """Whether what this instruction loads is at once tested, measured, iterated over or indexed."""
     if not steps[place].opname.startswith(_LOADING):
         return steps[place].opname != "LOAD_CONST"  # a string may name it for `getattr`
-    previous, (following, *later) = steps[place - 1], steps[place + 1 : place + 3]
+    following, *later = steps[place + 1 : place + 3]
     if following.opname in _READING or following.opname.startswith("POP_JUMP"):
         return True
     if following.opname in ("LOAD_METHOD", "LOAD_ATTR"):
         return following.argval in _READING_METHODS
     if "CALL" in following.opname:
+        start = next(start for start in range(place, -1, -1) if steps[start].opname != "LOAD_ATTR")
+        previous = steps[start - 1]
         return previous.opname == "LOAD_GLOBAL" and previous.argval in _READING_FUNCTIONS
     return following.opname.startswith("LOAD_") and any(x.opname == "BINARY_SUBSCR" or x.argrepr == "[]" for x in later)

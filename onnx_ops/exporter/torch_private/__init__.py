@@ -14,7 +14,7 @@ from torch.onnx._internal.exporter import _errors
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import TorchDispatchMode
 
-__all__ = ["CaptureError", "ConversionError", "TorchDispatchMode", "assume", "pytree"]
+__all__ = ["CaptureError", "ConversionError", "assume", "pytree"]
 
 CaptureError = _errors.TorchExportError
 ConversionError = _errors.ConversionError
@@ -31,6 +31,16 @@ UNTRANSLATED_GRADIENTS = {
     op: torch._decomp.decomposition_table[op]
     for op in (torch.ops.aten.silu_backward.default, torch.ops.aten.mish_backward.default)
 }
+
+
+class Observer(TorchDispatchMode):
+    """A dispatch mode for an eager run. Under a plain one, `torch.compile` gives up on a function for good."""
+
+    supports_higher_order_operators = True
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
 
 
 def set_grad_enabled_unseen(mode: bool) -> None:
@@ -59,6 +69,8 @@ def parameter_names(overload: Any) -> list[str]:
 
 def written_tensors(overload: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
     """The arguments that a call changes in place. Batch norm updates its statistics without declaring that."""
+    if isinstance(overload, torch._ops.HigherOrderOperator):
+        return []
     given = dict(zip(parameter_names(overload), args, strict=False)) | kwargs
     names = [x.name for x in overload._schema.arguments if x.alias_info and x.alias_info.is_write]
     written = [given.get(name) for name in (*names, "running_mean", "running_var")]

@@ -68,6 +68,7 @@ class Checks:
                 )
                 markers.add(markers.DECIDE, [found[str(x)] for x in needed], len(self._marked), fork.after)
             self._marked.append(_Marked(fork.condition, sources.data_symbols(fork.condition)))
+        self.mark_assertions(program.graph_module, aten._assert_async.default)  # which decomposition drops
         self._mark_checks(program, self._path.assumptions)
 
     def _mark_checks(self, program: ExportedProgram, assumed: Iterable[Assumption]) -> None:
@@ -92,17 +93,15 @@ class Checks:
         markers.add(markers.CHECK, [found[str(x)] for x in needed], len(self._marked))
         self._marked.append(_Marked(condition, needed, assumption))
 
-    def mark_assertions(self, decomposed: GraphModule) -> None:
-        """Those of `torch._assert_async`, which the exporter is about to drop."""
-        for module in (x for x in decomposed.modules() if isinstance(x, GraphModule)):
-            for node in list(module.graph.nodes):
-                if node.target in (aten._assert_async.default, aten._assert_async.msg):
-                    reason = str(node.args[1]) if len(node.args) > 1 else "an assertion must hold"
-                    assumption = Assumption(
-                        sympy.Ne(_ASSERTED, 0), Kind.REQUIREMENT, frames.recorded_place(node.meta), reason
-                    )
-                    markers.add(markers.CHECK, [Source(node.all_input_nodes[0], CONTENTS)], len(self._marked))
-                    self._marked.append(_Marked(assumption.condition, [_ASSERTED], assumption))
+    def mark_assertions(self, root: GraphModule, overload: Any = aten._assert_async.msg) -> None:
+        """The calls of this overload, which the exporter is about to drop."""
+        for module in (x for x in root.modules() if isinstance(x, GraphModule)):
+            for node in module.graph.find_nodes(op="call_function", target=overload):
+                reason = str(node.args[1]) if len(node.args) > 1 else "an assertion must hold"
+                place = frames.recorded_place(node.meta)
+                assumption = Assumption(sympy.Ne(_ASSERTED, 0), Kind.REQUIREMENT, place, reason)
+                markers.add(markers.CHECK, [Source(node.all_input_nodes[0], CONTENTS)], len(self._marked))
+                self._marked.append(_Marked(assumption.condition, [_ASSERTED], assumption))
 
     def complete(self, decomposed: ExportedProgram, added: Iterable[Assumption]) -> None:
         """With what decomposition has `added`. It settles which assumptions need a check."""

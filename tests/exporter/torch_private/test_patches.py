@@ -215,7 +215,7 @@ def test_the_steps_of_the_exporter_come_in_this_order():
     seen = []
 
     def program(x):
-        torch._assert_async(x.sum() > 0)
+        torch._assert_async(x.sum() > 0, "positive")
         return x + 1
 
     def has_the_assertion(module):

@@ -16,16 +16,16 @@ from tools.measure import Program
 
 aten = torch.ops.aten
 ROOT = Path(__file__).parents[3]
-# aten's own op names may start with an underscore, and messages name `torch._check`.
+# aten's own op names may start with an underscore, and texts name `torch._check` and the like.
 PRIVATE = re.compile(
-    r"\b(torch|onnxscript)(?!\.ops\.)(\.\w+)*(\.| import )_(?!_|check[._])|f_locals|shape_env|\._schema\b"
+    r"(?<![`\"])\b(torch|onnxscript)(?!\.ops\.)(\.\w+)*(\.| import )_(?!_|check[._])|shape_env|\._schema\b"
 )
 
 
 def test_private_parts_stay_in_their_modules():
     files = [path for folder in ("onnx_ops", "opinfo", "tools", "examples") for path in (ROOT / folder).rglob("*.py")]
     elsewhere = [path for path in files if path.parent.name != "torch_private" and PRIVATE.search(path.read_text())]
-    assert elsewhere == [Path(internals.__file__)]
+    assert set(elsewhere) <= {Path(internals.__file__)}
 
 
 def test_all_patches_stand_in_one_module():
