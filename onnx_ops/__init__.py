@@ -18,7 +18,7 @@ from onnx_ops.aten.along_dim import (
     aten_index_reduce,
     aten_index_select,
 )
-from onnx_ops.aten.bags import aten_embedding_bag, aten_embedding_renorm
+from onnx_ops.aten.bags import aten_embedding, aten_embedding_bag, aten_embedding_renorm
 from onnx_ops.aten.elements import (
     aten_gather,
     aten_put,
@@ -89,6 +89,7 @@ __all__ = [
     "aten_cummax",
     "aten_cummin",
     "aten_diagonal_scatter",
+    "aten_embedding",
     "aten_embedding_bag",
     "aten_embedding_renorm",
     "aten_gather",

@@ -6,10 +6,10 @@ from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
-from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Tensor
+from onnx_ops.graph import emit, ranges
+from onnx_ops.graph.expression import Tensor, broadcast
 from onnx_ops.lowering.indexing import masks
-from onnx_ops.lowering.indexing.indices import Key, key_plan
+from onnx_ops.lowering.indexing.indices import Key, is_mask, key_plan
 from onnx_ops.lowering.keys import put, select
 from onnx_ops.lowering.reducing.combine import Reduction
 
@@ -32,7 +32,7 @@ def aten_index(self: Tensor, indices: Key) -> Tensor:
         >>> onnx_ops.aten_index(np.array([[1, 2], [3, 4]]), [None, np.array([-1])]).tolist()
         [[2], [4]]
     """
-    return select(self, indices)
+    return select(self, _in_range(self, indices))
 
 
 @aten_op(
@@ -54,7 +54,7 @@ def aten_index_put(self: Tensor, indices: Key, values: Tensor, accumulate: bool 
         >>> onnx_ops.aten_index_put(np.array([0, 0]), [np.array([1, 1])], np.array(5), True)
         array([ 0, 10])
     """
-    return put(self, indices, values, Reduction("sum", self.dtype) if accumulate else None)
+    return put(self, _in_range(self, indices), values, Reduction("sum", self.dtype) if accumulate else None)
 
 
 @aten_op("_unsafe_masked_index.default", broadcasts=True)
@@ -97,6 +97,17 @@ def aten_unsafe_masked_index_put_accumulate(self: Tensor, mask: Tensor, indices:
     if self.numel == 0:
         return self
     return put(self, _clamped(self, indices), emit.where(~mask, 0, values), Reduction("sum", self.dtype))
+
+
+def _in_range(self: Tensor, key: Key) -> Key:
+    batch = broadcast((), *(entry.shape for entry in key if entry is not None and not is_mask(entry)))
+    found, axis = [], 0
+    for entry in key:
+        if entry is not None and axis < self.rank:
+            entry = ranges.checked(entry, self.shape[axis], wraps=True, batch=batch)
+        found.append(entry)
+        axis += entry.rank if entry is not None and is_mask(entry) else 1
+    return found
 
 
 def _clamped(self: Tensor, key: Key) -> Key:

@@ -6,7 +6,7 @@ from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
-from onnx_ops.graph import emit, guards
+from onnx_ops.graph import emit, guards, ranges
 from onnx_ops.graph.expression import Tensor, cast
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.indexing.plan import Plan
@@ -66,7 +66,8 @@ def aten_index_fill(self: Tensor, dim: int, index: Tensor, value: Scalar) -> Ten
         array([1, 6, 1])
     """
     checks.long_index(index)
-    return emit.reshape(write(_plan(self, dim, index), checks.scalar(value, self.dtype)), self.shape)
+    plan = _plan(self, dim, index, wraps=True)
+    return emit.reshape(write(plan, checks.scalar(value, self.dtype)), self.shape)
 
 
 @aten_op("index_add.default")
@@ -109,9 +110,10 @@ def aten_index_reduce(
     return emit.reshape(accumulate(plan, _slices(plan, source), reduction), self.shape)
 
 
-def _plan(self: Tensor, dim: int, index: Tensor) -> Plan:
+def _plan(self: Tensor, dim: int, index: Tensor, wraps: bool = False) -> Plan:
     require(index.rank <= 1, "the index must be 0-d or 1-d")
-    return axis_plan(checks.at_least_1d(self), checks.axis_of(dim, self), checks.at_least_1d(index))
+    data, axis = checks.at_least_1d(self), checks.axis_of(dim, self)
+    return axis_plan(data, axis, checks.at_least_1d(ranges.checked(index, data.shape[axis], wraps=wraps)))
 
 
 def _slices(plan: Plan, source: Tensor) -> Tensor:

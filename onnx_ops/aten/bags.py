@@ -1,4 +1,4 @@
-"""Bags of embeddings."""
+"""Embeddings, and bags of them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 from onnx_ops.aten import checks
 from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
-from onnx_ops.graph import emit, guards
+from onnx_ops.graph import emit, guards, ranges
 from onnx_ops.graph.expression import INT64, Tensor, binary, cast, constant, if_less, vector
 from onnx_ops.lowering.indexing import counts, slices
 from onnx_ops.lowering.indexing.indices import axis_plan
@@ -18,6 +18,25 @@ from onnx_ops.lowering.ragged import groups
 from onnx_ops.lowering.reducing.combine import Reduction
 
 _MODES = ("sum", "mean", "amax")
+
+
+@aten_op("embedding.default")
+def aten_embedding(
+    weight: Tensor, indices: Tensor, padding_idx: int = -1, scale_grad_by_freq: bool = False, sparse: bool = False
+) -> Tensor:
+    """The rows of a table.
+
+    Args:
+        weight, indices: The table, and positions of any shape. None may be negative.
+        padding_idx, scale_grad_by_freq, sparse: Ignored, as they serve training.
+
+    Example:
+        >>> onnx_ops.aten_embedding(np.array([[1.0], [4.0]]), np.array([1, 1, 0])).tolist()
+        [[4.0], [4.0], [1.0]]
+    """
+    require(weight.rank == 2, "the weight must be a matrix")
+    checks.integer_index(indices)
+    return emit.gather(weight, 0, ranges.checked(indices, weight.shape[0], wraps=False))
 
 
 @aten_op("embedding_bag.default", "embedding_bag.padding_idx")
@@ -81,21 +100,21 @@ def _bags(
     require(mode in range(3), "mode must be 0, 1 or 2")
     for index in (indices, offsets):
         checks.integer_index(index)
-    reduction, picks = Reduction(_MODES[mode], weight.dtype), emit.flatten(indices)
+    reduction = Reduction(_MODES[mode], weight.dtype)
+    picks = emit.flatten(ranges.checked(indices, weight.shape[0], wraps=False))
     bounds = emit.concat([cast(offsets, INT64), *([] if include_last_offset else [vector([picks.numel])])], 0)
     guards.ensure_at_most(1, bounds.numel, "include_last_offset needs at least one offset")
+    first_offset = emit.sliced(bounds, 0, 0, 1, 1)
+    guards.ensure(first_offset.equals(if_less(0, offsets.numel, 0, picks.numel)), "the first offset must be 0")
     cause = "the offsets must ascend, and stay within the indices"
     if padding_idx is None and mode != 2:
         bounds = groups.checked(bounds, picks.numel, reduction, cause)
     else:  # the bounds also serve as indices
         bounds = group_bounds.checked(bounds, picks.numel, cause)
-    first_offset = emit.sliced(bounds, 0, 0, 1, 1)
-    guards.ensure(first_offset.equals(if_less(0, offsets.numel, 0, picks.numel)), "the first offset must be 0")
     if factors is not None:
         require(mode == 0, "per_sample_weights needs mode 0, the sum")
         checks.same_dtype(weight, factors)
         factors = emit.widened("arithmetic", checks.shaped(emit.flatten(factors), picks.shape))
-    picks = emit.where(picks < 0, weight.shape[0], picks)  # a Gather would count it from the end
     if padding_idx is not None:
         guards.ensure_at_most(max(padding_idx + 1, -padding_idx), weight.shape[0], "padding_idx is outside the table")
         # The other entries move up. What is left at the end lies in no bag.
@@ -137,7 +156,7 @@ def aten_embedding_renorm(self: Tensor, indices: Tensor, max_norm: float, norm_t
         [[0.6, 0.8]]
     """
     require(self.rank == 2 and self.dtype.is_floating_point(), "the table must be a floating-point matrix")
-    plan = axis_plan(self, 0, emit.flatten(indices))
+    plan = axis_plan(self, 0, emit.flatten(ranges.checked(indices, self.shape[0], wraps=True)))
     if 0 in plan.shape:
         return self
     rows = emit.widened("arithmetic", read(plan))

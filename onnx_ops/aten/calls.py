@@ -15,7 +15,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.errors import TranslationError, require, require_support
 from onnx_ops.graph import arguments as graph_values
-from onnx_ops.graph import guards, history, internals, record
+from onnx_ops.graph import guards, history, internals, ranges, record
 from onnx_ops.graph.expression import Tensor, ancestors, constant, exceeds
 from onnx_ops.lowering import webgpu
 
@@ -76,7 +76,11 @@ class Op:
         """Add the nodes for a call on graph values. Arrays among the arguments become constants."""
         values, traced = [x for x in leaves(arguments) if isinstance(x, ir.Value)], internals.is_tracing()
         origin = origin or (graph_values.Traced() if traced else graph_values.Origin())
-        with targets.selected(target), guards.collected() as zeros:
+        with (
+            targets.selected(target),
+            guards.collected() as zeros,
+            ranges.collected(self.name, origin.range_policy) as markers,
+        ):
             try:
                 tensors = graph_values.tensors(values, origin, self.broadcasts)
                 arguments = mapped(functools.partial(_converted, tensors), arguments)
@@ -88,7 +92,8 @@ class Op:
                 checks = tuple(zeros.values())
                 waiting = guards.threaded(results, checks, origin.recorded or ())
                 respell = webgpu.respelling([x.dtype for x in leaves(arguments) if isinstance(x, Tensor)])
-                outputs = record.record(self.name, results, waiting, sink, origin.recorded, respell)
+                made = record.record(self.name, [*markers, *results], waiting, sink, origin.recorded, respell)
+                outputs = made[len(markers) :]
             except TranslationError as error:
                 call = ", ".join(f"{name}={argument!r}" for name, argument in arguments.items())
                 raise type(error)(f"{self.name}({call}): {error}") from None

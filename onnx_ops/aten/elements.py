@@ -9,7 +9,7 @@ from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
-from onnx_ops.graph import control, emit, guards, history
+from onnx_ops.graph import control, emit, guards, history, ranges
 from onnx_ops.graph.expression import (
     INT64,
     Tensor,
@@ -50,7 +50,7 @@ def aten_gather(self: Tensor, dim: int, index: Tensor, *, sparse_grad: bool = Fa
         >>> onnx_ops.aten_gather(np.array([[1, 2], [3, 4]]), 1, np.array([[1], [0]])).tolist()
         [[2], [3]]
     """
-    return _gather(self, dim, index)
+    return _gather(self, dim, _in_range(self, dim, index))
 
 
 @aten_op("take_along_dim.default", broadcasts=True)
@@ -67,7 +67,7 @@ def aten_take_along_dim(self: Tensor, indices: Tensor, dim: int | None = None) -
     """
     checks.long_index(indices)
     if dim is None:
-        return _gather(emit.flatten(self), 0, emit.flatten(indices))
+        return _gather(emit.flatten(self), 0, emit.flatten(ranges.checked(indices, self.numel, wraps=False)))
     require(self.rank == indices.rank, "self and indices must have the same rank")
     require(self.rank, "a 0-d tensor has no dim")
     axis = checks.axis_of(dim, self)
@@ -94,7 +94,7 @@ def aten_scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, *, reduce: 
         >>> onnx_ops.aten_scatter(np.array([0, 0, 0]), 0, np.array([2, 0]), np.array([5, 6]))
         array([6, 0, 5])
     """
-    return _scatter(self, dim, index, src, _legacy_reduction(reduce, self))
+    return _scatter(self, dim, _in_range(self, dim, index), src, _legacy_reduction(reduce, self))
 
 
 @aten_op("scatter.value", "scatter.value_reduce")
@@ -110,7 +110,7 @@ def aten_scatter_value(self: Tensor, dim: int, index: Tensor, value: Scalar, *, 
         array([7, 0, 7])
     """
     src = emit.expand(checks.scalar(value, self.dtype), index.shape)
-    return _scatter(self, dim, index, src, _legacy_reduction(reduce, self))
+    return _scatter(self, dim, _in_range(self, dim, index), src, _legacy_reduction(reduce, self))
 
 
 @aten_op("scatter_add.default")
@@ -124,7 +124,7 @@ def aten_scatter_add(self: Tensor, dim: int, index: Tensor, src: Tensor) -> Tens
         >>> onnx_ops.aten_scatter_add(np.array([0, 0]), 0, np.array([1, 1]), np.array([2, 3]))
         array([0, 5])
     """
-    return _scatter(self, dim, index, src, checks.reduction("sum", self))
+    return _scatter(self, dim, _in_range(self, dim, index), src, checks.reduction("sum", self))
 
 
 @aten_op("scatter_reduce.two")
@@ -142,7 +142,7 @@ def aten_scatter_reduce(
         >>> onnx_ops.aten_scatter_reduce(np.array([2, 2]), 0, np.array([1, 1]), np.array([1, 3]), "prod")
         array([2, 6])
     """
-    return _scatter(self, dim, index, src, checks.reduction(reduce, self, include_self))
+    return _scatter(self, dim, _in_range(self, dim, index), src, checks.reduction(reduce, self, include_self))
 
 
 @aten_op("take.default")
@@ -158,7 +158,7 @@ def aten_take(self: Tensor, index: Tensor) -> Tensor:
         array([4, 1])
     """
     checks.long_index(index)
-    return read(axis_plan(emit.flatten(self), 0, index))
+    return read(axis_plan(emit.flatten(self), 0, ranges.checked(index, self.numel, wraps=True)))
 
 
 @aten_op("put.default")
@@ -176,7 +176,7 @@ def aten_put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = Fal
     """
     checks.long_index(index)
     checks.same_dtype(self, source)
-    plan = axis_plan(emit.flatten(self), 0, emit.flatten(index))
+    plan = axis_plan(emit.flatten(self), 0, emit.flatten(ranges.checked(index, self.numel, wraps=True)))
     values = checks.shaped(emit.flatten(source), plan.shape)
     result = reduce.accumulate(plan, values, checks.reduction("sum", self)) if accumulate else write(plan, values)
     return emit.reshape(result, self.shape)
@@ -185,6 +185,10 @@ def aten_put(self: Tensor, index: Tensor, source: Tensor, accumulate: bool = Fal
 def _legacy_reduction(name: str | None, self: Tensor) -> Reduction | None:
     require(name in (None, "add", "multiply"), "reduce must be add or multiply")
     return None if name is None else Reduction("sum" if name == "add" else "prod", self.dtype)
+
+
+def _in_range(self: Tensor, dim: int, index: Tensor) -> Tensor:
+    return ranges.checked(index, checks.at_least_1d(self).shape[checks.axis_of(dim, self)], wraps=False)
 
 
 def _check_within(index: Tensor, other: Tensor, free_axis: int | None) -> None:

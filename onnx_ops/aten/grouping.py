@@ -164,7 +164,7 @@ def _range_of(x: Tensor, default: float) -> tuple[Tensor, Tensor]:
     """The least and the greatest of a vector, moved apart if they are equal."""
     exact = x if x.dtype.is_floating_point() else cast(x, ir.DataType.DOUBLE)
     exact = emit.concat([exact, emit.full((if_less(0, x.numel, 0, 1),), default, exact.dtype)], 0)
-    guards.ensure(~counts.any_set(emit.unary("IsNaN", exact - exact, BOOL)), "the range of the data is not finite")
+    guards.ensure(emit.none_set(emit.unary("IsNaN", exact - exact, BOOL)), "the range of the data is not finite")
     low, high = (cast(emit.reduced(op, exact, 0), x.dtype) for op in ("ReduceMin", "ReduceMax"))
     margin = cast(low.equals(high), x.dtype)
     if x.dtype.is_floating_point():  # where adding 1 changes nothing, this reaches the next number

@@ -8,7 +8,6 @@ from onnx_ops.aten.registry import aten_op
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Tensor, broadcast
 from onnx_ops.lowering.indexing import masks
-from onnx_ops.lowering.indexing.counts import any_set
 from onnx_ops.lowering.keys import select
 
 
@@ -79,7 +78,7 @@ def aten_nonzero(self: Tensor) -> Tensor:
 def is_all_true(self: Tensor) -> Tensor:
     """What `torch._check_tensor_all` leaves in a graph. The exporter drops the assertion that reads it."""
     checks.bool_mask(self)
-    return emit.reshape(~any_set(~self), ())
+    return emit.reshape(emit.none_set(~self), ())
 
 
 def _broadcast(self: Tensor, mask: Tensor) -> tuple[Tensor, Tensor]:

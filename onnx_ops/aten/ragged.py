@@ -24,7 +24,6 @@ from onnx_ops.graph.expression import (
     replaced,
     vector,
 )
-from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.indexing.read import take
 from onnx_ops.lowering.indexing.write import fitted
 from onnx_ops.lowering.ragged import bounds as group_bounds
@@ -71,7 +70,7 @@ def aten_segment_reduce(
     starts, ends = group_bounds.starts_and_ends(bounds)
     if offsets is None and not unsafe:
         last = emit.sliced(bounds, axis, -1, emit.END, 1)
-        guards.ensure(~counts.any_set(~last.equals(length)), "the lengths must add up to the size of the axis")
+        guards.ensure(emit.none_set(~last.equals(length)), "the lengths must add up to the size of the axis")
     if axis:  # the lines are joined into one, with a group for what lies between two
         # Constant bounds must fold whole: TVM takes a Concat of constants for a shape, and cannot compare that.
         numbers = constant(range(lines)) if given.literal and isinstance(lines, int) else emit.iota(lines)

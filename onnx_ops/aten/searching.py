@@ -13,7 +13,7 @@ from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar, SymInt
 from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
-from onnx_ops.graph import emit, guards
+from onnx_ops.graph import emit, guards, ranges
 from onnx_ops.graph.expression import (
     BOOL,
     INT32,
@@ -157,8 +157,7 @@ def _search(sequence: Tensor, wanted: Scalar, out_int32: bool, right: bool, sort
         guards.ensure_equal(values.shape[:-1], sequence.shape[:-1], cause)
     if sorter is not None:
         checks.long_index(sorter)
-        sorter = checks.shaped(sorter, sequence.shape)
-        guards.ensure(~counts.any_set(sorter < 0), "an index of the sorter is negative")
+        sorter = checks.shaped(ranges.checked(sorter, sequence.shape[-1], wraps=False), sequence.shape)
         sequence = emit.gather_elements(sequence, sequence.rank - 1, sorter)
     places = search.first_place(sequence, values, right)
     return cast(places, INT32) if out_int32 else places

@@ -7,11 +7,12 @@ import functools
 import operator
 from collections.abc import Hashable, Sequence
 
+from onnx_ops import targets
 from onnx_ops.aten import checks
 from onnx_ops.aten.checks import SymInt
 from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require, require_support
-from onnx_ops.graph import emit, guards, history
+from onnx_ops.graph import emit, guards, history, ranges
 from onnx_ops.graph.expression import (
     Dim,
     Size,
@@ -19,9 +20,11 @@ from onnx_ops.graph.expression import (
     as_tensor,
     at_most,
     cast,
+    constant,
     exceeds,
     if_less,
     larger,
+    product,
     replaced,
     smaller,
 )
@@ -106,8 +109,9 @@ def aten_narrow(self: Tensor, dim: int, start: SymInt, length: SymInt) -> Tensor
         _check_range(first, first + count, size)
     if isinstance(given, int):
         return emit.sliced(self, axis, first, first + count, count)
-    # A gather leaves the start on the device, and fails by itself if the range does not fit.
-    return read(Plan(self, {axis: Index(emit.iota(count) + if_less(first, 0, size, first))}, axis))
+    # A gather leaves the start on the device.
+    positions = ranges.checked(emit.iota(count) + if_less(first, 0, size, first), size, wraps=True)
+    return read(Plan(self, {axis: Index(positions)}, axis))
 
 
 @aten_op("copy.default", broadcasts=True)
@@ -249,6 +253,10 @@ def _one_position(self: Tensor, dim: int, index: SymInt) -> Cut:
     require(not at_most(length, position) and not exceeds(0, position + length), f"out of range for size {length}")
     if isinstance(position, int) and isinstance(length, int):
         position %= length
+    elif isinstance(index, Tensor):
+        position = checks.integer(ranges.checked(index, length, wraps=True))
+    else:
+        ranges.checked(constant(index), length, wraps=True)
     return Cut(axis, position, drops_axis=True, spelling=_spelling(index))
 
 
@@ -273,6 +281,9 @@ def _strided_plan(self: Tensor, size: Sequence[SymInt], stride: Sequence[SymInt]
     require(not any(exceeds(0, x) for x in (*counts, *steps, first)), "no size, stride or offset may be negative")
     last = first + sum((count - 1) * step for count, step in zip(counts, steps, strict=True))
     require(0 in counts or not at_most(self.numel, last), "the view reaches past the end of the tensor")
+    if targets.current().minds_gpu:
+        reach = if_less(0, product(counts), last + 1, 0)
+        guards.ensure_at_most(reach, self.numel, "the view reaches past the end of the tensor")
     terms = [
         emit.placed(emit.iota(count) * step, axis, len(counts))
         for axis, (count, step) in enumerate(zip(counts, steps, strict=True))

@@ -3,19 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import io
 import os
 import warnings
 from collections.abc import Callable
 from typing import Any, cast
 
 import torch
-from onnxscript import ir
+from onnxscript import version_converter
 from torch.export import Dim, ExportedProgram
 
 from onnx_ops import targets
 from onnx_ops.errors import LimitedExportWarning
-from onnx_ops.exporter import messages, sizes, torch_private
+from onnx_ops.exporter import messages, saving, sizes, torch_private
 from onnx_ops.exporter.capture import programs
 from onnx_ops.exporter.capture.attempts import capture
 from onnx_ops.exporter.capture.decisions import Outcome
@@ -90,37 +89,15 @@ def export(
             "[onnx_ops] The native kernels would speed this up: pass kernels=True, and load it with onnx_ops.session."
         )
     if f is not None:
-        _save(program, f, options)
+        saving.save(program, f, options)
     return program
 
 
-def _save(program: torch.onnx.ONNXProgram, f: Any, options: dict[str, Any]) -> None:
-    if isinstance(f, io.BytesIO):  # as torch.onnx.export allows
-        f.write(program.model_proto.SerializeToString())
-        return
-    if not options.get("export_params", True):
-        _inline_all_but_weights(program)
-    program.save(
-        f,
-        include_initializers=options.get("export_params", True),
-        keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
-        external_data=options.get("external_data", True),
-    )
-
-
-def _inline_all_but_weights(program: torch.onnx.ONNXProgram) -> None:
-    """The optimizer makes an initializer of every constant, and those would be left out with the weights."""
-    assert program.exported_program is not None
-    signature = program.exported_program.graph_signature
-    weights = {*signature.parameters, *signature.buffers}
-    for graph in program.model.graphs():
-        for name in [name for name in graph.initializers if name not in weights]:
-            stored = graph.initializers[name]
-            constant = ir.node("Constant", [], {"value": stored.const_value})
-            graph.insert_before(graph[0], constant) if len(graph) else graph.append(constant)
-            ir.convenience.replace_all_uses_with(stored, constant.outputs[0], replace_graph_outputs=True)
-            del graph.initializers[name]
-            constant.outputs[0].name = name
+def _lower_the_opset(program: torch.onnx.ONNXProgram, opset: int) -> None:
+    """Last, as all our translations and passes are written for later ones."""
+    version_converter.convert_version(program.model, opset, fallback=True)
+    if program.model.opset_imports[""] != opset:
+        warnings.warn(f"the model has opset {OPSET}, as ONNX cannot convert its nodes to opset {opset}", stacklevel=5)
 
 
 def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwargs: Any) -> torch.onnx.ONNXProgram:
@@ -173,11 +150,16 @@ def _translated(
     validation: Validation | None,
 ) -> tuple[torch.onnx.ONNXProgram, list[str]]:
     """An optional path never makes an export fail: a check takes its place."""
+    opset = options.get("opset_version")
     while True:
         paths = paths_of(outcomes, target)
         optional = [path.outcome for path in paths[1:] if path.outcome.is_optional]
         try:
-            program, limits = translated(paths, declared, target, options)
+            program, limits = translated(
+                paths, declared, target, options | {"opset_version": opset and max(opset, OPSET)}
+            )
+            if opset and opset < OPSET:
+                _lower_the_opset(program, opset)
             if validation:
                 validation.compare(program, outcomes[0], must_load=bool(optional))
             return program, limits

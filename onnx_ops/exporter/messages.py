@@ -160,6 +160,14 @@ def lasting_change(name: str, error: BaseException) -> Exception:
     )
 
 
+def keeps_state(name: str, place: str) -> Exception:
+    line = f"\n  at {place}" if place else ""
+    return Refusal(
+        f"cannot export the model: it keeps state in {name}, and an ONNX model keeps none between runs.{line}\n"
+        "Take that tensor as an argument, and return its new value."
+    )
+
+
 def too_many_paths(place: str, limit: int) -> Exception:
     return torch_private.CaptureError(
         f"cannot capture the model: it loops on data, or has more than {limit} paths.\n  at {place}\n"

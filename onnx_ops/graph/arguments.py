@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from onnxscript import ir
 
 from onnx_ops.errors import require
-from onnx_ops.graph import emit, guards, history, nodes
-from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Size, Tensor, binary, measure, padded, vector
+from onnx_ops.graph import emit, guards, history, nodes, ranges
+from onnx_ops.graph.expression import BOOL, INT32, INT64, Bounds, Dim, Size, Tensor, binary, measure, padded, vector
 
 # Operators that an optimizer may remove, leaving their input in their place.
 _REMOVABLE = frozenset(
@@ -25,6 +25,11 @@ class Origin:
 
     # What earlier calls emitted. None if the graph may have changed since, so that histories cannot be trusted.
     recorded: dict[Tensor, ir.Value] | None = None
+    range_policy = ranges.Policy()
+
+    def bounds(self, value: ir.Value) -> Bounds:
+        """Of an argument's integers."""
+        return Bounds()
 
     def may_differ(self, name: str) -> bool:
         """Whether sizes that bear this name are only assumed to be equal."""
@@ -112,12 +117,13 @@ class _Reader:
             known_constant=self.origin.is_constant(nodes.through(value, "Identity", "Cast", "Expand", "Transpose")[-1]),
             negated=value.dtype == BOOL and _may_become(value, "Not"),
             history=past,
+            bounds=self.origin.bounds(value),
         )
         if small is not None and all(dim in (1, whole) for dim, whole in zip(small.shape, shape, strict=True)):
             return dataclasses.replace(tensor, unexpanded=small)
         if tensor.rank == 1 and tensor.dtype in (INT32, INT64) and _may_become(value, "Range"):
             # ONNX Runtime fuses Range and Gather into a Slice, which misreads negative bounds and checks none.
-            return binary("Max", tensor, tensor)
+            return dataclasses.replace(binary("Max", tensor, tensor), bounds=tensor.bounds)
         return tensor
 
     def _size(self, value: ir.Value, axis: int, length: Tensor) -> Size:

@@ -303,6 +303,18 @@ def grand_total(x: Tensor) -> Tensor:
     return Tensor(x.dtype, (1,) * x.rank, "ReduceSum", (x,), {"keepdims": 1})
 
 
+def any_set(mask: Tensor) -> Tensor:
+    return _count(mask) > 0
+
+
+def none_set(mask: Tensor) -> Tensor:
+    return _count(mask).equals(0)
+
+
+def _count(mask: Tensor) -> Tensor:
+    return reshape(grand_total(cast(mask, ir.DataType.FLOAT)), (1,))
+
+
 def size_of(x: Tensor) -> Size:
     """A tensor's only element, as a size."""
     return Size.fresh(reshape(cast(x, INT64), [1]))

@@ -23,6 +23,22 @@ _SIZE_ARITHMETIC = frozenset(
 )
 
 
+@dataclasses.dataclass(frozen=True)
+class Bounds:
+    """What is known of a tensor's integers from the way in which it was computed."""
+
+    is_nonnegative: bool = False
+    limit: int | str | None = None  # all are below this number, or the size of this name
+
+    def is_below(self, length: Dim) -> bool:
+        if isinstance(length, Size):
+            return self.limit == length.name
+        return isinstance(self.limit, int) and self.limit <= length
+
+
+_UNBOUNDED = Bounds()
+
+
 @dataclasses.dataclass(frozen=True, eq=False, repr=False)
 class Tensor:
     """An output of the ONNX operator `op`, or an existing graph `value`."""
@@ -45,7 +61,10 @@ class Tensor:
     negated: bool = False
     # What a failure of this node means. It becomes the node's name.
     label: str = ""
+    # What the node is for. It becomes the node's doc string, by which a pass knows it.
+    note: str = ""
     history: History | None = None
+    bounds: Bounds = _UNBOUNDED
 
     @property
     def rank(self) -> int:

@@ -15,7 +15,7 @@ from collections.abc import Container, Hashable, Iterator, Sequence
 
 from onnx_ops import targets
 from onnx_ops.errors import require
-from onnx_ops.graph import emit
+from onnx_ops.graph import emit, nodes
 from onnx_ops.graph.expression import (
     BOOL,
     INT32,
@@ -55,7 +55,7 @@ def zero_if(holds: Tensor, cause: str) -> Tensor:
     """A zero as int64[1], whose node fails unless a one-element condition holds."""
     # The optimizer would work out a single length by itself.
     shape = emit.where(emit.reshape(holds, (1,)), constant([1, 1]), constant([2, 2]))
-    square = Tensor(INT64, (1, 1), "Reshape", (constant([0]), shape), label=cause)
+    square = Tensor(INT64, (1, 1), "Reshape", (constant([0]), shape), label=cause, note=nodes.CHECK)
     return measure(square, 0) - 1  # with a GPU, a size is on the host already
 
 
@@ -163,4 +163,4 @@ def after(x: Tensor, zero: Tensor) -> Tensor:
     parts = zero + constant([1, 1]), Tensor(INT64, (x.rank,), "Shape", (x,))
     shape = Tensor(INT64, (x.rank + 2,), "Concat", parts, {"axis": 0})  # both stay, as a function's body knows no ranks
     widened = Tensor(x.dtype, (1, 1, *x.shape), "Reshape", (x, shape), {"allowzero": 1})
-    return Tensor(x.dtype, x.shape, "Squeeze", (widened, constant([0, 1])))
+    return Tensor(x.dtype, x.shape, "Squeeze", (widened, constant([0, 1])), note=nodes.WAIT)

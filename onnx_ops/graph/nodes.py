@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from numpy.typing import NDArray
@@ -22,6 +22,8 @@ ELEMENTWISE = (
     *("BitwiseNot", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift"),
 )
 
+CHECK, WAIT = "onnx_ops check", "onnx_ops wait"  # the doc strings of the nodes that guards.py makes
+
 _NUMBERS = ("value_int", "value_ints", "value_float", "value_floats")
 
 
@@ -31,6 +33,15 @@ def is_standard(node: ir.Node) -> bool:
 
 def is_op(node: ir.Node | None, *operators: str) -> bool:
     return node is not None and is_standard(node) and node.op_type in operators
+
+
+def is_a_check(node: ir.Node) -> bool:
+    return node.doc_string == CHECK and node.op_type == "Reshape"
+
+
+def is_a_wait(node: ir.Node) -> bool:
+    """Whether it only passes a tensor on, once a check has passed. To look through it would lose that check."""
+    return node.doc_string == WAIT and node.op_type == "Squeeze"
 
 
 def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
@@ -90,7 +101,9 @@ def stored(value: ir.Value | None) -> NDArray[Any] | None:
 def through(value: ir.Value, *passable: str, unless: Callable[[ir.Node], bool] = lambda _: False) -> list[ir.Value]:
     """The one walk back through a graph: the value, then the first input of each such operator that led to it."""
     chain = [value]
-    while (node := made_by(chain[-1], *passable)) and node.inputs and node.inputs[0] and not unless(node):
+    while (node := made_by(chain[-1], *passable)) and node.inputs and node.inputs[0]:
+        if unless(node) or is_a_wait(node):
+            break
         chain.append(node.inputs[0])
     return chain
 
@@ -110,3 +123,14 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 def within(node: ir.Node) -> Iterator[ir.Node]:
     return (inner for graph in subgraphs(node) for inner in ir.traversal.RecursiveGraphIterator(graph))
+
+
+def ancestors(values: Iterable[ir.Value]) -> set[ir.Node]:
+    """The nodes from which these are computed."""
+    pending, found = list(values), set()
+    while pending:
+        if (node := pending.pop().producer()) and node not in found:
+            found.add(node)
+            pending += [x for member in (node, *within(node)) for x in inputs(member)]
+            pending += [x for graph in subgraphs(node) for x in graph.outputs]
+    return found

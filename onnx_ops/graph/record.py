@@ -218,8 +218,7 @@ class _Recorder:
             node = self.sink.add(tensor.op, inputs, attributes, tensor.output_count)
             if tensor.label:  # ONNX Runtime names the failing node
                 node.name = f"{self.op}: {tensor.label} ({self.sink.prefix}{next(self.numbers)})"
-            if tensor.op in _SIGNED:
-                node.doc_string = signature(targets.current())
+            node.doc_string = signature(targets.current()) if tensor.op in _SIGNED else tensor.note or None
             self.nodes[key] = node.outputs
             self.own.update(node.outputs)
         return self.nodes[key]

@@ -18,7 +18,6 @@ from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Size, Tensor, cast, co
 from onnx_ops.kernels import programs, steps
 from onnx_ops.kernels.families import FLOAT, Join, Kernel, Reduce, Repeat, Search, Sort
 from onnx_ops.kernels.programs import Program, Step
-from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.ordering import search, sort
 from onnx_ops.lowering.ragged import bounds as group_bounds
@@ -103,7 +102,7 @@ def _indices(x: Tensor) -> Tensor:
 
 def _ensure_in_range(index: Tensor, length: Dim, kind: str) -> None:
     """Gathers and scatters check their indices only if there is something to move."""
-    guards.ensure(~counts.any_set((index < 0 - length) | ~(index < length)), f"a {kind} is out of data bounds")
+    guards.ensure(emit.none_set((index < 0 - length) | ~(index < length)), f"a {kind} is out of data bounds")
 
 
 @functools.singledispatch

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import functools
 import warnings
 from collections.abc import Callable
 from pathlib import Path
@@ -13,11 +14,13 @@ import onnx
 from onnxscript import ir
 
 from onnx_ops import targets
-from onnx_ops.graph.nodes import all_nodes
-from onnx_ops.graph.record import OPSET
+from onnx_ops.graph.nodes import all_nodes, is_a_check
+from onnx_ops.graph.record import OPSET, is_signed
+from onnx_ops.kernels.families import kernel_of
 from onnx_ops.models import account, files
 from onnx_ops.models.editable import Editable
 from onnx_ops.passes.analysis.inference import opset
+from onnx_ops.passes.checks import indices, waiting
 from onnx_ops.passes.finishing import opsets
 from onnx_ops.passes.finishing.finish import finish
 from onnx_ops.passes.rewriting import rewrite
@@ -85,11 +88,26 @@ def improve(model: ir.Model, target: targets.Target) -> bool:
     if opset(model) < opsets.OLDEST:
         raise ValueError(f"the model has opset {opset(model)}: export it with opset {opsets.OLDEST} or later")
     target, original = dataclasses.replace(target, opset=max(opset(model), OPSET)), all_nodes(model.graph)
-    for _ in range(_MOST_ROUNDS):
-        if not _changes(rewrite, model, target):
+    if not target.wants_checks:
+        _changes(lambda model, _: waiting.remove_checks(model.graph), model, target)
+    # A model that we made has its checks, or was asked to have none.
+    is_foreign = not any(is_signed(node) or is_a_check(node) or kernel_of(node) for node in original)
+    for done in range(_MOST_ROUNDS):
+        step = _rewrite_and_check if is_foreign and not done else functools.partial(rewrite, marks_indices=False)
+        if not _changes(step, model, target):
             break
     _changes(finish, model, target)
     return all_nodes(model.graph) != original
+
+
+def _rewrite_and_check(model: ir.Model, target: targets.Target) -> None:
+    """Where some indexing is rewritten, the indices of what is left are checked too."""
+    before = all_nodes(model.graph)
+    rewrite(model, target, marks_indices=True)
+    with targets.selected(target):
+        if all_nodes(model.graph) != before:
+            indices.mark(model, before)
+        indices.complete(model)
 
 
 def _changes(step: Callable[[ir.Model, targets.Target], None], model: ir.Model, target: targets.Target) -> bool:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from onnxscript import ir
 
 from onnx_ops.graph import emit, nodes, record
-from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Shape, Size, Tensor, vector
+from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Shape, Size, Tensor, ancestors, vector
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_standard, is_typed
 from onnx_ops.kernels.families import kernel_of
 from onnx_ops.lowering import webgpu
@@ -15,23 +15,45 @@ from onnx_ops.passes.analysis import shapes
 from onnx_ops.passes.analysis.inference import DECLARED, leaf
 
 
-def emitted(x: Tensor, before: ir.Node) -> ir.Value:
-    return all_emitted([x], before)[0]
+def emitted(x: Tensor, before: ir.Node, op: str = DOMAIN) -> ir.Value:
+    """A check among the new nodes is named after `op`."""
+    return all_emitted([x], before, op)[0]
 
 
-def all_emitted(results: Sequence[Tensor], before: ir.Node) -> list[ir.Value]:
+def all_emitted(results: Sequence[Tensor], before: ir.Node, op: str = DOMAIN) -> list[ir.Value]:
     respell = webgpu.respelling([x.dtype for x in results])
-    return record.record(DOMAIN, results, {}, record.into_host([], before), respell=respell)
+    return record.record(op, results, {}, record.into_host([], before), respell=respell)
+
+
+def values_in(x: Tensor) -> list[ir.Value]:
+    """Those from which an expression is computed."""
+    return [source.value for source in ancestors([x]) if source.value is not None]
+
+
+def like(old: ir.Value, new: ir.Value) -> ir.Value:
+    """The new value, with the old one's type and shape."""
+    new.type, new.shape = old.type, old.shape
+    if DECLARED in old.meta:
+        new.meta[DECLARED] = old.meta[DECLARED]
+    return new
 
 
 def replace(old: ir.Value, new: ir.Value) -> None:
     """The new value takes over the old one's uses, and its name and type."""
     old.name, new.name = new.name, old.name
-    new.type, new.shape, new.doc_string = old.type, old.shape, old.doc_string
+    new.doc_string = old.doc_string
     new.metadata_props.update(old.metadata_props)
-    if DECLARED in old.meta:
-        new.meta[DECLARED] = old.meta[DECLARED]
-    ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=old.is_graph_output())
+    ir.convenience.replace_all_uses_with(old, like(old, new), replace_graph_outputs=old.is_graph_output())
+
+
+def bypass(old: ir.Value, new: ir.Value) -> None:
+    """An existing value takes over the old one's uses. An output keeps its name, and gets a node that makes it."""
+    if old.is_graph_output():
+        maker = old.producer()
+        assert maker is not None
+        replace(old, emitted(Tensor(old.dtype or INT64, (), value=new), maker))
+    else:
+        ir.convenience.replace_all_uses_with(old, new)
 
 
 def prune(values: Iterable[ir.Value]) -> None:

@@ -10,7 +10,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.aten import calls
 from onnx_ops.errors import TranslationError
-from onnx_ops.graph import arguments, emit, guards, history, nodes, record
+from onnx_ops.graph import arguments, emit, guards, history, nodes, ranges, record
 from onnx_ops.graph.expression import Tensor, count_nodes
 from onnx_ops.graph.nodes import SCATTERS, inputs, is_op, is_standard, is_typed, made_by, reduction_of
 from onnx_ops.passes import editing
@@ -44,14 +44,15 @@ _T = ir.DataType
 _TYPES = {_T.BOOL, _T.INT8, _T.UINT8, _T.INT16, _T.INT32, _T.INT64, _T.FLOAT16, _T.BFLOAT16, _T.FLOAT, _T.DOUBLE}
 
 
-def rewrite(model: ir.Model, target: targets.Target) -> None:
-    """The new nodes are those of opset 18 or later, whatever the model's is."""
+def rewrite(model: ir.Model, target: targets.Target, marks_indices: bool) -> None:
+    """The new nodes are those of opset 18 or later, whatever the model's is. For their markers, see graph/ranges.py."""
+    policy = ranges.Policy(is_on=marks_indices, is_deferred=True, always_wraps=True)
     with inferred(model) as knowledge, targets.selected(target):
         record.start_pass(model.graph)
         history.forget(model.graph)
         detours.remove_all(model.graph, knowledge)
         for rules in (_RULES_OF_MANY_NODES, _RULES):
-            rewriter = _Rewriter(target, knowledge)
+            rewriter = _Rewriter(target, knowledge, policy)
             for node in filter(is_standard, nodes.all_nodes(model.graph)):
                 rewriter.visit(node, rules.get((node.op_type, reduction_of(node) != "none"), ()))
             editing.prune(rewriter.replaced)
@@ -70,6 +71,7 @@ def _lowered(values: Sequence[Tensor], lift: Lift, require_gain: Callable[..., N
 class _Rewriter:
     target: targets.Target
     knowledge: Knowledge
+    policy: ranges.Policy
     replaced: dict[ir.Value, None] = dataclasses.field(default_factory=dict)
     renamed: set[ir.Value] = dataclasses.field(default_factory=set)
     mends: set[ir.Node] = dataclasses.field(default_factory=set)
@@ -136,7 +138,7 @@ class _Rewriter:
         """One for each graph, in which the calls share what they emit."""
         if node.graph not in self.origins:
             self.origins[node.graph] = arguments.Origin()
-            self.origins[node.graph].recorded = {}
+            self.origins[node.graph].recorded, self.origins[node.graph].range_policy = {}, self.policy
         return self.origins[node.graph]
 
     def _stays_as_a_view(self, node: ir.Node, lift: Lift) -> bool:

@@ -15,6 +15,8 @@ from torch.onnx._internal.exporter import _capture_strategies, _flags
 from torch.utils import _pytree as pytree
 
 LINE = "onnx_ops.line"  # a key of a node's custom metadata, which survives decomposition
+Held = dict[Node, tuple[str, Any]]  # by placeholder: the name of a parameter, buffer or constant, and that tensor
+_LASTING = "BUFFER_MUTATION", "PARAMETER_MUTATION"
 _ASSERTIONS = "_assert_", "sym_constrain", "onnx_ops.check"
 
 
@@ -43,6 +45,27 @@ def user_inputs(program: ExportedProgram) -> list[Node]:
     """One for each leaf of the arguments, be it a tensor or a constant."""
     pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
     return [node for node, spec in pairs if spec.kind == torch.export.graph_signature.InputKind.USER_INPUT]
+
+
+def user_outputs(program: ExportedProgram) -> list[Node]:
+    """With the inputs that it writes to, which the exporter returns too."""
+    return [node for node, spec in _outputs(program) if spec.kind.name.startswith("USER_")]
+
+
+def lasting_writes(program: ExportedProgram) -> dict[str, Node]:
+    """By the name of each buffer or parameter that a functional program changes: its new contents."""
+    return {spec.target: node for node, spec in _outputs(program) if spec.kind.name in _LASTING}
+
+
+def _outputs(program: ExportedProgram) -> list[tuple[Node, Any]]:
+    pairs = zip(program.graph.output_node().args[0], program.graph_signature.output_specs, strict=True)
+    return [(node, spec) for node, spec in pairs if isinstance(node, Node)]
+
+
+def held_tensors(program: ExportedProgram) -> Held:
+    pairs = zip(program.graph.find_nodes(op="placeholder"), program.graph_signature.input_specs, strict=True)
+    tensors = {**program.state_dict, **program.constants}
+    return {node: (spec.target, tensors[spec.target]) for node, spec in pairs if spec.target in tensors}
 
 
 def graph_in_hand() -> Graph | None:

@@ -23,7 +23,7 @@ from onnx_ops.aten import calls
 from onnx_ops.errors import require_support
 from onnx_ops.exporter import formulas, messages
 from onnx_ops.exporter.assumptions import Assumption, Kind
-from onnx_ops.exporter.capture import decisions, sources
+from onnx_ops.exporter.capture import decisions, emptiness, sources
 from onnx_ops.exporter.capture.ledger import over_variables
 from onnx_ops.exporter.capture.paths import Path
 from onnx_ops.exporter.capture.sources import CONTENTS, Source
@@ -33,11 +33,13 @@ from onnx_ops.exporter.torchlib_fixes import shapes
 from onnx_ops.exporter.translate import arithmetic, markers, origin, table
 from onnx_ops.graph import emit, guards, record
 from onnx_ops.graph.expression import INT64, Tensor, cast, constant, measure
+from onnx_ops.passes.checks import indices
 
 aten = torch.ops.aten
-OF_SIZES = "onnx_ops::check_sizes"  # starts the name of a check on the inputs' sizes
+_OF_SIZES = "onnx_ops::check_sizes"  # starts the name of a check on the inputs' sizes
 _IS_A_CHECK, _FORK = "onnx_ops.is_a_check", "onnx_ops.fork"
 _ASSERTED = sympy.Symbol("asserted")
+_EXTREMES = {aten.max, aten.min, aten.amax, aten.amin, aten.aminmax, aten.argmax, aten.argmin, aten.mode}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -54,6 +56,7 @@ class Checks:
 
     def __init__(self, path: Path, sizes: Sizes, target: targets.Target) -> None:
         self._path, self._sizes, self._target = path, sizes, target
+        self._assumed = [*path.assumptions, *over_variables(_of_extremes(path.program), _variables(path))]
         self._marked: list[_Marked] = []
         self._ranges = decisions.ranges_after(sizes.ranges, path.forks)
         self.enforced: list[Assumption] = []
@@ -69,7 +72,7 @@ class Checks:
                 markers.add(markers.DECIDE, [found[str(x)] for x in needed], len(self._marked), fork.after)
             self._marked.append(_Marked(fork.condition, sources.data_symbols(fork.condition)))
         self.mark_assertions(program.graph_module, aten._assert_async.default)  # which decomposition drops
-        self._mark_checks(program, self._path.assumptions)
+        self._mark_checks(program, self._assumed)
 
     def _mark_checks(self, program: ExportedProgram, assumed: Iterable[Assumption]) -> None:
         on_data = [assumption for assumption in assumed if assumption.is_on_data]
@@ -105,11 +108,11 @@ class Checks:
 
     def complete(self, decomposed: ExportedProgram, added: Iterable[Assumption]) -> None:
         """With what decomposition has `added`. It settles which assumptions need a check."""
-        known = {assumption.condition for assumption in self._path.assumptions}
+        known = {assumption.condition for assumption in self._assumed}
         added = over_variables([*added, *_of_squeezes(decomposed)], dict(self._path.outcome.variables))
         added = [assumption for assumption in added if assumption.condition not in known]
         self._mark_checks(decomposed, added)
-        assumed = [x for x in (*self._path.assumptions, *added) if not self._follows_from_the_forks(x)]
+        assumed = [x for x in (*self._assumed, *added) if not self._follows_from_the_forks(x)]
         unread = self._unread_merges(decomposed, assumed)
         self.enforced = [assumption for assumption in assumed if assumption not in unread]
         checks = markers.found_in(decomposed, markers.CHECK)
@@ -206,8 +209,8 @@ class Checks:
 
         record.start_pass(graph)
         on_sizes = [x for x in self.enforced if not x.is_on_data and self._target.has_checks]
-        zeros = [emitted(guards.zero_if(holds(x.condition), self._said(x)), OF_SIZES, first) for x in on_sizes]
-        zeros += [value for node in graph for value in node.outputs if _IS_A_CHECK in value.meta]
+        zeros = [emitted(guards.zero_if(holds(x.condition), self._said(x)), _OF_SIZES, first) for x in on_sizes]
+        zeros += [x for node in graph for x in node.outputs if _IS_A_CHECK in x.meta or indices.is_a_marker(node)]
         forks = {value.meta[_FORK]: value for node in graph for value in node.outputs if _FORK in value.meta}
         conditions = [
             forks[number] if fork.is_on_data else emitted(holds(fork.condition), "decide", first)
@@ -216,6 +219,11 @@ class Checks:
         terms = [Tensor(INT64, (1,), value=value) for value in zeros]
         total = functools.reduce(operator.add, terms) if terms else constant([0])
         return emitted(total, "checks", None) if terms or conditions else None, conditions
+
+
+def is_on_sizes(node: ir.Node) -> bool:
+    """Whether it is a check on the inputs' sizes."""
+    return (node.name or "").startswith(_OF_SIZES)
 
 
 def _after(x: Tensor, zero: Tensor) -> Tensor:
@@ -235,6 +243,25 @@ def _with_sizes_forgotten(tensors: Sequence[ir.Value], axes: Sequence[int]) -> S
         if axis != CONTENTS and x.shape is not None and x.producer() and isinstance(x.shape[axis], int):
             x.shape = ir.Shape([None if place == axis else dim for place, dim in enumerate(x.shape)])
     return tensors
+
+
+def _variables(path: Path) -> dict[Any, Any]:
+    return {emptiness.allowing_zero(symbol): x for symbol, x in path.outcome.variables.items()}
+
+
+def _of_extremes(program: ExportedProgram) -> Iterable[Assumption]:
+    """PyTorch has no maximum of nothing, and ONNX has."""
+    for node in graphs.nodes(program):
+        is_a_reduction = getattr(node.target, "overloadpacket", None) in _EXTREMES and len(node.all_input_nodes) == 1
+        if not is_a_reduction or not (x := node.all_input_nodes[0].meta["val"]).ndim:
+            continue
+        dims: Any = node.args[1] if len(node.args) > 1 else node.kwargs.get("dim")
+        reason = f"{node.target.overloadpacket.__name__}() needs an axis that is not empty"  # type: ignore[union-attr]
+        for dim in [dims] if isinstance(dims, int) else dims or range(x.ndim):
+            if (size := emptiness.allowing_zero(symbols.term_of(x.shape[dim]))).free_symbols and (
+                size >= 1
+            ) != sympy.true:
+                yield Assumption(size >= 1, Kind.REQUIREMENT, frames.recorded_place(node.meta), reason)
 
 
 def _of_squeezes(program: ExportedProgram) -> Iterable[Assumption]:

@@ -21,9 +21,13 @@ from torch.export.graph_signature import InputKind
 from torch.fx import Node
 
 from onnx_ops.exporter.torch_private import frames, graphs, symbols
+from onnx_ops.exporter.translate import bounds
+from onnx_ops.graph import ranges
 from onnx_ops.graph.arguments import Origin
+from onnx_ops.graph.expression import Bounds, Size, Tensor, measure
 
-CHECKED_MERGES = "onnx_ops.checked_merges"  # in a graph module's metadata: symbols whose sizes `export` keeps equal
+# In the metadata of a graph module that `export` translates: the symbols whose sizes it keeps equal.
+CHECKED_MERGES = "onnx_ops.checked_merges"
 _SYMBOL = re.compile(r"\b[su]\d+\b")
 _STORED = (InputKind.CONSTANT_TENSOR, InputKind.PARAMETER)
 
@@ -34,6 +38,7 @@ class _Facts:
     read: set[str]  # symbols whose value some node uses
     twins: dict[str, str]  # for each symbol, the first one that the user gave the same name
     constants: set[str]  # names of inputs
+    first: dict[str, tuple[Node, int]]  # by the name of a size: the earliest node and axis of the main graph with it
 
 
 _facts: weakref.WeakKeyDictionary[ExportedProgram, _Facts] = weakref.WeakKeyDictionary()
@@ -48,6 +53,30 @@ class Captured(Origin):
         # Kept with the first value of the graph in hand, as one program may be translated many times.
         first = next(iter(translation.values.values()), None)
         self.recorded = first.meta.setdefault("onnx_ops.recorded", {}) if isinstance(first, ir.Value) else None
+        node, main = translation.node, translation.program.graph_module
+        self.range_policy = ranges.Policy(
+            is_on="_unsafe_" not in str(node.target),  # whose caller vouches for the indices
+            is_deferred=CHECKED_MERGES in main.meta and node.graph is main.graph,
+            earliest=self._earliest,
+        )
+
+    def bounds(self, value: ir.Value) -> Bounds:
+        values = self._translation.values
+        span = bounds.span_of(
+            next((x for x in self._translation.node.all_input_nodes if values[x.name] is value), None)
+        )
+        if not isinstance(span.limit, torch.SymInt):
+            return Bounds(span.is_nonnegative, span.limit)
+        name = str(span.limit)
+        limit = int(name) if name.isdigit() else None if self.may_differ(name) else self.canonical(name)
+        return Bounds(span.is_nonnegative, limit)
+
+    def _earliest(self, size: Size) -> Size:
+        node, axis = self._facts.first.get(size.name, (None, 0))
+        value = node and self._translation.values.get(node.name)
+        if not isinstance(value, ir.Value) or value.dtype is None or self.may_differ(size.name):
+            return size
+        return Size(size.name, measure(Tensor(value.dtype, (), value=value), axis))
 
     def may_differ(self, name: str) -> bool:
         return not self._facts.merged.isdisjoint(_SYMBOL.findall(name))
@@ -106,7 +135,8 @@ def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Facts:
         merged |= symbols.merged_with_data(sizes[0])
     merged -= program.graph_module.meta.get(CHECKED_MERGES, set())
     constants = {node.name for node, kind in zip(inputs, kinds, strict=True) if kind in _STORED}
-    return _Facts(merged, read_symbols(program), twins, constants)
+    earliest = {str(size): (x, axis) for x in reversed(program.graph.nodes) for axis, size in _dynamic_sizes(x)}
+    return _Facts(merged, read_symbols(program), twins, constants, earliest)
 
 
 def read_symbols(program: ExportedProgram) -> set[str]:

@@ -25,17 +25,18 @@ from onnx_ops.exporter.translate import (
     complex_ops,
     custom_ops,
     markers,
+    mutations,
     origin,
     selections,
     strided,
-    waiting,
+    weights,
 )
-from onnx_ops.exporter.translate.checks import Checks
+from onnx_ops.exporter.translate.checks import Checks, is_on_sizes
 from onnx_ops.exporter.translate.replay import Replay
 from onnx_ops.exporter.translate.table import translation_table
 from onnx_ops.graph import nodes
-from onnx_ops.graph.record import OPSET
 from onnx_ops.passes import editing
+from onnx_ops.passes.checks import indices, waiting
 from onnx_ops.passes.finishing.finish import finish
 from onnx_ops.passes.joining import join
 
@@ -59,7 +60,7 @@ def translated(
 
     `options` are those of `torch.onnx.export`.
     """
-    first, *others = [_Steps(path, sizes, target) for path in found]
+    first, *others = [_Steps(path, sizes, target, options.get("export_params", True)) for path in found]
     with patches.remembering_torchlib(), _sharing_work(found):
         for number, steps in enumerate(others, 1):
             if options.get("verbose") is not False:
@@ -162,8 +163,8 @@ def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) 
 class _Steps:
     """Ours, between those of the exporter, for one path."""
 
-    def __init__(self, path: Path, sizes: Sizes, target: targets.Target) -> None:
-        self.path, self.target, self._sizes = path, target, sizes
+    def __init__(self, path: Path, sizes: Sizes, target: targets.Target, folds_weights: bool) -> None:
+        self.path, self.target, self._sizes, self._folds_weights = path, target, sizes, folds_weights
         self.checks, self.replay = Checks(path, sizes, target), Replay(path)
         self.others: Sequence[_Steps] | None = None  # of the first path
         self.limits: list[str] = []
@@ -173,13 +174,14 @@ class _Steps:
         self.checks.complete(decomposed, self.replay.entries.values())
         graphs.name_the_true_results(decomposed)
         graphs.drop_unused_numbers(decomposed)
-        self._has_float64 = precision.has_float64(decomposed)
+        self._has_float64, self._use = precision.has_float64(decomposed), mutations.use_of(decomposed)
         self._input_names = [node.name for node in graphs.user_inputs(decomposed)]
 
     def before_the_optimizer(self, model: ir.Model) -> None:
         """The sum of the checks' zeros is an output while the optimizer runs, which would otherwise drop them."""
         if self._has_float64:
             precision.restore_numbers(model)
+        self._weights = weights.of(self.path.program, model)
         by_name = {x.name: x for x in model.graph.inputs}
         self._inputs = [by_name.get(name) for name in self._input_names]
         with targets.selected(self.target):
@@ -202,6 +204,7 @@ class _Steps:
         self._join(model, [self, *self.others])
 
     def _join(self, model: ir.Model, paths: Sequence[_Steps]) -> None:
+        mutations.require_no_state([steps._use for steps in paths])
         self.limits = limits.of([(x.path.forks, x.checks.enforced) for x in paths], self._sizes)
         if self.limits and self.target.wants_checks and not self.target.can_fail:
             raise messages.cannot_fail(self.limits, self.target.name)
@@ -211,6 +214,8 @@ class _Steps:
             if nodes.made_by(nodes.unwrapped(model.graph.outputs[-1]), "Constant"):  # no path has a check
                 model.graph.outputs.pop()
                 self._has_zero = False
+        if not self._folds_weights:
+            self._hidden = weights.hide(model.graph, {id(x) for steps in paths for x in steps._weights})
 
     def _declare_inputs(self, paths: Sequence[_Steps]) -> None:
         """A size that capture fixed stays dynamic, for its check to explain. So does one on which the paths differ."""
@@ -226,16 +231,18 @@ class _Steps:
     def finish(self, model: ir.Model) -> None:
         if self._is_finished:
             return
-        if model.opset_imports[""] >= OPSET:
-            finish(model, self.target, is_ours=True)
         with targets.selected(self.target):
+            indices.complete(model, is_ours=True)
+            finish(model, self.target, is_ours=True)
             if self._has_zero:
                 waiting.tie_to_the_results(model.graph, model.graph.outputs.pop())
             if self.limits and self.target.has_checks:
-                waiting.put_size_checks_first(model.graph)
+                waiting.put_first(model.graph, is_on_sizes)
         self._has_zero = False
         if self.target.is_webgpu:  # whose graphs measure copies of their integer inputs
             origin.separate_merged_sizes(model)
         if self.others:
             editing.drop_unused_weights(model.graph)
+        if not self._folds_weights:
+            weights.restore(model.graph, self._hidden)
         self._is_finished = True  # only now, as the exporter would merely log an error

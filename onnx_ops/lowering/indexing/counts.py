@@ -27,10 +27,6 @@ def count_set(mask: Tensor, axis: int) -> Tensor:
     return emit.reduced("ReduceSum", cast(mask, counting_type(mask.shape[axis])), axis)
 
 
-def any_set(mask: Tensor) -> Tensor:
-    return emit.reshape(emit.grand_total(cast(mask, ir.DataType.FLOAT)), (1,)) > 0
-
-
 def extent(x: Tensor, dtype: ir.DataType = ir.DataType.DOUBLE) -> tuple[Tensor, Tensor]:
     """The least and the greatest of 0 and these 1-d integers, in another type: CUDA reduces integers in float32."""
     values = cast(emit.concat([x, emit.full((1,), 0, x.dtype)], 0), dtype)

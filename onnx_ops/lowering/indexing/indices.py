@@ -113,7 +113,7 @@ def _broadcast_masks(plan: Plan, masked: list[int]) -> dict[int, Index]:
         steps = emit.measured(emit.iota(emit.size_of(common)))
 
     def stretched(axis: int) -> Index:
-        # The alternative is 0 for a single position, and out of range for any other mismatch.
+        guards.ensure(lengths[axis].equals(common) | lengths[axis].equals(1), "the masks and indices do not broadcast")
         picks = emit.where(lengths[axis].equals(common), steps, (lengths[axis] - 1) * 2)
         return Index(emit.lookup(plan.indices[axis].positions, picks), trusted=True)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from onnx_ops import targets
-from onnx_ops.graph import emit
+from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import (
     INT32,
     INT64,
@@ -26,7 +26,7 @@ from onnx_ops.graph.expression import (
     vector,
 )
 from onnx_ops.lowering.choice import Way, cheapest
-from onnx_ops.lowering.indexing import indices
+from onnx_ops.lowering.indexing import counts, indices
 from onnx_ops.lowering.indexing.read import take
 from onnx_ops.lowering.indexing.write import write
 from onnx_ops.targets import Strategy, tuning
@@ -127,6 +127,9 @@ def scatter_in_order(data: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         source = emit.cropped(emit.flatten(source), (available * product(row_shape),))
     # Any source has enough rows of no elements.
     source = emit.reshape(source, (if_less(0, product(row_shape), available, rows.numel), *row_shape))
+    if targets.current().minds_gpu and not at_most(rows.numel, source.shape[0]):
+        selected = cast(emit.grand_total(cast(rows, counts.counting_type(rows.numel))), INT64)
+        rows = guards.checked(rows, ~(selected > source.shape[0]), "the source is too short for the mask")
 
     def gathered(origin: Tensor) -> Tensor:
         return take(emit.concat([view, source], 0), 0, emit.reshape(origin, data.shape[: data.rank - len(row_shape)]))

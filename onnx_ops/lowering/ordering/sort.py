@@ -135,7 +135,7 @@ def _stable(x: Tensor, descending: bool = False) -> Tensor:
         if x.rank > 1:
             rows = emit.reshape(emit.strided(product(x.shape[:-1]), 8 * length), (*x.shape[:-1], 1))
             numbers = emit.flatten(tie_break + rows)
-        disordered = counts.any_set(is_tie & (numbers < counts.previous(numbers)))
+        disordered = emit.any_set(is_tie & (numbers < counts.previous(numbers)))
         return control.branch(disordered, mended, origin, (is_tie, tie_break, origin))
 
     look_pays = targets.current().minds_cpu and not at_most(x.numel, tuning().few_sorted)

@@ -30,7 +30,7 @@ def starts_and_ends(bounds: Tensor) -> tuple[Tensor, Tensor]:
 def checked(bounds: Tensor, total: Dim, cause: str) -> Tensor:
     """These 1-d bounds. The run fails unless they ascend from 0 or more to `total` or less."""
     disordered = (bounds < counts.previous(bounds)) | (bounds < 0) | (bounds > total)
-    return guards.checked(bounds, ~counts.any_set(disordered), cause)
+    return guards.checked(bounds, emit.none_set(disordered), cause)
 
 
 def passed(bounds: Tensor, total: Dim) -> Tensor:

@@ -22,9 +22,10 @@ Rows = Callable[[Tensor | None], Tensor]
 
 
 def checked(bounds: Tensor, count: Dim, reduction: Reduction, cause: str) -> Tensor:
-    """The bounds for `totals`, with a check unless its kernel has one."""
-    has_kernel = targets.current().has_kernels and can_reduce(reduction.dtype, reduction.name)
-    return bounds if has_kernel else group_bounds.checked(bounds, count, cause)
+    """The bounds for `totals`, with a check unless its kernel has one, as it does on the CPU."""
+    target = targets.current()
+    has_kernel = target.has_kernels and can_reduce(reduction.dtype, reduction.name)
+    return bounds if has_kernel and not target.minds_gpu else group_bounds.checked(bounds, count, cause)
 
 
 def totals(rows: Rows, bounds: Tensor, reduction: Reduction) -> Tensor:

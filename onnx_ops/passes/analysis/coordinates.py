@@ -10,8 +10,8 @@ from collections.abc import Hashable, Sequence
 
 from onnxscript import ir
 
-from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Tensor
+from onnx_ops.graph import emit, ranges
+from onnx_ops.graph.expression import Tensor, broadcast
 from onnx_ops.graph.nodes import inputs, is_op
 from onnx_ops.lowering.indexing import indices
 from onnx_ops.lowering.indexing.plan import Plan
@@ -69,9 +69,9 @@ class Indexing:
         data = tensors[self.data]
         batch = [label for label in self.labels(self.kept) if isinstance(label, tuple)]
         positions = self._positions(tensors, [place for (place,) in batch])
-        plan = indices.plan_of(
-            data, {axis: indices.integer_index(x, data.shape[axis]) for axis, x in positions.items()}
-        )
+        whole = broadcast(*(x.shape for x in positions.values()))
+        in_range = {axis: ranges.checked(x, data.shape[axis], wraps=True, batch=whole) for axis, x in positions.items()}
+        plan = indices.plan_of(data, {axis: indices.integer_index(x, data.shape[axis]) for axis, x in in_range.items()})
         return plan, [*plan.kept[: plan.position], *batch, *plan.kept[plan.position :]]
 
     def _positions(self, tensors: Tensors, places: list[int]) -> dict[int, Tensor]:

@@ -1,0 +1,5 @@
+"""The run-time checks of a whole model.
+
+roots.py finds the fewest tensors that stand for all its indices. indices.py checks those, and keeps a bad index from
+every node. syncs.py has the host wait for a GPU only once. waiting.py keeps a check in the graph, and removes it.
+"""

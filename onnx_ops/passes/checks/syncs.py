@@ -1,0 +1,43 @@
+"""Deciding many checks with one wait for the device.
+
+A check on data needs its shape on the host. Here all those shapes become the shape of one empty tensor, from which the
+host reads each.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from onnxscript import ir
+
+from onnx_ops import targets
+from onnx_ops.graph import emit, nodes
+from onnx_ops.graph.expression import INT64, Tensor, constant
+from onnx_ops.graph.nodes import inputs
+from onnx_ops.passes import editing
+
+_RANK = 2  # of a check's shape
+
+
+def may_merge(graph: ir.Graph) -> bool:
+    return _counts() and sum(map(nodes.is_a_check, graph)) > 1
+
+
+def _counts() -> bool:
+    return "cuda" in targets.current().providers and targets.current().minds_gpu
+
+
+def merge(checks: Sequence[ir.Node]) -> None:
+    """A check that must pass before another can be computed stays by itself. The graph must be sorted afterwards."""
+    earlier = nodes.ancestors(inputs(check)[1] for check in checks)
+    together = [check for check in checks if check not in earlier]
+    if len(together) < 2 or not _counts():
+        return
+    shapes = [constant([0] * _RANK), *(Tensor(INT64, (_RANK,), value=inputs(check)[1]) for check in together)]
+    empty = Tensor(ir.DataType.FLOAT, (), "ConstantOfShape", (emit.concat(shapes, 0),))
+    on_host = [
+        Tensor(INT64, (_RANK,), "Shape", (empty,), {"start": start, "end": start + _RANK})
+        for start in range(_RANK, _RANK * len(shapes), _RANK)
+    ]
+    for check, shape in zip(together, editing.all_emitted(on_host, together[0]), strict=True):
+        check.replace_input_with(1, shape)
