@@ -87,8 +87,8 @@ def _as_one(samples: Sequence[Sample], has_hard_values: bool) -> list[torch.Tens
 def _calls(op: Any, dtype: torch.dtype) -> list[tuple[Sample, list[torch.Tensor]]]:
     samples = [sample for sample in _reference_samples(op, dtype) if _answer(sample, sample.tensors) is not None]
     if type(op).__name__ not in _ELEMENTWISE:
-        step = len(samples) // _MOST_CALLS + 1
-        return [(sample, operands) for sample in samples[::step] for operands in _with_large_integers(sample)]
+        step = 2 * len(samples) // _MOST_CALLS + 1
+        return [(sample, operands) for sample in samples[::step] for operands in _with_hard_values(sample)]
     alike = collections.defaultdict(list)
     for sample in samples:
         alike[repr(pytree.tree_map_only(torch.Tensor, lambda x: x.dtype, (sample.args, sample.kwargs)))].append(sample)
@@ -99,9 +99,15 @@ def _calls(op: Any, dtype: torch.dtype) -> list[tuple[Sample, list[torch.Tensor]
     return calls
 
 
-def _with_large_integers(sample: Sample) -> list[list[torch.Tensor]]:
+def _with_hard_values(sample: Sample) -> list[list[torch.Tensor]]:
     first, *others = operands = [x.contiguous() for x in sample.tensors]
-    return [[first * (2**55 + 1), *others]] if first.dtype == torch.int64 and first.ndim % 2 else [operands]
+    if first.dtype == torch.int64 and first.ndim % 2:
+        return [[first * (2**55 + 1), *others]]
+    if first.is_floating_point() and first.numel() > 3:
+        places = torch.arange(first.numel()).reshape(first.shape)
+        spoiled = (first.masked_fill(places % 3 == 1, x) for x in (math.nan, math.inf, -math.inf))
+        return [operands, *([x, *others] for x in (*spoiled, first * 100))]
+    return [operands]
 
 
 def _valid_part(sample: Sample, hard: list[torch.Tensor], plain: list[torch.Tensor]) -> list[torch.Tensor]:

@@ -12,9 +12,9 @@ from onnxscript import ir
 
 from onnx_ops.graph.expression import BOOL, INT64, Tensor, cast, constant, measure
 from onnx_ops.kernels.programs import Step
-from onnx_ops.lowering.softplus import softplus
+from onnx_ops.lowering.activations import sigmoid, softplus
 
-_UNARY = ("Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Tanh", "Sigmoid", "Relu")
+_UNARY = ("Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Tanh", "Relu")
 _OPERATORS = {op.lower(): op for op in (*_UNARY, "Add", "Sub", "Mul", "Div", "Pow", "Max", "Min")}
 _COMPARISONS = {"less": "Less", "less_or_equal": "LessOrEqual", "equal": "Equal"}
 
@@ -69,6 +69,7 @@ _OTHERS: dict[str, Callable[..., Tensor]] = {
     "slice": _slice,
     "join": lambda front, back, axis: _node("Concat", front, back, axis=axis),
     "sum": lambda x, axis: _node("ReduceSum", x, constant([axis]), keepdims=1),
+    "sigmoid": sigmoid,
     "softplus": softplus,
     "elu": _elu,
     "leaky_relu": _leaky_relu,

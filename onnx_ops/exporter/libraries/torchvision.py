@@ -1,22 +1,51 @@
-"""The two functions of torchvision's detectors that loop in Python over what was detected."""
+"""torchvision's non-maximum suppression, and the two functions of its detectors that loop over what was detected."""
 
 from __future__ import annotations
 
 import contextlib
+import math
 import sys
 from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from onnx_ops import targets
+from onnx_ops.aten import calls
 from onnx_ops.exporter.torch_private import patches
+from onnx_ops.exporter.translate import table
+from onnx_ops.lowering import suppression
+
+# Up to this many coordinates, torchvision moves the classes apart and suppresses once. That rounds, so we must too.
+_MOST_MOVED_ON_A_CPU, _MOST_MOVED_ON_A_GPU = 4000, 100_000
+
+
+@torch.library.custom_op("onnx_ops::nms_by_class", mutates_args=())
+def _nms_by_class(boxes: Tensor, scores: Tensor, classes: Tensor, iou_threshold: float) -> Tensor:
+    is_kept = torch.zeros_like(scores, dtype=torch.bool)
+    for label in classes.unique():
+        (members,) = (classes == label).nonzero(as_tuple=True)
+        is_kept[members[torch.ops.torchvision.nms(boxes[members], scores[members], iou_threshold)]] = True
+    order = scores.argsort(descending=True, stable=True)
+    return order[is_kept[order]]
+
+
+_nms_by_class.register_fake(
+    lambda boxes, *_: boxes.new_empty(torch.library.get_ctx().new_dynamic_size(), dtype=torch.int64)
+)
 
 
 def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: float) -> Tensor:
-    """Classes are moved apart, so that one suppression serves all. It needs no branch, not even for no boxes."""
-    corners = torch.cat([boxes.flatten(), boxes.new_zeros(1)])
-    offsets = idxs.to(boxes) * (corners.max() - corners.min() + 1)
-    return torch.ops.torchvision.nms(boxes + offsets[:, None], scores, iou_threshold)
+    """It needs no branch, not even for no boxes."""
+    most = _MOST_MOVED_ON_A_CPU if boxes.device.type == "cpu" else _MOST_MOVED_ON_A_GPU
+    largest = torch.cat([boxes.flatten(), boxes.new_full((1,), -math.inf)]).max()
+    moved = boxes + (idxs.to(boxes) * (largest + 1))[:, None]
+    if statically_known_true(boxes.numel() <= most):
+        return torch.ops.torchvision.nms(moved, scores, iou_threshold)
+    are_few = idxs.new_full((), boxes.numel(), dtype=torch.int64) <= most
+    return _nms_by_class(torch.where(are_few, moved, boxes), scores, torch.where(are_few, 0, idxs), iou_threshold)
 
 
 def _resizing(first: Tensor, last: Tensor, length: int, side: int) -> Tensor:
@@ -59,3 +88,16 @@ def without_loops() -> Iterator[None]:
             if hasattr(sys.modules.get(module), name):
                 stack.enter_context(patches.replaced(sys.modules[module], name, _in_place_of_the_original(stand_in)))
         yield
+
+
+def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
+    if not hasattr(torch.ops.torchvision, "nms"):
+        return {}
+    # WebGPU leaves suppression to the CPU, and with it the loop over the classes.
+    host = targets.resolve("cpu", checks=target.wants_checks) if target.is_webgpu else target
+    return {
+        torch.ops.torchvision.nms.default: table.entry(calls.Op("torchvision::nms", suppression.of_all), host),
+        torch.ops.onnx_ops.nms_by_class.default: table.entry(
+            calls.Op("torchvision::batched_nms", suppression.by_class), host
+        ),
+    }

@@ -29,7 +29,7 @@ from torch.fx import Node
 from torch.fx.experimental import symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
-from torch.onnx._internal.exporter import _building, _core, _fx_passes, _registration
+from torch.onnx._internal.exporter import _building, _core, _decomp, _fx_passes, _registration
 
 from onnx_ops.exporter.torch_private import UNTRANSLATED_GRADIENTS, pytree, symbols
 from onnx_ops.exporter.torch_private.symbols import Question
@@ -274,6 +274,17 @@ def taking_formulas_for_sizes() -> Patch:
         original(environment, node, result)
 
     return replaced(symbolic_shapes, "rebind_unbacked", rebind)
+
+
+def decomposing(overloads: set[Any], decompositions: Callable[[Any, Any], Mapping[Any, Any]]) -> Patch:
+    """`decompositions` gets the exporter's table, and one that has these overloads too. Its entries win."""
+
+    def table(original: Any, translated: set[Any]) -> Any:
+        of_pytorch = original(translated - overloads)
+        usual = {op: function for op, function in of_pytorch.items() if op not in translated}
+        return usual | {op: x for op, x in decompositions(usual, of_pytorch).items() if op in overloads}
+
+    return replaced(_decomp, "create_onnx_friendly_decomposition_table", table)
 
 
 def remembering_numbers() -> Patch:

@@ -55,7 +55,7 @@ def _sources(results: Iterable[Node], barriers: Container[Node] = ()) -> set[Nod
         if (node := pending.pop()) not in found and node not in barriers:
             found.add(node)
             overwrites = getattr(node.target, "overloadpacket", None) in _OVERWRITING
-            torch.fx.node.map_arg((node.args[overwrites:], node.kwargs), pending.append)  # type: ignore[arg-type]
+            torch.fx.node.map_arg((node.args[overwrites:], node.kwargs), pending.append)
     return found
 
 

@@ -17,9 +17,10 @@ from onnx_ops.errors import TranslationError
 from onnx_ops.exporter import limits, messages
 from onnx_ops.exporter.capture.paths import Path
 from onnx_ops.exporter.capture.sources import Source
+from onnx_ops.exporter.libraries import torchvision
 from onnx_ops.exporter.sizes import Sizes
 from onnx_ops.exporter.torch_private import frames, graphs, patches, symbols
-from onnx_ops.exporter.torchlib_fixes import precision, shapes
+from onnx_ops.exporter.torchlib_fixes import operators, precision, registry, shapes
 from onnx_ops.exporter.translate import (
     arithmetic,
     complex_ops,
@@ -142,10 +143,12 @@ def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
 
 def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) -> torch.onnx.ONNXProgram:
     table = translation_table(steps.target) | steps.checks.entries()
-    for module in (arithmetic, shapes, custom_ops, selections):
+    for module in (arithmetic, shapes, operators, custom_ops, selections, torchvision):
         table |= module.entries(steps.target)
-    options = options | {"custom_translation_table": table | dict(options.get("custom_translation_table") or {})}
+    users_own = dict(options.get("custom_translation_table") or {})
+    options = options | {"custom_translation_table": table | users_own}
     with (
+        patches.decomposing(registry.overloads() - users_own.keys(), registry.decompositions_for(steps.target)),
         patches.remembering_numbers(),
         patches.exact_identities(),
         patches.keeping_shapes_within_branches(),

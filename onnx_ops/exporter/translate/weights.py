@@ -17,7 +17,7 @@ Hidden = dict[ir.Value, ir.TensorProtocol]
 
 
 def of(program: ExportedProgram, model: ir.Model) -> list[ir.TensorProtocol]:
-    """Every tensor that the model held, be it a parameter, a buffer or neither. One that its code spells out is none."""
+    """The parameters, buffers and tensor attributes. A tensor that the model's code spells out is no weight."""
     names = {
         name
         for node, (name, _) in graphs.held_tensors(program).items()

@@ -8,7 +8,7 @@ from onnx_ops import targets
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Tensor, at_most
 from onnx_ops.graph.nodes import inputs, is_op, is_typed, made_by, stored
-from onnx_ops.lowering.softplus import softplus
+from onnx_ops.lowering.activations import softplus
 from onnx_ops.passes.analysis.inference import leaf
 from onnx_ops.passes.rules.rule import decline, decline_unless
 

@@ -23,7 +23,7 @@ def _windows(x: Tensor, axis: int, count: Any) -> tuple[Tensor, Tensor]:
     starts, stops = numbers * length // count, ((numbers + 1) * length + count - 1) // count
     longest = (length + count - 2) // count + 1
     places = starts[:, None] + torch.arange(longest, device=x.device)
-    windows = x[(slice(None),) * axis + (torch.minimum(places, stops[:, None] - 1),)]
+    windows = torch.ops.aten._unsafe_index(x, [None] * axis + [torch.minimum(places, stops[:, None] - 1)])
     return windows, (places < stops[:, None])[(..., *[None] * (x.ndim - 1 - axis))]
 
 

@@ -1,4 +1,4 @@
-"""Softplus in other operators. ONNX Runtime's own is several times slower on the CPU, and may lack float64."""
+"""Activations in other operators than their own."""
 
 from __future__ import annotations
 
@@ -6,8 +6,14 @@ from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Tensor, cast
 
 
+def sigmoid(x: Tensor) -> Tensor:
+    """Right to the last digits of a tiny result too. On the CPU, ONNX Runtime's is right only to within 1e-7."""
+    wide = emit.widened("arithmetic", x)
+    return cast(emit.unary("Reciprocal", emit.unary("Exp", emit.unary("Neg", wide)) + 1.0), x.dtype)
+
+
 def softplus(x: Tensor) -> Tensor:
-    """max(x, 0) + log(1 + exp(-|x|)), which cannot overflow."""
+    """max(x, 0) + log(1 + exp(-|x|)), which cannot overflow. ONNX Runtime's is slower, and may lack float64."""
     wide = emit.widened("arithmetic", x)
     small = emit.unary("Exp", emit.unary("Neg", emit.unary("Abs", wide)))
     rounded = small + 1.0

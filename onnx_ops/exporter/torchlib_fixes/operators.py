@@ -1,0 +1,48 @@
+"""The translations that the decompositions of this folder need, and the fixes that need a loop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from onnxscript import opset18
+
+from onnx_ops import targets
+from onnx_ops.aten import calls, checks
+from onnx_ops.exporter.translate import table
+from onnx_ops.graph import control, emit
+from onnx_ops.graph.expression import Tensor, binary, cast
+from onnx_ops.lowering.activations import softplus
+from onnx_ops.lowering.indexing.read import take
+
+op: Any = opset18  # whose annotations are for scripts, and not for traced values
+
+
+def _plain_extreme(x: Any, axes: list[int], smallest: bool) -> Any:
+    return (op.ReduceMin if smallest else op.ReduceMax)(x, op.Constant(value_ints=axes), keepdims=1)
+
+
+def _logcumsumexp(self: Tensor, dim: int) -> Tensor:
+    """A parallel scan. torchlib subtracts the maximum of the whole axis, so that earlier terms underflow."""
+    if not self.rank:
+        return self
+    axis = checks.axis_of(dim, self)
+
+    def absorb(distance: Tensor, partial: Tensor) -> tuple[Tensor]:
+        places = emit.iota(self.shape[axis]) - distance
+        earlier = take(partial, axis, binary("Max", places, 0))
+        earlier = emit.where(emit.aligned(places < 0, axis, self.rank), -math.inf, earlier)
+        gap = emit.where(earlier.equals(partial), 0, emit.unary("Abs", earlier - partial))
+        return (binary("Max", earlier, partial) + softplus(emit.unary("Neg", gap)),)
+
+    return cast(control.doubling(self.shape[axis], (emit.widened("arithmetic", self),), absorb)[0], self.dtype)
+
+
+def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
+    return {
+        torch.ops.onnx_ops.plain_extreme.default: _plain_extreme,
+        torch.ops.onnx_ops.determinant.default: lambda x: op.Det(x),
+        torch.ops.aten.logcumsumexp.default: table.entry(calls.Op("aten::logcumsumexp", _logcumsumexp), target),
+    }
