@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import re
+import signal
 import sys
 import tempfile
 import warnings
@@ -78,26 +79,32 @@ def _parser() -> argparse.ArgumentParser:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    args = _parser().parse_args(argv)
+    try:
+        return _run(_parser().parse_args(argv))
+    except KeyboardInterrupt:
+        print("onnx-ops: interrupted", file=sys.stderr)
+        return 128 + signal.SIGINT
+    except (_Failure, OSError, ModuleNotFoundError, ValueError, MemoryError) as error:
+        print("onnx-ops:", *(str(error) or "out of memory").split(), file=sys.stderr)
+        return 1
+
+
+def _run(args: argparse.Namespace) -> int:
     if args.command == "ops":
         print("\n".join(f"aten.{name}" for name in sorted(FUNCTIONS)))
         return 0
-    try:
-        if args.command == "demo":
-            return _demo()
-        if args.command == "check":
-            return _check(args.model, args.target, args.provider, args.json)
-        if args.command == "verify":
-            return 0 if comparison.compare(args) else 1
-        output, target = _file_path(args.output), targets.resolve(args.target, args.kernels, not args.no_checks)
-        if args.command == "export":
-            _export(args.program, output, target, args.verify)
-        else:
-            _optimize(args.model, output, target)
-        print(f"wrote {output}")
-    except (_Failure, OSError, ModuleNotFoundError, ValueError) as error:
-        print("onnx-ops:", *str(error).split(), file=sys.stderr)
-        return 1
+    if args.command == "demo":
+        return _demo()
+    if args.command == "check":
+        return _check(args.model, args.target, args.provider, args.json)
+    if args.command == "verify":
+        return 0 if comparison.compare(args) else 1
+    output, target = _file_path(args.output), targets.resolve(args.target, args.kernels, not args.no_checks)
+    if args.command == "export":
+        _export(args.program, output, target, args.verify)
+    else:
+        _optimize(args.model, output, target)
+    print(f"wrote {output}")
     return 0
 
 
@@ -161,12 +168,11 @@ def _export(source: Path, output: Path, target: targets.Target, verify: bool) ->
                 raise _Failure(
                     f"cannot export {source}: {_root_cause(error)}; onnx_ops.export shows the full trace"
                 ) from None
-            report = _verify(program, staged, target.has_kernels) if verify else None
         for note in notes:
-            if note.category is errors.LimitedExportWarning:
+            if issubclass(note.category, errors.ExportWarning):
                 print(note.message)
-        if report is not None:
-            print(report)
+        if verify:
+            print(report := _verify(program, staged, target.has_kernels))
             if not report:
                 raise _Failure(
                     f"verification failed, so {output} was not written; leave out --verify to write it anyway"
@@ -188,6 +194,8 @@ def _check_output(output: Path, *sources: Path) -> None:
     written = [path for path in (output, Path(f"{output}.data")) if path.exists()]
     if output.is_dir() or any(path.samefile(source) for path in written for source in sources):
         raise _Failure(f"{output} is a folder or the input itself: choose another output file")
+    for path in (path for path in written if not path.is_file()):
+        raise _Failure(f"{path} is not a regular file, and would be replaced: choose another output file")
 
 
 def _damage(source: Path) -> str | None:

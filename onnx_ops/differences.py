@@ -16,23 +16,25 @@ def tolerance(dtype: np.dtype[Any]) -> float:
 
 
 def scale(x: NDArray[Any]) -> float:
-    """The largest magnitude among its finite elements."""
+    """The magnitude to which an absolute tolerance is relative: the largest, or above 1 a typical one.
+
+    A few huge numbers, such as those that fill a masked score, must not hide the errors of all others.
+    """
     magnitudes = np.abs(x.astype(np.float64))
-    return float(magnitudes.max(initial=0.0, where=np.isfinite(magnitudes)))
+    distinct = np.unique(magnitudes[np.isfinite(magnitudes)])
+    return float(min(distinct[-1], max(distinct[(distinct.size - 1) // 2], 1))) if distinct.size else 0.0
 
 
 def distance(got: NDArray[Any], want: NDArray[Any]) -> float:
     return (difference(got, want, 0.0, 0.0) or (0.0,))[0]
 
 
-def difference(
-    got: NDArray[Any], want: NDArray[Any], rtol: float | None, atol: float | None
-) -> tuple[float, str] | None:
-    """The largest error and a description, unless the two agree. The default tolerances go by the type."""
+def difference(got: NDArray[Any], want: NDArray[Any], rtol: float | None, atol: float) -> tuple[float, str] | None:
+    """The largest error and a description, unless the two agree. The default `rtol` goes by the type."""
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return float("inf"), f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
     if "float" in want.dtype.name:
-        rtol, atol = (tolerance(want.dtype) if given is None else given for given in (rtol, atol))
+        rtol = tolerance(want.dtype) if rtol is None else rtol
         got, want = got.astype(np.float64), want.astype(np.float64)
         wrong = np.asarray(~np.isclose(got, want, rtol, atol, equal_nan=True))
     else:

@@ -9,7 +9,11 @@ class UnsupportedError(TranslationError):
     """The arguments are valid, but beyond a documented limit."""
 
 
-class LimitedExportWarning(UserWarning):
+class ExportWarning(UserWarning):
+    """Something that a user must know about an exported model."""
+
+
+class LimitedExportWarning(ExportWarning):
     """An exported model holds for only some of the inputs that were declared."""
 
 

@@ -38,7 +38,12 @@ def version() -> tuple[int, ...]:
 
 
 def session(
-    model: bytes | str, provider: str = "cpu", threads: int | None = None, options: Any = None, kernels: bool = False
+    model: bytes | str,
+    provider: str = "cpu",
+    threads: int | None = None,
+    options: Any = None,
+    kernels: bool = False,
+    provider_options: Mapping[str, Any] | None = None,
 ) -> Any:
     """A session on that provider, for a serialized model or a path. ONNX Runtime alone would fall back quietly."""
     ort = onnxruntime()
@@ -52,7 +57,9 @@ def session(
         options.intra_op_num_threads = threads
     if kernels:
         library.register(options, is_for_cpu=name == PROVIDERS["cpu"])
-    loaded = ort.InferenceSession(model, options, providers=[(name, _OPTIONS.get(name, {}))], enable_fallback=False)
+    settings = {**_OPTIONS.get(name, {}), **(provider_options or {})}
+    settings = {key: int(value) if isinstance(value, bool) else value for key, value in settings.items()}
+    loaded = ort.InferenceSession(model, options, providers=[(name, settings)], enable_fallback=False)
     if name not in loaded.get_providers():
         raise RuntimeError(f"provider {provider!r} failed to start")
     return loaded

@@ -57,7 +57,7 @@ def _name(op: Any) -> str:
 def ops() -> dict[str, Any]:
     kinds = (*_ELEMENTWISE, "ReductionOpInfo")
     chosen = (op for op in op_infos() if type(op).__name__ in kinds or op.name in _OTHERS)
-    return {_name(op): op for op in chosen if not op.name.startswith(("jiterator", "masked."))}
+    return {_name(op): op for op in chosen if not _name(op).startswith(("jiterator", "masked.", "norm.nuc"))}
 
 
 def _hard_values(dtype: torch.dtype, count: int) -> list[torch.Tensor]:

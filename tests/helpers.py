@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 import onnx_ops
 from onnx_ops import runtime, targets
 from onnx_ops.exporter.arrays import as_real, to_array, to_tensor
+from onnx_ops.graph.nodes import CHECK
 from onnx_ops.kernels import library
 from opinfo.routes import Direct
 from tools.measure import Program
@@ -40,6 +41,15 @@ TVM, OPENVINO, MODELS = needs("tvm", "tvm"), needs("openvino", "openvino"), need
 
 def forcing(*strategies, target="portable"):
     return dataclasses.replace(targets.TARGETS[target], forced=frozenset(strategies))
+
+
+def unchecked(target="portable"):
+    """For a test of a lowering's own nodes."""
+    return targets.resolve(target, checks=False)
+
+
+def check_names(model):
+    return [node.name for node in nodes(model.graph) if node.doc_string == CHECK]
 
 
 def assign(x, key, value):

@@ -72,6 +72,7 @@ struct Reduction : Manner {
   int64_t length = 0, width = 0;
 
   bool is_empty() const { return !length || !width; }
+  ON_BOTH bool needs_counts() const { return width && Manner::needs_counts(); }
 
   // The value of an element of the result, from the `total` of its `count` terms and of what it started from.
   template <class T>

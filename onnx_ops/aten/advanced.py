@@ -100,7 +100,7 @@ def aten_unsafe_masked_index_put_accumulate(self: Tensor, mask: Tensor, indices:
 
 
 def _in_range(self: Tensor, key: Key) -> Key:
-    batch = broadcast((), *(entry.shape for entry in key if entry is not None and not is_mask(entry)))
+    batch = broadcast(*[entry.shape for entry in key if entry is not None and not is_mask(entry)] or [()])
     found, axis = [], 0
     for entry in key:
         if entry is not None and axis < self.rank:

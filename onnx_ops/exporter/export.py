@@ -13,7 +13,7 @@ from onnxscript import version_converter
 from torch.export import Dim, ExportedProgram
 
 from onnx_ops import targets
-from onnx_ops.errors import LimitedExportWarning
+from onnx_ops.errors import ExportWarning, LimitedExportWarning
 from onnx_ops.exporter import messages, saving, sizes, torch_private
 from onnx_ops.exporter.capture import programs
 from onnx_ops.exporter.capture.attempts import capture
@@ -22,6 +22,7 @@ from onnx_ops.exporter.capture.paths import paths_of
 from onnx_ops.exporter.capture.state import State
 from onnx_ops.exporter.sizes import Example, Sizes
 from onnx_ops.exporter.torch_private import patches, pytree
+from onnx_ops.exporter.torchlib_fixes import precision
 from onnx_ops.exporter.translate.translation import OptionalPathFailed, translated
 from onnx_ops.exporter.validation import Validation
 from onnx_ops.graph.record import OPSET
@@ -97,7 +98,11 @@ def _lower_the_opset(program: torch.onnx.ONNXProgram, opset: int) -> None:
     """Last, as all our translations and passes are written for later ones."""
     version_converter.convert_version(program.model, opset, fallback=True)
     if program.model.opset_imports[""] != opset:
-        warnings.warn(f"the model has opset {OPSET}, as ONNX cannot convert its nodes to opset {opset}", stacklevel=5)
+        warnings.warn(
+            f"the model has opset {OPSET}, as ONNX cannot convert its nodes to opset {opset}",
+            ExportWarning,
+            stacklevel=5,
+        )
 
 
 def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwargs: Any) -> torch.onnx.ONNXProgram:
@@ -137,6 +142,8 @@ def _export(
             outcomes = capture(module, example, state, options.get("verbose") is not False)
             validation = Validation(module, example.args, example.kwargs, state)
         program, limits = _translated(outcomes, declared, target, options, validation if validates else None)
+    if "cpu" in target.providers[:1] and precision.computes_in_bfloat16(program.model):
+        warnings.warn(messages.LACKS_BFLOAT16, ExportWarning, stacklevel=3)
     if limits:
         warnings.warn(messages.limited(limits, target.has_checks), LimitedExportWarning, stacklevel=3)
     return program

@@ -209,6 +209,18 @@ def differs_on_the_example(what: str, difference: str) -> Exception:
     )
 
 
+def cannot_load(error: BaseException) -> str:
+    cause = " ".join(str(error).split()).rpartition(" : ")[2]
+    advice = "To run it there, export it in float32, as from `model.float()`."
+    return f"ONNX Runtime cannot load the exported model on a CPU: {cause}. {advice}"
+
+
+LACKS_BFLOAT16 = (
+    "the model computes in bfloat16, which ONNX Runtime's CPU provider cannot load. "
+    "Run it on CUDA with opset_version=22 or later, or export it from `model.float()` or `model.half()`."
+)
+
+
 def not_compared(error: BaseException) -> str:
     cause = str(error).partition("\n")[0]
     return f"the export was not compared with eager PyTorch, which raises on the example: {cause}{ending_of(error)}"

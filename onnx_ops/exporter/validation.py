@@ -20,11 +20,14 @@ from numpy.typing import NDArray
 from torch.export import ExportedProgram
 
 from onnx_ops import differences, runtime
+from onnx_ops.errors import ExportWarning
 from onnx_ops.exporter import eager, messages
 from onnx_ops.exporter.arrays import to_array
 from onnx_ops.exporter.capture.decisions import Outcome
 from onnx_ops.exporter.capture.state import State
 from onnx_ops.exporter.torch_private import Observer, graphs, is_fake, pytree
+from onnx_ops.exporter.torchlib_fixes import precision
+from onnx_ops.graph.expression import DOMAIN
 
 _MOST_BYTES = 2**30  # of weights. A second copy of more, in a session, might not fit in memory
 _DISTURBED_RUNS = 4
@@ -139,6 +142,8 @@ class Validation:
         except Exception as error:  # ONNX Runtime's errors share no narrower base
             if must_load and not _lacks_a_kernel(error):
                 raise
+            if not (_has_foreign_nodes(exported) or precision.computes_in_bfloat16(exported.model)):
+                warnings.warn(messages.cannot_load(error), ExportWarning, stacklevel=6)
             return None
         leaves = pytree.tree_leaves((self.args, self.kwargs))
         assert exported.exported_program is not None
@@ -154,6 +159,11 @@ class Validation:
             if _lacks_a_kernel(error):
                 return None
             raise messages.differs_on_the_example("the ONNX model", f"it fails: {error}") from None
+
+
+def _has_foreign_nodes(exported: torch.onnx.ONNXProgram) -> bool:
+    """Those of the user's own custom ops, whose library we do not have."""
+    return not exported.model.opset_imports.keys() <= {"", DOMAIN}
 
 
 def _is_an_input(node: torch.fx.Node) -> bool:

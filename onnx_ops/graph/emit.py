@@ -312,7 +312,8 @@ def none_set(mask: Tensor) -> Tensor:
 
 
 def _count(mask: Tensor) -> Tensor:
-    return reshape(grand_total(cast(mask, ir.DataType.FLOAT)), (1,))
+    count = grand_total(cast(mask, ir.DataType.FLOAT))
+    return count if count.rank == 1 else Tensor(count.dtype, (1,), "Reshape", (count, constant([1])))
 
 
 def size_of(x: Tensor) -> Size:
@@ -351,7 +352,7 @@ def modulo(x: Tensor, length: Dim) -> Tensor:
 
 
 def extreme(left: Tensor, right: Tensor, smallest: bool) -> Tensor:
-    if left.dtype == INT64:  # Max and Min are wrong from 2**31 in ONNX Runtime 1.23
+    if left.dtype == INT64:  # older runtimes get Max and Min wrong from 2**31
         return where(left < right if smallest else left > right, left, right)
     return binary("Min" if smallest else "Max", left, right)
 

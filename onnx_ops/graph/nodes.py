@@ -94,8 +94,11 @@ def stored(value: ir.Value | None) -> NDArray[Any] | None:
         tensor = ir.convenience.get_const_tensor(value) if has_numbers else attribute(node, "value")
     if tensor is None or tensor.dtype == ir.DataType.STRING:
         return None
-    is_out_of_reach = isinstance(tensor, ir.ExternalTensor) and not tensor.base_dir
-    return None if is_out_of_reach else tensor.numpy()
+    if not isinstance(tensor, ir.ExternalTensor):
+        return tensor.numpy()
+    # Without a folder, it follows a link. models/files.py has made sure that ONNX Runtime would too.
+    whole = ir.ExternalTensor(tensor.path, tensor.offset, tensor.length, tensor.dtype, shape=tensor.shape, name="")
+    return whole.numpy() if tensor.base_dir else None
 
 
 def through(value: ir.Value, *passable: str, unless: Callable[[ir.Node], bool] = lambda _: False) -> list[ir.Value]:

@@ -58,7 +58,7 @@ class Range:
 
     def limits(self, index: Tensor) -> tuple[Dim, Dim]:
         """The least and the greatest position."""
-        extremes = np.iinfo(index.dtype.numpy())
+        extremes = np.iinfo(np.int32 if targets.current().is_webgpu else index.dtype.numpy())
         high = smaller(self.length - 1, extremes.max) if index.dtype == INT32 else self.length - 1
         low = -1 - high if self.wraps else 0
         return if_less(0, self.count, low, extremes.min), if_less(0, self.count, high, extremes.max)
@@ -130,5 +130,5 @@ def marker(index: Tensor, needed: Range, op: str) -> Tensor:
     """Like a check, it yields a zero."""
     flags = {name: int(getattr(needed, name)) for name in ("wraps", "has_low", "has_high")}
     return Tensor(
-        INT64, (1,), OWN + MARKER, (index, vector([needed.length]), vector([needed.count])), flags | {"op": op}
+        INT64, (1,), OWN + MARKER, (index, vector([needed.length]), vector([needed.count])), flags | {"caller": op}
     )

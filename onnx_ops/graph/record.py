@@ -19,6 +19,7 @@ from onnx_ops.graph import internals
 from onnx_ops.graph.expression import BOOL, DOMAIN, INT32, INT64, Body, Branch, Tensor, ancestors, is_on_host, is_size
 
 OPSET = 18
+TARGET = "onnx_ops.target"  # a key of a model's metadata
 Respelling = Callable[[Tensor], Tensor | None]
 
 _MIXING = frozenset({"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where", "Concat", "Xor"})
@@ -123,9 +124,20 @@ def signature(target: targets.Target) -> str:
     return f"{DOMAIN} for {target.name}{', with kernels' * target.has_kernels}"
 
 
+def note_target(model: ir.Model, target: targets.Target) -> None:
+    """A later pass for another target leaves the first one's nodes, so the first note stays."""
+    model.metadata_props.setdefault(TARGET, target.name)
+
+
 def is_signed(node: ir.Node) -> bool:
     """Whether we made this gather, scatter or TopK."""
-    return (node.doc_string or "").startswith(f"{DOMAIN} for ")
+    return signed_for(node.doc_string) is not None
+
+
+def signed_for(doc_string: str | None) -> str | None:
+    """The name of the target in a signature."""
+    found = re.match(rf"{DOMAIN} for ([^,]+)", doc_string or "")
+    return found[1] if found else None
 
 
 def record(

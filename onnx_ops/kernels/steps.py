@@ -21,6 +21,8 @@ _COMPARISONS = {"less": "Less", "less_or_equal": "LessOrEqual", "equal": "Equal"
 
 def computed(step: Step, operands: list[Tensor]) -> Tensor:
     """For any step that is neither an input nor a result."""
+    if step.word == "mul":
+        operands = list(map(_unless_a_reciprocal, operands))
     if step.word in _OPERATORS:
         return _node(_OPERATORS[step.word], *operands)
     if step.word in _COMPARISONS:
@@ -30,6 +32,13 @@ def computed(step: Step, operands: list[Tensor]) -> Tensor:
 
 def _node(op: str, *operands: Tensor, **attributes: Any) -> Tensor:
     return Tensor(operands[0].dtype, (), op, operands, attributes)
+
+
+def _unless_a_reciprocal(factor: Tensor) -> Tensor:
+    """ONNX Runtime makes `y / x` of `1 / x * y`, and can then fail to load. A Sum of one term is a copy."""
+    numerator = factor.inputs[0] if factor.op == "Div" else None
+    may_be_one = numerator is not None and numerator.op in ("Cast", "Reshape", "Expand", "Slice")
+    return _node("Sum", factor) if may_be_one else factor
 
 
 def _reshape(x: Tensor, *sizes: int) -> Tensor:

@@ -12,7 +12,7 @@ from onnx_ops.graph import nodes
 from onnx_ops.kernels.families import by_name
 from onnx_ops.models import account, files, optimization
 from onnx_ops.models.editable import Editable
-from onnx_ops.passes.analysis import sharing
+from onnx_ops.passes.analysis import costs, sharing
 from onnx_ops.passes.analysis.faults import WRONG, Setting, faults_of
 from onnx_ops.passes.analysis.inference import inferred
 from onnx_ops.passes.rules import rule
@@ -84,7 +84,7 @@ def check(
         return [*(_left(found, str(reason)) for found in before.faults.values()), *before.sharing.values()]
     after = _survey(opened, target, provider)
     faults = _judged(before, after)
-    slow = _slow(original, {node for (node, _), found in faults.items() if found.mended})
+    slow = _slow(original, {node for (node, _), found in faults.items() if found.mended}, before.costs)
     for_kernels = _for_kernels(Editable(proto, folder).model, target)
     gained = [found for pair, found in after.sharing.items() if pair not in before.sharing]
     later = [dataclasses.replace(found, message=f"after optimize, {found.message}", mended=True) for found in gained]
@@ -102,8 +102,10 @@ def _judged(before: _Survey, after: _Survey) -> dict[tuple[ir.Node, str], Findin
     }
 
 
-def _slow(original: account.Original, mended: set[ir.Node]) -> list[Finding]:
+def _slow(original: account.Original, mended: set[ir.Node], spent: costs.Costs) -> list[Finding]:
     """What was rewritten with no fault to mend was rewritten for speed."""
+    if not costs.removed_nodes_matter(spent):
+        return []
     return [
         Finding("slow", original[node], node.op_type, f"the rule {name!r} has a faster spelling", mended=True)
         for node, name in account.rewritten(original).items()
@@ -115,9 +117,13 @@ def _for_kernels(model: ir.Model, target: targets.Target) -> list[Finding]:
     if not target.can_have_kernels:
         return []
     original = account.original_nodes(model.graph)
+    with inferred(model):
+        spent = costs.of(model.graph)
     try:
         optimization.improve(model, targets.resolve(target, kernels=True))
     except Declined:
+        return []
+    if not costs.removed_nodes_matter(spent):
         return []
     advice = "the native kernels would speed it up: optimize with --kernels"
     return [
@@ -130,6 +136,7 @@ def _for_kernels(model: ir.Model, target: targets.Target) -> list[Finding]:
 class _Survey:
     faults: dict[tuple[ir.Node, str], Finding]  # by node and kind
     sharing: dict[tuple[str | None, str | None], Finding]  # by the names of the input and the output
+    costs: costs.Costs
 
 
 def _survey(model: ir.Model, target: targets.Target, provider: str | None) -> _Survey:
@@ -137,7 +144,7 @@ def _survey(model: ir.Model, target: targets.Target, provider: str | None) -> _S
     own_functions = [function for function in model.functions.values() if function.name not in by_name()]
     everywhere = [node for host in (model.graph, *own_functions) for node in nodes.all_nodes(host)]
     with inferred(model) as knowledge:
-        updates = sharing.safe_updates(model.graph)
+        updates, spent = sharing.safe_updates(model.graph), costs.of(model.graph)
         setting = Setting(target, provider, {writer for _, _, writer in updates}, knowledge)
         found = {
             (node, kind): _finding(node, kind, message)
@@ -146,7 +153,7 @@ def _survey(model: ir.Model, target: targets.Target, provider: str | None) -> _S
         }
     advice = "output {!r} may be bound to the buffer of input {!r}, to spare a copy"
     shared = {(a.name, b.name): _finding(writer, "sharing", advice.format(b.name, a.name)) for a, b, writer in updates}
-    return _Survey(found, shared)
+    return _Survey(found, shared, spent)
 
 
 def _finding(node: ir.Node, kind: str, message: str) -> Finding:

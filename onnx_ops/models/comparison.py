@@ -13,6 +13,7 @@ from typing import Any
 from onnx_ops import runtime
 from onnx_ops.kernels import library
 from onnx_ops.models import feeds, files
+from onnx_ops.models.progress import Progress
 from onnx_ops.models.session import session
 from onnx_ops.models.verification import verify
 
@@ -32,7 +33,7 @@ def add_arguments(command: argparse.ArgumentParser) -> None:
     command.add_argument("--seed", type=int, default=0, help="for the drawn inputs (%(default)s)")
     command.add_argument("--provider", choices=runtime.PROVIDERS, default="cpu", help="where to run (%(default)s)")
     for flag in ("--rtol", "--atol"):
-        command.add_argument(flag, type=float, help="for floating-point outputs (by their type)")
+        command.add_argument(flag, type=float, help="for floating-point outputs (by their type and magnitude)")
 
 
 # argparse names these three in its message, if they raise.
@@ -109,5 +110,9 @@ def _one_line(failure: str) -> Iterator[None]:
 def _milliseconds(path: Path, feed: feeds.Feed, provider: str) -> float:
     opened = session(path, provider)
     values = {name: runtime.to_ort(array) for name, array in feed.items()}
-    times = timeit.repeat(lambda: opened.run_with_ort_values(None, values), number=1, repeat=_TIMED_RUNS)
+    timer, progress = (
+        timeit.Timer(lambda: opened.run_with_ort_values(None, values)),
+        Progress(f"timing {path}: run", _TIMED_RUNS),
+    )
+    times = [progress.after(timer.timeit(1)) for _ in range(_TIMED_RUNS)]
     return statistics.median(times) * 1000

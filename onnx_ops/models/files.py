@@ -9,12 +9,7 @@ from typing import Any
 
 import onnx
 from google.protobuf.message import DecodeError
-from onnx.external_data_helper import (
-    ExternalDataInfo,
-    load_external_data_for_tensor,
-    set_external_data,
-    uses_external_data,
-)
+from onnx.external_data_helper import ExternalDataInfo, set_external_data, uses_external_data
 
 Source = onnx.ModelProto | str | os.PathLike[str]
 _POINTER = b"version https://git-lfs"
@@ -38,12 +33,19 @@ def read(path: str | os.PathLike[str]) -> onnx.ModelProto:
     if not (model.HasField("graph") and model.opset_import):
         raise ValueError(f"{path} is truncated or not an ONNX model: copy or export it again")
     for data, size in data_files(model, path.parent).items():
+        _require_beside(data, path)
         if not data.is_file():
             raise FileNotFoundError(f"{path} keeps its weights in {data}, which is missing: copy that file too")
         _refuse_a_pointer(data)
         if data.stat().st_size < size:
             raise ValueError(f"{data}, which holds the weights of {path}, is truncated: copy it again")
     return model
+
+
+def _require_beside(data: Path, model: Path) -> None:
+    """As in ONNX Runtime, links may lead to the folder of the model's real file. The Hugging Face cache needs that."""
+    if not any(data.resolve().is_relative_to(folder) for folder in (model.parent.resolve(), model.resolve().parent)):
+        raise ValueError(f"{model} keeps its weights in {data.resolve()}, outside its folder: copy that file there")
 
 
 def _refuse_a_pointer(path: Path) -> None:
@@ -62,13 +64,13 @@ def data_files(model: onnx.ModelProto, folder: Path) -> dict[Path, int]:
 
 
 def load_data(model: onnx.ModelProto, folder: Path) -> list[onnx.TensorProto]:
-    """Bring the external data into the model. Returns the tensors that had some."""
+    """Bring in the external data of a model that `read` has checked. Returns the tensors that had some."""
     tensors = list(_external(model))
     for tensor in tensors:
-        try:
-            load_external_data_for_tensor(tensor, str(folder))
-        except onnx.checker.ValidationError as error:  # such as for a link, or a path that leaves the folder
-            raise ValueError(f"cannot read the weights in {folder}: {error}") from None
+        info = ExternalDataInfo(tensor)
+        with (folder / info.location).open("rb") as file:  # ONNX's own loader follows no link
+            file.seek(info.offset or 0)
+            tensor.raw_data = file.read(info.length)
         tensor.data_location = onnx.TensorProto.DEFAULT
         del tensor.external_data[:]
     return tensors

@@ -15,7 +15,7 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.graph.nodes import all_nodes, is_a_check
-from onnx_ops.graph.record import OPSET, is_signed
+from onnx_ops.graph.record import OPSET, is_signed, note_target
 from onnx_ops.kernels.families import kernel_of
 from onnx_ops.models import account, files
 from onnx_ops.models.editable import Editable
@@ -75,6 +75,7 @@ def optimized(proto: onnx.ModelProto, folder: Path | None, target: targets.Targe
         return Optimized(copy.deepcopy(proto), [])
     if (after := opset(editable.model)) != before:
         warnings.warn(f"the opset was raised from {before} to {after}, which the new nodes need", stacklevel=3)
+    note_target(editable.model, target)
     told = account.lines(original, editable.model.graph)
     return Optimized(editable.serialized() if has_changed else copy.deepcopy(proto), told)
 
@@ -92,21 +93,20 @@ def improve(model: ir.Model, target: targets.Target) -> bool:
         _changes(lambda model, _: waiting.remove_checks(model.graph), model, target)
     # A model that we made has its checks, or was asked to have none.
     is_foreign = not any(is_signed(node) or is_a_check(node) or kernel_of(node) for node in original)
-    for done in range(_MOST_ROUNDS):
-        step = _rewrite_and_check if is_foreign and not done else functools.partial(rewrite, marks_indices=False)
-        if not _changes(step, model, target):
-            break
+    if _changes(functools.partial(rewrite, marks_indices=is_foreign), model, target):
+        if is_foreign:
+            _changes(functools.partial(_check_indices, original), model, target)
+        for _ in range(_MOST_ROUNDS - 1):
+            if not _changes(functools.partial(rewrite, marks_indices=False), model, target):
+                break
     _changes(finish, model, target)
     return all_nodes(model.graph) != original
 
 
-def _rewrite_and_check(model: ir.Model, target: targets.Target) -> None:
-    """Where some indexing is rewritten, the indices of what is left are checked too."""
-    before = all_nodes(model.graph)
-    rewrite(model, target, marks_indices=True)
+def _check_indices(original: list[ir.Node], model: ir.Model, target: targets.Target) -> None:
+    """Those of the rewritten nodes, and of the ones that were left."""
     with targets.selected(target):
-        if all_nodes(model.graph) != before:
-            indices.mark(model, before)
+        indices.mark(model, original)
         indices.complete(model)
 
 

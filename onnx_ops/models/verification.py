@@ -14,9 +14,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from onnx_ops import runtime
-from onnx_ops.differences import difference
+from onnx_ops.differences import difference, scale, tolerance
 from onnx_ops.models import coverage, files, resizing
 from onnx_ops.models.editable import Editable
+from onnx_ops.models.progress import Progress
 from onnx_ops.passes.analysis import sharing
 from onnx_ops.passes.analysis.inference import inferred
 
@@ -87,7 +88,8 @@ def verify(
         inputs: A list of argument tuples. As in `export`, a dict at a tuple's end holds keywords. So does a dict alone.
         provider: "cpu", "cuda" or the name of an ONNX Runtime provider.
         runs, threads: How often each input runs, and on how many threads. A race hides in a single run.
-        rtol, atol: The tolerances for floating-point outputs. The defaults go by the type.
+        rtol, atol: The tolerances for floating-point outputs. By default `rtol` goes by the type, as 1e-4 for
+            float32, and `atol` is that share of the output's magnitude.
         kernels: Whether `exported` runs with the library of `kernels_path()`.
         in_place: By an input's name, the output to bind to the same buffer. A pair that the graph does not make
             safe is a mismatch, even if the runs happen to match.
@@ -117,17 +119,18 @@ def verify(
         session = runtime.session(_existing(exported), provider, threads, kernels=kernels)
         run = functools.partial(runtime.run_in_place, pairs=in_place) if in_place else runtime.run
         mismatches += _unsafe_pairs(exported, in_place) if in_place else ()
-        names = [entry.name for entry in session.get_inputs()]
+        names, order = [entry.name for entry in session.get_inputs()], _output_order(reference, session)
         given = [(dict(x),) if isinstance(x, Mapping) else x for x in inputs]
         cases = [_case(reference, names, arguments) for arguments in given]
         varied, untried = _varied(reference, session, given[0]) if vary_sizes else ([], [])
+        progress = Progress("verify: run", runs * len(cases + varied))
         for position, (feed, expected, sizes) in enumerate(cases + varied):
             try:
-                results = [run(session, feed) for _ in range(runs)]
+                answers = [progress.after(run(session, feed)) for _ in range(runs)]
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 mismatches.append(Mismatch(position, None, f"{sizes}the run failed: {' '.join(str(error).split())}"))
                 continue
-            found = _compare(position, expected, results, rtol, atol)
+            found = _compare(position, expected, [[answer[x] for x in order] for answer in answers], rtol, atol)
             mismatches += [dataclasses.replace(x, description=sizes + x.description) for x in found]
             feeds.append(feed)
         untaken = coverage.untaken(Path(exported), feeds, provider, kernels)
@@ -135,6 +138,15 @@ def verify(
     conditions += f", {runs} runs each, {provider}, {threads} threads"
     conditions += ", with kernels" * kernels + ", in place" * bool(in_place)
     return Report(conditions, tuple(mismatches), reference.name, untaken, tuple(untried))
+
+
+def _output_order(reference: Any, session: Any) -> list[int]:
+    """The places of the model's outputs, in the reference's order. They pair by name, and the others in turn."""
+    ours = [entry.name for entry in session.get_outputs()]
+    theirs = reference.output_names if isinstance(reference, _File) else []
+    others = [place for place, name in enumerate(ours) if name not in theirs]
+    paired = [ours.index(name) if name in ours else others.pop(0) for name in theirs if name in ours or others]
+    return paired + others
 
 
 class _Case(NamedTuple):
@@ -189,6 +201,7 @@ class _File:
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.name, self._session = Path(path).name, runtime.session(_existing(path), "cpu", threads=1)
+        self.output_names = [entry.name for entry in self._session.get_outputs()]
 
     def leaves(self, arguments: Sequence[Any], _: int) -> list[tuple[str | None, NDArray[Any]]]:
         groups = [x.items() if isinstance(x, Mapping) else [(None, x)] for x in arguments]
@@ -232,9 +245,10 @@ def _compare(
         return
     for output, want in enumerate(expected):
         answers = [result[output] for result in results]
-        differences = [found for answer in answers if (found := difference(answer, want, rtol, atol))]
+        room = tolerance(want.dtype) * scale(want) if atol is None else atol
+        differences = [found for answer in answers if (found := difference(answer, want, rtol, room))]
         if differences:
-            varies = any(difference(answer, answers[0], rtol, atol) for answer in answers)
+            varies = any(difference(answer, answers[0], rtol, room) for answer in answers)
             error, description = max(differences)
             yield Mismatch(
                 position, output, f"{description} ({len(differences)} of {len(answers)} runs)", error, varies

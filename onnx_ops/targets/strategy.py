@@ -6,7 +6,7 @@ import enum
 from typing import NoReturn
 
 
-class Strategy(str, enum.Enum):
+class Strategy(enum.StrEnum):
     """Each member equals its name in plain words, such as "splice". Those of one choice stand together."""
 
     PUT_BY_FILL = "put by fill"

@@ -120,5 +120,5 @@ def test_isin_promotes_as_pytorch(shapes, types):
 
 @pytest.mark.parametrize("mode", range(3))
 def test_a_negative_index_in_a_bag_fails(mode):
-    with pytest.raises(Exception, match="out of data bounds"):
+    with pytest.raises(Exception, match=r"embedding_bag.*an index is negative"):
         onnx_ops.aten_embedding_bag(np.ones((3, 2)), np.array([0, -1]), np.array([0]), mode=mode)

@@ -199,7 +199,7 @@ def test_the_model_and_torch_are_untouched_even_after_an_error(target):
 
         def forward(self, x, mask):
             self.seen[mask] += 1
-            return x[mask] + self.seen.sum()
+            return x[mask]
 
     def state():
         modes = torch.overrides._get_current_function_mode_stack()

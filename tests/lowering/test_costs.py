@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from onnx_ops.targets import TARGETS
-from tests.helpers import ORT_TARGETS, T, assign, computed_elements, export, op_types
+from tests.helpers import ORT_TARGETS, T, assign, check_names, computed_elements, export, op_types
 
 
 @pytest.mark.parametrize("target", TARGETS)
@@ -43,7 +43,8 @@ def test_sizes_that_are_declared_equal_are_not_checked(route):
     inputs = torch.zeros(9, 2), T([3, 1, 2]), torch.ones(3, 2)
     declared = export(program, [inputs], route=route, dynamic_shapes=((None, {0: count}, {0: count}),))
     apart = export(program, [inputs, (inputs[0], T([1, 0]), torch.ones(2, 2))], route=route)
-    assert "Equal" in op_types(apart) and "Equal" not in op_types(declared)
+    assert all("an index is" in name for name in check_names(declared))
+    assert not all("an index is" in name for name in check_names(apart))
 
 
 @pytest.mark.parametrize("target", ORT_TARGETS)

@@ -9,7 +9,7 @@ import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.lowering.reducing.few import MOST_ELEMENTS
 from opinfo import backends
-from tests.helpers import NAN, nodes
+from tests.helpers import NAN, nodes, unchecked
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
 from tests.texts import parse
 
@@ -30,9 +30,11 @@ def test_the_runtime_takes_one_thread_for_twice_our_limit():
 def test_only_few_rows_take_it(reduce, include_self, target, provider):
     types = FLOAT["n", 64], 0, INT64["k"], FLOAT["k", 64]
     if reduce == "sum":
-        model = onnx_ops.to_model(onnx_ops.aten_index_add, *types, target=target)
+        model = onnx_ops.to_model(onnx_ops.aten_index_add, *types, target=unchecked(target))
     else:
-        model = onnx_ops.to_model(onnx_ops.aten_index_reduce, *types, reduce, include_self=include_self, target=target)
+        model = onnx_ops.to_model(
+            onnx_ops.aten_index_reduce, *types, reduce, include_self=include_self, target=unchecked(target)
+        )
     for count, special in ((40, 1.0), (40, NAN), (0, 1.0), (MOST_ELEMENTS // 64, 1.0)):
         x, index, rows = torch.randn(20, 64), torch.randint(18, (count,)), torch.randn(count, 64)
         rows[:1, 3] = x[19, 5] = special

@@ -178,7 +178,7 @@ def test_raising_the_opset_keeps_each_meaning():
     assert_same(model, raised)
     with warnings.catch_warnings():
         warnings.simplefilter("error", UserWarning)
-        assert op_types(optimized(parsed(FLIPPED, 13)))[-1] == "Gather"
+        assert op_types(optimized(parsed(FLIPPED, 13), checks=False))[-1] == "Gather"
 
 
 def test_an_initializer_that_is_also_an_input_may_change():

@@ -100,7 +100,7 @@ def test_a_model_that_the_runtime_saved_needs_the_library(programs, tmp_path, mo
     onnx_ops.session(programs["kernels"].model_proto, options=options)
     assert_right(onnx_ops.session(tmp_path / "saved.onnx"))
     monkeypatch.setitem(sys.modules, "onnx_ops_kernels", None)
-    with pytest.raises(ModuleNotFoundError, match=r"no standard bodies.*pip install"):
+    with pytest.raises(ModuleNotFoundError, match=r"no fallback functions.*pip install"):
         onnx_ops.session(tmp_path / "saved.onnx")
 
 

@@ -81,7 +81,8 @@ def test_it_leaves_buffers_and_inputs_alone():
             return self.cache.clone()
 
     model, inputs = Writing().eval(), (T([1.0]), T([2]))
-    assert onnx_ops.verify(model, onnx_ops.export(model, (inputs[0].clone(), inputs[1])), [inputs, inputs])
+    program = onnx_ops.export(lambda x, at: torch.zeros(3).index_add(0, at, x * 2), inputs)
+    assert onnx_ops.verify(model, program, [inputs, inputs])
     assert not model.cache.any() and inputs[0] == 1
 
 

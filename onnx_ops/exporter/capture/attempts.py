@@ -164,6 +164,7 @@ class _Attempt:
                         return graphs.capture(self.model, *arguments, strict=True)
                 with (
                     patches.hiding_idle_autocast(),
+                    patches.converting_modules_by_ops(),
                     patches.replaced(F, "scaled_dot_product_attention", shapes.attention),
                 ):
                     return graphs.capture(self._watched(answers), *arguments, strict=False)

@@ -209,6 +209,18 @@ def hiding_idle_autocast() -> Patch:
     return _together(replaced(torch.autocast, "__enter__", enter), replaced(torch.autocast, "__exit__", leave))
 
 
+def converting_modules_by_ops() -> Patch:
+    """`module.to(...)` within `forward` would assign to each parameter's `.data`, which capture cannot trace."""
+
+    def apply(_: Any, module: torch.nn.Module, convert: Callable[[Any], Any], recurse: bool = True) -> Any:
+        for member in module.modules() if recurse else [module]:
+            for held in (member._parameters, member._buffers):
+                held.update({name: convert(x) for name, x in held.items() if x is not None})
+        return module
+
+    return replaced(torch.nn.Module, "_apply", apply)
+
+
 def leaving_attributes_alone() -> Patch:
     """PyTorch puts a module's attributes back as copies, which others who hold the originals would not see."""
     return replaced(_trace, "_detect_attribute_assignment", lambda *_: contextlib.nullcontext())

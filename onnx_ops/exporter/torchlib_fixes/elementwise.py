@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops.exporter.torchlib_fixes.registry import fixes, in_full_precision, promoted
+from onnx_ops.exporter.torchlib_fixes.registry import BY_PYTORCH, fixes, in_full_precision, promoted
 
 aten = torch.ops.aten
 
@@ -32,6 +32,12 @@ def _expm1(x: Tensor) -> Tensor:
 @in_full_precision
 def _log_sigmoid(x: Tensor) -> Tensor:
     return -torch.log1p((-x.abs()).exp()) - (-x).relu()
+
+
+@fixes(aten.elu.default)
+def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
+    """torchlib scales the positive inputs too."""
+    return NotImplemented if input_scale == 1 else BY_PYTORCH
 
 
 @fixes(aten.logaddexp.default)
@@ -81,6 +87,12 @@ def _sign(x: Tensor) -> Any:
 @fixes(aten.heaviside.default)
 def _heaviside(x: Tensor, values: Tensor) -> Tensor:
     return torch.where(x == 0, values, (x > 0).to(x.dtype))
+
+
+@fixes(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)
+@in_full_precision
+def _xlogy(x: Tensor, y: Tensor) -> Tensor:
+    return torch.where((x == 0) & ~y.isnan(), 0, x * y.log())
 
 
 @fixes(aten.logit.default)

@@ -45,12 +45,12 @@ def _divided(left: Tensor, right: Any, *, rounding_mode: str | None = None) -> A
 
 @fixes(aten.pow.Tensor_Scalar)
 def _to_a_fixed_power(base: Tensor, exponent: Any) -> Any:
-    if not (is_integer(base.dtype) and type(exponent) is int and exponent > 1):
+    if not (is_integer(base.dtype) and type(exponent) is int and exponent > 0):
         return NotImplemented
     result = base = base.to(torch.result_type(base, exponent))
     for bit in bin(exponent)[3:]:
         result = result * result * base if bit == "1" else result * result
-    return result
+    return result.clone()
 
 
 @fixes(aten.pow.Tensor_Tensor, aten.pow.Scalar)

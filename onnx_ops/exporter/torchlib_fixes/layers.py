@@ -73,12 +73,6 @@ def _batch_norm(x: Tensor, weight: Any, bias: Any, mean: Any, variance: Any, tra
     return BY_PYTORCH if training or x.dtype == torch.float64 else NotImplemented
 
 
-@fixes(aten.elu.default)
-def _elu(x: Tensor, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Any:
-    """torchlib scales the positive inputs too."""
-    return NotImplemented if input_scale == 1 else BY_PYTORCH
-
-
 @fixes(aten.cross_entropy_loss.default, aten.nll_loss.default, aten.nll_loss_forward.default)
 def _loss(*args: Any, **kwargs: Any) -> Any:
     """torchlib ignores `label_smoothing`, and wraps a negative class. PyTorch's `gather` gets our check."""

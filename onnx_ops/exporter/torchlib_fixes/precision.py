@@ -16,11 +16,19 @@ from onnx_ops.graph import nodes
 from onnx_ops.graph.nodes import attribute, is_op, made_by
 
 DOUBLE = ir.DataType.DOUBLE
+_NOT_IN_BFLOAT16 = {*nodes.ELEMENTWISE, "MatMul", "Gemm", "Conv", "Softmax", "ReduceSum", "ReduceMean", "Expand"}
+_NOT_IN_BFLOAT16 -= {"Cast", "Identity", "Sign", "IsNaN", "IsInf"}
 
 
 def has_float64(program: ExportedProgram) -> bool:
     values = pytree.tree_leaves([node.meta.get("val") for node in graphs.nodes(program)])
     return any(isinstance(x, torch.Tensor) and x.dtype in (torch.float64, torch.complex128) for x in values)
+
+
+def computes_in_bfloat16(model: ir.Model) -> bool:
+    """The CPU provider can move and convert such numbers, and little else."""
+    found = (node for node in nodes.all_nodes(model.graph) if is_op(node, *_NOT_IN_BFLOAT16))
+    return any(x.dtype == ir.DataType.BFLOAT16 for node in found for x in (*nodes.inputs(node), *node.outputs))
 
 
 def restore_numbers(model: ir.Model) -> None:

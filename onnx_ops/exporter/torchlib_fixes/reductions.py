@@ -86,6 +86,12 @@ def _norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, 
     return NotImplemented
 
 
+@fixes(aten.trace.default)
+def _trace(x: Tensor) -> Tensor:
+    """torchlib multiplies by a mask, which lets a NaN in from off the diagonal."""
+    return x.diagonal().sum()
+
+
 @fixes(aten.mean.dim)
 def _mean(x: Tensor, dim: Any, keepdim: bool = False, *, dtype: torch.dtype | None = None) -> Any:
     """torchlib converts the result, and not the input."""
@@ -99,6 +105,8 @@ def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
 
 @fixes(aten.log_softmax.int)
 def _log_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
+    if (dtype or x.dtype) == torch.float64:  # in which LogSoftmax hides a NaN
+        return x.double() - x.double().logsumexp(dim, keepdim=True)
     return NotImplemented if dtype in (None, x.dtype) else x.to(dtype).log_softmax(dim)
 
 

@@ -35,7 +35,7 @@ from onnx_ops.exporter.translate import (
 from onnx_ops.exporter.translate.checks import Checks, is_on_sizes
 from onnx_ops.exporter.translate.replay import Replay
 from onnx_ops.exporter.translate.table import translation_table
-from onnx_ops.graph import nodes
+from onnx_ops.graph import nodes, record
 from onnx_ops.passes import editing
 from onnx_ops.passes.checks import indices, waiting
 from onnx_ops.passes.finishing.finish import finish
@@ -242,6 +242,7 @@ class _Steps:
             if self.limits and self.target.has_checks:
                 waiting.put_first(model.graph, is_on_sizes)
         self._has_zero = False
+        record.note_target(model, self.target)
         if self.target.is_webgpu:  # whose graphs measure copies of their integer inputs
             origin.separate_merged_sizes(model)
         if self.others:

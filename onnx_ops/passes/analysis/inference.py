@@ -84,7 +84,14 @@ def _restore(value: ir.Value, is_believed: bool) -> None:
         value.shape = certain
     else:
         value.type = declared.type
-        value.shape = declared.shape if is_believed or declared.shape is None else certain
+        value.shape = declared.shape if is_believed else _without_stale_numbers(declared.shape, certain)
+
+
+def _without_stale_numbers(declared: ir.Shape | None, certain: ir.Shape | None) -> ir.Shape | None:
+    """Names stay, as the runtime's own fusions compare them."""
+    if declared is None or certain is None or len(declared) != len(certain):
+        return None if declared is None else certain
+    return ir.Shape([known if isinstance(dim, int) else dim for dim, known in zip(declared, certain, strict=True)])
 
 
 class Knowledge:

@@ -21,6 +21,7 @@ from onnx_ops.passes.analysis.inference import Knowledge, dims, inferred, leaf
 from onnx_ops.passes.checks import roots, syncs, waiting
 from onnx_ops.passes.checks.roots import Root
 
+ASSERTION = "onnx_ops::check"  # starts the name of a check that the model's code asked for
 _SELECTING = ("Gather", "GatherElements", "Slice", "Split", "Expand")  # each result is an element of the first input
 
 
@@ -54,10 +55,12 @@ def complete(model: ir.Model, is_ours: bool = False) -> None:
     record.start_pass(model.graph)
     with inferred(model, is_ours) as knowledge:
         for graph in graphs:
-            on_device = [x for x in graph if nodes.is_a_check(x) and not knowledge.is_on_host(x)]
-            if markers := list(filter(is_a_marker, graph)):
-                on_device += _replace(graph, markers, on_device, knowledge)
-            syncs.merge(on_device)
+            others = [x for x in graph if nodes.is_a_check(x) and not knowledge.is_on_host(x)]
+            markers = list(filter(is_a_marker, graph))
+            of_indices = _replace(graph, markers, others, knowledge) if markers else []
+            syncs.merge(others + of_indices)
+            # The model's own assertion about an index says more than our check of it.
+            syncs.put_after(of_indices, [x for x in others if (x.name or "").startswith(ASSERTION)])
         model.graph.sort()
     if not any(node.domain == DOMAIN for node in nodes.all_nodes(model.graph)) and not model.functions:
         model.opset_imports.pop(DOMAIN, None)
@@ -105,7 +108,7 @@ def _emitted(root: Root, knowledge: Knowledge) -> _Check:
         index = constant([known.min(), known.max()], index.dtype)
     zero = guards.zero_if(root.range.holds_of(index), ranges.cause(root.range))
     with record.watched() as made:
-        value = editing.emitted(zero, first, attribute(first, "op"))
+        value = editing.emitted(zero, first, attribute(first, "caller"))
     return _Check(root, next(filter(nodes.is_a_check, made)), value, _is_on_host(root.value, knowledge))
 
 

@@ -6,6 +6,8 @@ host reads each.
 
 from __future__ import annotations
 
+import functools
+import operator
 from collections.abc import Sequence
 
 from onnxscript import ir
@@ -41,3 +43,12 @@ def merge(checks: Sequence[ir.Node]) -> None:
     ]
     for check, shape in zip(together, editing.all_emitted(on_host, together[0]), strict=True):
         check.replace_input_with(1, shape)
+
+
+def put_after(checks: Sequence[ir.Node], firsts: Sequence[ir.Node]) -> None:
+    """Have the `firsts` fail first. It takes no further wait for the device."""
+    earlier = nodes.ancestors(check.outputs[0] for check in firsts)
+    for check in (x for x in checks if firsts and x not in earlier):
+        ones = [Tensor(INT64, (_RANK,), "Shape", (Tensor(INT64, (1, 1), value=x.outputs[0]),)) for x in firsts]
+        shape = functools.reduce(operator.mul, ones, Tensor(INT64, (_RANK,), value=inputs(check)[1]))
+        check.replace_input_with(1, editing.emitted(shape, check))

@@ -46,6 +46,8 @@ def finish(model: ir.Model, target: targets.Target, is_ours: bool = False) -> No
                 ordering.put_reads_first(model.graph)
         if target.has_kernels:
             complete_kernels(model, target, is_ours)
+        if is_ours:
+            _apply(activations.spell_sigmoid, _found(model, activations.has_its_tail_magnified))
         apply_inferred(activations.spell_softplus, _found(model, lambda node: is_op(node, "Softplus")))
 
 

@@ -10,6 +10,7 @@ from onnxscript import ir
 
 from onnx_ops.graph import nodes
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_standard
+from onnx_ops.kernels.families import kernel_of
 from onnx_ops.passes import editing
 from onnx_ops.passes.rules.rule import decline, decline_unless
 
@@ -37,8 +38,8 @@ def needed(made: Iterable[ir.Node]) -> int:
 
 
 def _since(node: ir.Node) -> int:
-    if not is_standard(node):  # a kernel, whose body has any of our nodes
-        return 18
+    if not is_standard(node):
+        return 18 if kernel_of(node) else OLDEST  # a kernel's function may have any of our nodes
     if node.op_type in _MOVED:
         operator = _MOVED[node.op_type][0]
     else:

@@ -15,7 +15,7 @@ from onnx_ops.kernels import programs
 from onnx_ops.kernels.families import DOUBLE, FLOAT, Reduce, is_bare_reduction, kernel_of
 from onnx_ops.kernels.programs import Term
 from onnx_ops.passes import editing
-from onnx_ops.passes.analysis import sharing
+from onnx_ops.passes.analysis import costs, sharing
 from onnx_ops.passes.analysis.inference import Knowledge, dims, leaf
 from onnx_ops.passes.fusion import jobs, keeping, teams
 from onnx_ops.passes.fusion.jobs import Namer, Reduction, Replacements
@@ -106,7 +106,7 @@ class _Planner:
             with contextlib.suppress(Declined):
                 return jobs.without_a_program(members[0])
         if members[0].kernel.start:
-            return jobs.by_program(members, self._name_of)
+            return _if_acyclic(jobs.by_program(members, self._name_of))
         return self._in_groups(members[0])
 
     def _in_groups(self, member: Reduction) -> Replacements:
@@ -128,7 +128,11 @@ class _Planner:
     def _store(self, value: ir.Value) -> Replacements:
         """The edges' axes are those of a gather's index. Work on nodes, and Softplus, gain on any rows."""
         decline_unless(value.dtype != BOOL and dims(value), "it has no rows of numbers")
-        cone, tracer = self._keeping.cones[value], self._tracers[DOUBLE if value.dtype == DOUBLE else FLOAT]
+        # A shared tracer may hold terms whose sizes are measured on later values, which need this one.
+        cone, tracer = (
+            self._keeping.cones[value],
+            Tracer(DOUBLE if value.dtype == DOUBLE else FLOAT, self._knowledge, self._is_open),
+        )
         causes: list[tuple[bool, Callable[[list[Term]], bool]]] = [
             (cone.has_a_lookup, functools.partial(_computes_on_a_gather, tracer)),
             (any(node.op_type == "Softplus" for node in cone.nodes), _has_softplus),
@@ -137,9 +141,17 @@ class _Planner:
         for is_worthwhile in (test for may_hold, test in causes if may_hold):
             for term, shape in _as_rows(value, tracer):
                 terms = list(programs.in_order([term]))
-                if is_worthwhile(terms) and all(keeping.size(x.row) <= _WIDEST_STORED for x in terms):
+                if is_worthwhile(terms) and all(costs.size(x.row) <= _WIDEST_STORED for x in terms):
                     return jobs.stored(value, term, shape, tracer.dtype, self._name_of)
         decline("a program would save it no work")
+
+
+def _if_acyclic(replacements: Replacements) -> Replacements:
+    """A term that two reductions share may measure its sizes on what one of them goes into."""
+    if len(replacements) > 1:
+        earlier = nodes.ancestors(value for x in replacements.values() for value in editing.values_in(x))
+        decline_unless(all(x.producer() not in earlier for x in replacements), "its sizes depend on its own result")
+    return replacements
 
 
 def _as_rows(value: ir.Value, tracer: Tracer) -> Iterator[tuple[Term, Shape]]:

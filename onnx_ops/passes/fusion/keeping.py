@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import dataclasses
-import math
 
 from onnxscript import ir
 
 from onnx_ops.graph.nodes import inputs, is_op
 from onnx_ops.kernels.families import is_bare_reduction
+from onnx_ops.passes.analysis.costs import size
 from onnx_ops.passes.analysis.inference import dims
 from onnx_ops.passes.fusion.tracing import is_traceable, looks_up
 
 _MOST_NODES = 40  # before one value, so that a program stays within its steps
-_UNKNOWN_LENGTH = 1024  # what a dynamic size counts as
 _NARROW = 4  # a value is narrow if it is this many times smaller than one that it is computed from
 
 
@@ -34,10 +33,6 @@ class Cone:
 class Keeping:
     kept: set[ir.Value]
     cones: dict[ir.Value, Cone]  # of each value that a traceable node makes
-
-
-def size(lengths: tuple[object, ...]) -> int:
-    return math.prod(length if isinstance(length, int) else _UNKNOWN_LENGTH for length in lengths)
 
 
 def keeping(graph: ir.Graph) -> Keeping:

@@ -1,4 +1,4 @@
-"""Rules for Softplus."""
+"""Rules for Softplus and Sigmoid."""
 
 from __future__ import annotations
 
@@ -7,13 +7,15 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Tensor, at_most
-from onnx_ops.graph.nodes import inputs, is_op, is_typed, made_by, stored
-from onnx_ops.lowering.activations import softplus
+from onnx_ops.graph.nodes import RESHAPING, inputs, is_op, is_typed, made_by, stored
+from onnx_ops.lowering.activations import sigmoid, softplus
 from onnx_ops.passes.analysis.inference import leaf
 from onnx_ops.passes.rules.rule import decline, decline_unless
 
 # From these on, Softplus rounds to its own operand.
 _THRESHOLDS = {ir.DataType.FLOAT16: 17, ir.DataType.FLOAT: 17, ir.DataType.DOUBLE: 37}
+_KEEPING_SMALL = ("Add", "Mul", "Clip", "Max", "Cast", "Slice", "Gather", "Transpose", "ReduceSum", *RESHAPING)
+_MOST_STEPS_BETWEEN = 4
 
 
 def may_be_a_threshold(node: ir.Node) -> bool:
@@ -31,6 +33,24 @@ def drop_the_threshold(node: ir.Node) -> Tensor:
     is_idle = threshold is not None and not threshold.ndim and least and threshold >= least
     decline_unless(is_idle, "its threshold may change the answer")
     return emit.unary("Softplus", leaf(x))
+
+
+def has_its_tail_magnified(node: ir.Node) -> bool:
+    """Whether a Sigmoid goes into a logarithm, a root or a divisor, where an error of 1e-7 is no longer small."""
+    if not is_op(node, "Sigmoid") or not is_typed(*node.inputs):
+        return False
+    uses = list(node.outputs[0].uses())
+    for _ in range(_MOST_STEPS_BETWEEN):
+        if any(
+            is_op(reader, "Log", "Sqrt", "Reciprocal") or (is_op(reader, "Div") and place) for reader, place in uses
+        ):
+            return True
+        uses = [use for reader, _ in uses if is_op(reader, *_KEEPING_SMALL) for use in reader.outputs[0].uses()]
+    return False
+
+
+def spell_sigmoid(node: ir.Node) -> Tensor:
+    return sigmoid(leaf(inputs(node)[0]))
 
 
 def spell_softplus(node: ir.Node) -> Tensor:

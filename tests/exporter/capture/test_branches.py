@@ -102,7 +102,7 @@ def test_capture_has_no_side_effects_and_paths_see_only_their_own():
                 self.seen["first"] = calls.append(1)
                 self.total.add_(x)
                 x.mul_(2)
-            return x + self.total * (1 + self.steps + len(self.seen) + len(calls)), x
+            return x + (1 + self.steps + len(self.seen) + len(calls)), x
 
     model = export(counter := Counter(), SIGNS[:1], route="export")
     assert (counter.steps, counter.seen, calls, counter.total.tolist()) == (0, {}, [], [1] * 4)

@@ -12,7 +12,8 @@ def test_sizes_from_before_the_input_was_made_dynamic():
     model = parse(f"""g (float[n,4] x, float[1,4] v) => (float[n,4] y) <float[3,4] r> {{
         r = Relu(x)  {AT}  y = ScatterND<reduction="add">(r, at, v) }}""")
     result = kept(model, *({"x": ramp(n, 4), "v": -ramp(1, 4)} for n in (2, 3, 5)))
-    assert not result.graph.value_info[0].type.tensor_type.shape.dim[0].HasField("dim_value")
+    (declared,) = (entry for entry in result.graph.value_info if entry.name == "r")
+    assert not declared.type.tensor_type.shape.dim[0].HasField("dim_value")
 
 
 def test_sizes_of_a_state_that_grows():

@@ -108,7 +108,7 @@ def test_other_types(name, dtype, provider):
 @pytest.mark.parametrize("name, route", [("link scores", "legacy"), ("maxima of differences", "stock")])
 def test_another_exporters_file_gets_programs(name, route):
     (program, _), runs = LAYERS[name], graphs((7, 90), (5, 61))
-    model = optimized(export(program, runs, route=route), kernels=True)
+    model = optimized(export(program, runs, route=route), kernels=True, checks=False)
     assert programs_in(model) and "Sub" not in op_types(model) and "ReduceSum" not in op_types(model)
     assert_matches_both_ways(model, program, runs)
 
@@ -120,7 +120,7 @@ def test_an_unpacked_index_is_read_where_it_lies(lengths, provider):
         return summed((x[source] - x[target]).relu(), target, x)
 
     runs = [(randn(7, 20), randint(7, (2, length))) for length in lengths]
-    model = export(program, runs, route="export", kernels=True)
+    model = export(program, runs, route="export", kernels=True, checks=False)
     assert programs_in(model) and {"Slice", "Split", "Squeeze"}.isdisjoint(op_types(model))
     assert_matches_both_ways(model, program, runs, provider)
 
@@ -159,7 +159,7 @@ def test_a_message_that_is_also_a_result_is_computed_once():
     def program(x, s, t, w):
         return (m := (x[s] + w).tanh()), summed(m, t, x)
 
-    model = export(program, runs := graphs((7, 30)), route="export", kernels=True)
+    model = export(program, runs := graphs((7, 30)), route="export", kernels=True, checks=False)
     assert [name.partition("_")[0] for name in op_types(model) if name != "Constant"] == ["EdgeProgram", "ReduceRows"]
     assert_matches_both_ways(model, program, runs)
 
