@@ -124,11 +124,21 @@ def _answer(sample: Sample, operands: Sequence[torch.Tensor]) -> list[torch.Tens
     return results if all(isinstance(x, torch.Tensor) and not x.is_complex() for x in results) else None
 
 
-def _difference(got: torch.Tensor, want: torch.Tensor, operands: Sequence[torch.Tensor], atol: float) -> str:
+def _is_undefined(name: str, want: torch.Tensor, operands: Sequence[torch.Tensor]) -> torch.Tensor:
+    """The elements on which PyTorch's own kernels disagree with each other."""
+    if name in ("fmod", "remainder", "__rmod__") and len(operands) == 2:  # the vectorised one fails on huge quotients
+        return want.isnan() & operands[0].isfinite() & operands[1].isfinite() & (operands[0] * operands[1].sign() != 0)
+    if name.startswith(("var_mean", "std_mean")):  # its running mean makes NaN of an infinity
+        return want.isnan() & operands[0].isinf().any()
+    return operands[0].isnan() if name == "signbit" else torch.zeros_like(want, dtype=torch.bool)
+
+
+def _difference(name: str, got: torch.Tensor, want: torch.Tensor, operands: Sequence[torch.Tensor], atol: float) -> str:
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
     rtol = {torch.float64: 1e-9, torch.float32: 1e-4}.get(want.dtype, 1e-2)
     is_wrong = ~torch.isclose(got, want, rtol, atol, equal_nan=True) if want.is_floating_point() else got != want
+    is_wrong &= ~_is_undefined(name, want, operands)
     places = is_wrong.flatten().nonzero()[:, 0]
 
     def described(place: Any) -> str:
@@ -156,7 +166,9 @@ def _outcomes(calls: Sequence[tuple[Sample, list[torch.Tensor]]], provider: str,
         return [x for half in (calls[::2], calls[1::2]) for x in _outcomes(half, provider, atol)]
     found = []
     for sample, operands in calls:
-        causes = [_difference(to_tensor(next(results)), x, operands, atol) for x in _answer(sample, operands) or ()]
+        causes = [
+            _difference(sample.op, to_tensor(next(results)), x, operands, atol) for x in _answer(sample, operands) or ()
+        ]
         settings = pytree.tree_map_only(torch.Tensor, lambda x: list(x.shape), (sample.args, sample.kwargs))
         found.append((WRONG, f"{settings}: {max(causes)}") if any(causes) else (RIGHT, ""))
     return found

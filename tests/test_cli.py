@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import onnx
 import pytest
@@ -97,6 +98,20 @@ def test_the_output_may_not_be_the_input_or_in_a_missing_folder(saved, tmp_path,
     for output, cause in ((saved, "the input itself"), (tmp_path / "no" / "m.onnx", "does not exist")):
         assert main(["export", str(saved), "-o", str(output)]) == 1
         assert cause in one_line(capsys)
+
+
+def test_an_output_that_is_no_regular_file_is_not_replaced(saved, tmp_path, capsys):
+    os.mkfifo(pipe := tmp_path / "pipe")
+    assert main(["export", str(saved), "-o", str(pipe)]) == 1
+    assert "not a regular file" in one_line(capsys) and pipe.is_fifo()
+
+
+@pytest.mark.parametrize(
+    "error, status, line", [(KeyboardInterrupt, 130, "interrupted"), (MemoryError, 1, "out of memory")]
+)
+def test_an_interruption_prints_one_line(error, status, line, monkeypatch, capsys):
+    monkeypatch.setattr(onnx_ops, "check", mock.Mock(side_effect=error))
+    assert (main(["check", "model.onnx"]), one_line(capsys)) == (status, f"onnx-ops: {line}")
 
 
 def test_an_output_that_ends_in_a_slash_is_no_file(saved, tmp_path, capsys):

@@ -24,6 +24,7 @@ from tools.caches import CACHES
 from tools.layers import DENSE_LAYERS, EDGE_LAYERS, MOLECULES, OTHER_LAYERS, WIDE_MESSAGES
 from tools.measure import WITHOUT_LIBRARY, Figures, Rival, exported, keep_freed_pages, measure
 from tools.models import EXPERTS, MODELS
+from tools.networks import NETWORKS
 from tools.ordinary import ORDINARY
 from tools.pipelines import FUSED, HARD_ORDERS, OTHER_GRAPHS, PIPELINES, neighbour_sum, prebuilt_product
 from tools.report import profiles, report
@@ -38,6 +39,7 @@ class Variant:
     dtype: torch.dtype = torch.float32
     with_torchlib: bool = True
     in_place: bool = False
+    is_whole: bool = False  # it goes through `onnx_ops.export`, and not through the table alone
 
     def case(self, name: str) -> Case:
         torch.manual_seed(0)
@@ -77,6 +79,8 @@ VARIANTS = {
     "other_layers": Variant(OTHER_LAYERS),
     "layers_large": Variant(WIDE_MESSAGES, scale=10, with_torchlib=False),
     "molecules": Variant(MOLECULES, dynamic="lengths"),
+    "networks": Variant(NETWORKS, with_torchlib=False, is_whole=True),
+    "networks_large": Variant(NETWORKS, scale=8, with_torchlib=False, is_whole=True),
     "in_place": Variant(CACHES, in_place=True),
     "in_place_short": Variant(CACHES, scale=0.1, with_torchlib=False, in_place=True),
 }
@@ -86,11 +90,13 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     WITHOUT_LIBRARY: {"has_kernels": True},
     "opset_24": {"opset": 24},
     "optimized": {},
+    "unchecked": {"wants_checks": False},
+    "kernels_unchecked": {"has_kernels": True, "wants_checks": False},
 }
 
 
 def _timed_export(
-    case: Case, provider: str, axes: list[list[int]] | None, in_place: bool, contender: str
+    case: Case, provider: str, axes: list[list[int]] | None, is_whole: bool, contender: str
 ) -> tuple[onnx.ModelProto | None, float]:
     name, *forced = contender.split("+")
     target = dataclasses.replace(
@@ -98,7 +104,7 @@ def _timed_export(
     )
     start = time.perf_counter()
     try:
-        model = exported(case, None if name in ("torchlib", "optimized") else target, axes, in_place)
+        model = exported(case, None if name in ("torchlib", "optimized") else target, axes, is_whole)
     except torch.onnx.OnnxExporterError:
         return None, time.perf_counter() - start
     return onnx_ops.optimize(model, target=target) if name == "optimized" else model, time.perf_counter() - start
@@ -154,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         variant, table = VARIANTS[title], tables.setdefault(title, {})
         for name in (name for name in variant.workloads if any(text in name for text in args.k)):
             case, axes = variant.case(name), variant.dynamic_axes(name)
-            export = functools.partial(_timed_export, case, args.provider, axes, variant.in_place)
+            export = functools.partial(_timed_export, case, args.provider, axes, variant.in_place or variant.is_whole)
             export(ours[0])  # fills PyTorch's caches, or the first contender would pay
             columns = ["torchlib", *ours] if variant.with_torchlib and not args.no_torchlib else ours
             models = {column: export(column) for column in columns}

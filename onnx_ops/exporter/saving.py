@@ -20,9 +20,10 @@ def save(program: torch.onnx.ONNXProgram, f: Any, options: Mapping[str, Any]) ->
                 raise ValueError("the weights are too large for one stream: give export a path")
             f.write(path.read_bytes())
         return
+    has_weights = options.get("export_params", True)
     program.save(
         f,
-        include_initializers=options.get("export_params", True),
-        keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False),
-        external_data=options.get("external_data", True),
+        include_initializers=has_weights,
+        keep_initializers_as_inputs=options.get("keep_initializers_as_inputs", False) or not has_weights,
+        external_data=options.get("external_data", True) and has_weights,
     )

@@ -9,6 +9,7 @@ import onnx_ops
 from onnx_ops.cli import main
 from tests.helpers import ALL, KERNELS, T, assert_matches, assign, export, op_types, optimized, scatter_count
 from tests.models.test_optimize import FLIPPED, parsed
+from tests.texts import parse
 from tools import caches
 
 
@@ -167,3 +168,11 @@ def test_cuda_reads_around_a_kept_axis_by_tuples(provider):
     model = optimized(export(program, runs, route="stock"), target="cuda")
     assert "GatherND" in op_types(model) and {"Transpose", "Mod"}.isdisjoint(op_types(model))
     assert_matches(model, program, runs, provider)
+
+
+@pytest.mark.parametrize("width, promises", [(1, True), (4096, False)])
+def test_speed_is_promised_only_for_nodes_that_matter(width, promises):
+    model = parse(f"""g (float[n, 64] table, int64[e] at, float[e, 64] x, float[64, {width}] w)
+        => (float[e, {width}] y) {{
+        rows = Gather(table, at)  sum = Add(rows, x)  active = Relu(sum)  y = MatMul(active, w) }}""")
+    assert bool(onnx_ops.check(model)) == promises

@@ -1,9 +1,12 @@
 """`onnx_ops.session`."""
 
+import copy
+import gc
 import json
 import sys
 import warnings
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -13,7 +16,9 @@ import torch
 import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.kernels import library
+from tests.conftest import needs_cuda
 from tests.helpers import NATIVE, python_without
+from tests.texts import parse
 
 ARGS = torch.randn(100, 64), torch.randint(100, (500,)), torch.randint(100, (500,))
 FEED = {name: x.numpy() for name, x in zip(("x", "source", "destination"), ARGS, strict=True)}
@@ -128,3 +133,87 @@ def test_an_old_cuda_provider_is_refused(programs, monkeypatch):
 def test_bad_arguments(arguments, error, cause):
     with pytest.raises(error, match=cause):
         onnx_ops.session(*arguments)
+
+
+def test_options_that_replace_an_initializer_are_honoured_or_refused():
+    model = parse("""g (float[4, 2] x, float[2, 2] u) => (float[4, 2] y) <int64[2, 1] at = {0, 1}> {
+        y = ScatterND <reduction = "add"> (x, at, u) }""")
+    options, other = runtime.onnxruntime().SessionOptions(), runtime.to_ort(np.array([[3], [2]]))
+    options.add_initializer("at", other)
+    feed = {"x": np.zeros((4, 2), "f"), "u": np.ones((2, 2), "f")}
+    assert onnx_ops.session(model, options=options).run(None, feed)[0][:, 0].tolist() == [0, 0, 1, 1]
+    with pytest.raises(ValueError, match="options that add initializers"):
+        onnx_ops.session(model, options=options, optimize=True)
+
+
+@pytest.mark.parametrize("optimize", [False, True])
+def test_the_model_that_the_runtime_saves_outlives_the_session(optimize, programs, tmp_path):
+    programs["stock"].save(path := tmp_path / "m.onnx", external_data=True)
+    options = runtime.onnxruntime().SessionOptions()
+    options.optimized_model_filepath = str(tmp_path / "saved.onnx")
+    onnx_ops.session(path if optimize else programs["stock"], options=options, optimize=optimize)
+    gc.collect()
+    assert_right(onnx_ops.session(tmp_path / "saved.onnx"))
+
+
+@pytest.fixture
+def loads(monkeypatch):
+    """What would be loaded on CUDA with ONNX Runtime 1.30: the providers, and whether memory is reused."""
+    found, ort = [], runtime.onnxruntime()
+
+    def load(_, options, providers, enable_fallback):
+        found.append((providers, options.enable_mem_reuse))
+        return mock.Mock(get_providers=lambda: [providers[0][0]])
+
+    monkeypatch.setattr(ort, "__version__", "1.30.0")
+    monkeypatch.setattr(ort, "get_available_providers", lambda: list(runtime.PROVIDERS.values()))
+    monkeypatch.setattr(ort, "InferenceSession", load)
+    return found
+
+
+def test_cuda_gets_its_options_and_the_workaround(programs, loads):
+    options = runtime.onnxruntime().SessionOptions()
+    onnx_ops.session(programs["stock"], "cuda", options, provider_options={"device_id": 1, "enable_cuda_graph": True})
+    assert loads == [([("CUDAExecutionProvider", {"use_tf32": 0, "device_id": 1, "enable_cuda_graph": 1})], False)]
+    assert options.enable_mem_reuse
+
+
+def test_a_file_that_is_unsafe_on_cuda_is_refused(programs, loads):
+    by_table = torch.onnx.export(LAYER, ARGS, custom_translation_table=onnx_ops.translation_table("cpu"), verbose=False)
+    for model in (onnx_ops.export(lambda x, at: x[at], ARGS[:2], target="cpu", verbose=False), by_table):
+        with pytest.raises(ValueError, match="target 'cpu'"):
+            onnx_ops.session(model, "cuda")
+    with pytest.raises(ValueError, match="checks=False"):
+        onnx_ops.session(programs["kernels"], "cuda", provider_options={"enable_cuda_graph": 1})
+    assert not loads
+
+
+@needs_cuda
+def test_a_cuda_graph_replays_on_other_values():
+    program = onnx_ops.export(LAYER, ARGS, target="cuda", checks=False, verbose=False)
+    session = onnx_ops.session(program, "cuda", provider_options={"device_id": 0, "enable_cuda_graph": True})
+    binding, on_gpu = session.io_binding(), runtime.onnxruntime().OrtValue.ortvalue_from_numpy
+    values = {name: on_gpu(x, "cuda") for name, x in FEED.items()}
+    for name, value in values.items():
+        binding.bind_ortvalue_input(name, value)
+    binding.bind_ortvalue_output(session.get_outputs()[0].name, result := on_gpu(FEED["x"], "cuda"))
+    for factor in range(4):
+        values["x"].update_inplace(FEED["x"] * factor)
+        session.run_with_iobinding(binding)
+        np.testing.assert_allclose(result.numpy(), LAYER(ARGS[0] * factor, *ARGS[1:]).detach(), atol=1e-4)
+
+
+@pytest.mark.parametrize("place, loads_there", [("blobs", True), ("snapshot", True), ("elsewhere", False)])
+def test_weights_behind_a_link_load_as_in_the_runtime(place, loads_there, programs, tmp_path):
+    for name in ("blobs", "snapshot", "elsewhere"):
+        (tmp_path / name).mkdir()
+    model = copy.deepcopy(programs["stock"].model_proto)
+    onnx.save(model, path := tmp_path / "snapshot/m.onnx", save_as_external_data=True, location="w", size_threshold=64)
+    for file, real in ((path, tmp_path / "blobs/a"), (path.with_name("w"), tmp_path / place / "b")):
+        file.symlink_to(file.rename(real))
+    if loads_there:
+        assert_right(onnx_ops.session(path, optimize=True))
+        assert_right(onnx_ops.session(onnx_ops.optimize(path)))
+    else:
+        with pytest.raises(ValueError, match="outside its folder"):
+            onnx_ops.optimize(path)

@@ -2,12 +2,16 @@
 
 import os
 
+import numpy as np
+import onnx
 import pytest
 import torch
 from onnxscript import opset18 as op
 
 import onnx_ops
+from onnx_ops.models import progress
 from tests.helpers import NAN, T, python_without
+from tests.texts import parse
 from tools.measure import Program
 from tools.zoo import points
 
@@ -137,3 +141,26 @@ print(onnx_ops.verify("a.onnx", "b.onnx", inputs), onnx_ops.verify("a.onnx", "c.
 """
     done = python_without("torch", code)
     assert "matches a.onnx" in done.stdout and "DIFFERS from a.onnx" in done.stdout, done.stderr
+
+
+def test_the_tolerance_follows_the_outputs():
+    x = torch.arange(1.0, 7.0)
+    zeros = onnx_ops.export(lambda x: x * 0, (x,), verbose=False)
+    assert not onnx_ops.verify(lambda x: x * 1e-6, zeros, [(x,)], runs=1)
+    masked = onnx_ops.export(lambda x: x.masked_fill(x > 2, -1e9), (x,), verbose=False)
+    assert not onnx_ops.verify(lambda x: (x + 0.01).masked_fill(x > 2, -1e9), masked, [(x,)], runs=1)
+
+
+def test_outputs_pair_by_name_and_a_long_run_shows_progress(tmp_path, monkeypatch, capsys):
+    paths = [tmp_path / f"{number}.onnx" for number in range(3)]
+    for path, (outputs, a, b) in zip(
+        paths, [("ab", "Neg", "Exp"), ("ba", "Neg", "Exp"), ("ba", "Exp", "Neg")], strict=True
+    ):
+        onnx.save(
+            parse(f"g (float[3] x) => (float[3] {outputs[0]}, float[3] {outputs[1]}) {{ a = {a}(x) b = {b}(x) }}"), path
+        )
+    feeds = [(np.ones(3, "f"),)]
+    assert onnx_ops.verify(paths[0], paths[1], feeds) and not capsys.readouterr().err
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0)
+    assert not onnx_ops.verify(paths[0], paths[2], feeds)
+    assert "verify: run 10 of 10" in capsys.readouterr().err

@@ -10,6 +10,7 @@ import contextlib
 import copy
 import functools
 import io
+import itertools
 import logging
 import sys
 import threading
@@ -22,7 +23,7 @@ import sympy
 import torch
 from onnx_ir.passes.common import initializer_deduplication
 from onnxscript.optimizer import _constant_folding
-from onnxscript.rewriter import _pattern_ir
+from onnxscript.rewriter import _pattern_ir, _rewrite_rule
 from sympy.logic.boolalg import Boolean
 from torch.export import ExportedProgram, _trace
 from torch.fx import Node
@@ -373,6 +374,20 @@ def keeping_shapes_within_branches() -> Patch:
 
     (evaluator,) = _constant_folding.registry.op_evaluators["", "Identity"]
     return replaced(evaluator, "function", fold)
+
+
+def naming_new_constants_apart() -> Patch:
+    """Two rewrites of one value, as of `x.clamp(0, 1).relu()`, give their constants one name. Then one is lost."""
+    numbers = itertools.count()
+
+    def rewrite(original: Any, rule: Any, model: Any, host: Any, *args: Any, **kwargs: Any) -> Any:
+        replacement = original(rule, model, host, *args, **kwargs)
+        for constant in replacement.new_initializers if replacement else ():
+            if constant.name in getattr(host, "initializers", ()):
+                constant.name = f"{constant.name}_again_{next(numbers)}"
+        return replacement
+
+    return replaced(_rewrite_rule.RewriteRule, "try_rewrite", rewrite)
 
 
 def quiet_about_constant_results() -> Patch:

@@ -68,7 +68,8 @@ def _signbit(x: Tensor) -> Any:
 def _atan2(y: Tensor, x: Tensor) -> Tensor:
     rise, run = y.abs(), x.abs()
     slope = torch.where(rise == run, (rise > 0).to(x.dtype), rise / run)  # also of two zeros, or two infinities
-    angle = torch.where(x.signbit(), math.pi - slope.atan(), slope.atan())
+    acute = slope.atan()
+    angle = torch.where(x.signbit(), math.pi - acute, acute)
     return angle * (1 - 2 * y.signbit().to(x.dtype))
 
 
@@ -134,25 +135,7 @@ def _has_the_wrong_sign(rest: Tensor, divisor: Tensor) -> Tensor:
 
 @fixes(aten.clamp.default)
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
-    """The exporter fails on an int beside a float. And Clip turns an infinity into the largest finite number."""
-    limits = [limit for limit in (min, max) if limit is not None]
-    if not (x.is_floating_point() or any(isinstance(limit, float | torch.SymFloat) for limit in limits)):
+    """The exporter fails on an int beside a float."""
+    if min is None or max is None or isinstance(min, float | torch.SymFloat) == isinstance(max, float | torch.SymFloat):
         return NotImplemented
-    low, high = -math.inf if min is None else min * 1.0, math.inf if max is None else max * 1.0
-    return torch.clamp(x if x.is_floating_point() else x.to(torch.get_default_dtype()), low, high)
-
-
-@fixes(aten.clamp_min.default)
-def _clamp_min(x: Tensor, min: Any) -> Any:
-    return _clamp(x, min, None)
-
-
-@fixes(aten.clamp_max.default)
-def _clamp_max(x: Tensor, max: Any) -> Any:
-    return _clamp(x, None, max)
-
-
-@fixes(aten.where.self, aten.where.Scalar, aten.where.ScalarSelf, aten.where.ScalarOther)
-def _where(condition: Tensor, then: Any, otherwise: Any) -> Any:
-    """PyTorch also takes a mask of bytes."""
-    return torch.where(condition != 0, then, otherwise) if condition.dtype == torch.uint8 else NotImplemented
+    return torch.clamp(x, min * 1.0, max * 1.0)

@@ -60,7 +60,7 @@ def _to_any_power(base: Any, exponent: Tensor) -> Any:
     if not is_integer(dtype) or dtype == torch.bool:
         return NotImplemented
     if isinstance(base, int) and base == 2:
-        powers = torch.ones_like(exponent, dtype=torch.int64) << exponent.long().clamp(0, 63)
+        powers = torch.ones_like(exponent, dtype=torch.int64).bitwise_left_shift(exponent.long().clamp(0, 63))
         return torch.where((exponent >= 0) & (exponent < 64), powers, 0).to(dtype)
     base, exponent = (x.long() for x in promoted(base, exponent))
     vanishes, remaining, result = (exponent < 0) & (base.abs() != 1), exponent.abs(), torch.ones_like(base)

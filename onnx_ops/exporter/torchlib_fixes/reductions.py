@@ -86,9 +86,17 @@ def _norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False, *, 
     return NotImplemented
 
 
+@fixes(aten.diagonal.default, aten.diagonal_copy.default)
+def _diagonal(x: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
+    """torchlib sums a product with a mask, which lets a NaN in from off the diagonal."""
+    top, left = max(-offset, 0), max(offset, 0)
+    length = torch.sym_max(torch.sym_min(x.shape[dim1] - top, x.shape[dim2] - left), 0)
+    steps = torch.arange(length, device=x.device)
+    return aten._unsafe_index(x.movedim((dim1, dim2), (-2, -1)), [*[None] * (x.ndim - 2), steps + top, steps + left])
+
+
 @fixes(aten.trace.default)
 def _trace(x: Tensor) -> Tensor:
-    """torchlib multiplies by a mask, which lets a NaN in from off the diagonal."""
     return x.diagonal().sum()
 
 
@@ -105,8 +113,9 @@ def _softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
 
 @fixes(aten.log_softmax.int)
 def _log_softmax(x: Tensor, dim: int, dtype: torch.dtype | None = None) -> Any:
-    if (dtype or x.dtype) == torch.float64:  # in which LogSoftmax hides a NaN
-        return x.double() - x.double().logsumexp(dim, keepdim=True)
+    if (dtype or x.dtype) == torch.float64 and x.ndim:  # in which LogSoftmax hides a NaN
+        shifted = x.double() - plain_extreme(x.double(), [dim % x.ndim], False)
+        return shifted - shifted.exp().sum(dim, keepdim=True).log()
     return NotImplemented if dtype in (None, x.dtype) else x.to(dtype).log_softmax(dim)
 
 

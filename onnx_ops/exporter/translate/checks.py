@@ -56,7 +56,7 @@ class Checks:
 
     def __init__(self, path: Path, sizes: Sizes, target: targets.Target) -> None:
         self._path, self._sizes, self._target = path, sizes, target
-        self._assumed = [*path.assumptions, *over_variables(_of_extremes(path.program), _variables(path))]
+        self._assumed = [*over_variables(_of_extremes(path.program), _variables(path)), *path.assumptions]
         self._marked: list[_Marked] = []
         self._ranges = decisions.ranges_after(sizes.ranges, path.forks)
         self.enforced: list[Assumption] = []

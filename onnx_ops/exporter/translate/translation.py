@@ -152,6 +152,7 @@ def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) 
         patches.remembering_numbers(),
         patches.exact_identities(),
         patches.keeping_shapes_within_branches(),
+        patches.naming_new_constants_apart(),
         patches.quiet_about_constant_results(),
         patches.before_assertions_go(steps.checks.mark_assertions),
         patches.around_translation(steps.after_decomposition, steps.before_the_optimizer),

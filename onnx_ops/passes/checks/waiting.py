@@ -21,17 +21,19 @@ def after(x: ir.Value, zeros: Sequence[ir.Value], before: ir.Node) -> ir.Value:
 
 
 def tie_to_the_results(graph: ir.Graph, zero: ir.Value) -> None:
-    """Let one operand wait: the first of those that the zero does not need itself."""
+    """Let one tensor wait: the first operand of the nodes that the zero does not need itself."""
     record.start_pass(graph)
     of_results, of_zero = nodes.ancestors(graph.outputs), nodes.ancestors([zero])
     if not any(nodes.is_a_check(x) for node in of_zero - of_results for x in (node, *nodes.within(node))):
         editing.prune([zero])
         return
     needed = of_results - of_zero
-    use = next((use for node in graph if node in needed for use in _uses_that_can_wait(node)), None)
-    if use is not None:
-        node, position, operand = use
-        node.replace_input_with(position, after(operand, [zero], node))
+    uses = [use for node in graph if node in needed for use in _uses_that_can_wait(node)]
+    if uses:
+        first, _, operand = uses[0]
+        waiting = after(operand, [zero], first)
+        for node, position, _ in (use for use in uses if use[2] is operand):
+            node.replace_input_with(position, waiting)
     else:
         _let_an_output_wait(graph, zero)
     graph.sort()

@@ -153,6 +153,19 @@ def test_leaving_attributes_alone(is_patched):
     assert (model.notes is notes) == is_patched
 
 
+def test_converting_modules_by_ops():
+    layer = torch.nn.Linear(2, 2)
+    weight = layer.weight
+    with patches.converting_modules_by_ops():
+        layer.double()
+    assert (weight.dtype, layer.weight.dtype) == (torch.float32, torch.float64)
+
+
+def test_decomposing():
+    with patches.decomposing({aten.sin.default}, lambda usual, of_pytorch: {aten.sin.default: torch.cos}):
+        assert exported(torch.sin, X).model.graph[0].op_type == "Cos"
+
+
 def test_without_the_solver():
     with pytest.raises(Exception, match="Constraints violated"):
         captured(lambda x: x.view(2, 3), X, dim=Dim("n"))
@@ -244,6 +257,16 @@ def test_keeping_shapes_within_branches():
     assert optimized(text)[0].outputs[0].shape == [3]
     with patches.keeping_shapes_within_branches():
         assert optimized(text)[0].outputs[0].shape == ["n"]
+
+
+def test_naming_new_constants_apart():
+    def limits():
+        graph = exported(lambda x: (x.clamp(0.0, 1.0).relu(), x.clamp(2.0, 3.0).relu()), X).model.graph
+        return [limit.name in graph.initializers for node in graph for limit in node.inputs[1:]]
+
+    assert not all(limits())
+    with patches.naming_new_constants_apart():
+        assert all(limits())
 
 
 def test_quiet_about_constant_results(caplog):

@@ -44,3 +44,9 @@ def test_a_slice_of_repeated_zeros_is_no_range():
         z = Constant<value=int64[3]{0,0,0}>()  a = Constant<value=int64[1]{1}>()  b = Constant<value=int64[1]{2}>()
         i = Slice(z, a, b)  at = Unsqueeze(i, a)  y = ScatterND(x, at, v) }""")
     assert onnx_ops.optimize(model) == model  # its coordinates are no slice of the whole axis
+
+
+def test_the_names_of_sizes_stay_for_the_runtimes_own_fusions():
+    model = parse(f"""g (float[n,4] x, float[1,4] v) => (float[n,4] y) <float[rows,4] r> {{
+        r = Relu(x)  {AT}  y = ScatterND<reduction="add">(r, at, v) }}""")
+    assert model.graph.value_info[0] in onnx_ops.optimize(model).graph.value_info

@@ -61,6 +61,12 @@ def _arange(*limits: Any, dtype: Any = None, **options: Any) -> Any:
     return torch.arange(math.ceil((end - start) / step), **options).double() * step + start
 
 
+def _where(condition: Any, *args: Any, **kwargs: Any) -> Any:
+    """Eager PyTorch takes a mask of bytes, and capture does not."""
+    is_bytes = isinstance(condition, torch.Tensor) and condition.dtype == torch.uint8
+    return torch.where(condition != 0, *args, **kwargs) if is_bytes else NotImplemented
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch_private.pad_sequence, aten.pad_sequence, aten.pad_sequence.default), _pad_sequence),
     **dict.fromkeys((torch_private.grouped_mm, aten._grouped_mm, aten._grouped_mm.default), _grouped_mm),
@@ -68,5 +74,7 @@ RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), _unique_consecutive),
     **dict.fromkeys((torch.addmm, torch.Tensor.addmm, aten.addmm.default), _addmm),
     torch.arange: _arange,
+    torch.where: _where,
+    torch.Tensor.where: lambda self, condition, other: _where(condition, self, other),
     **torch_private.UNTRANSLATED_GRADIENTS,
 }

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import inspect
 from collections.abc import Callable
 from typing import Any, NoReturn
 
@@ -11,12 +12,13 @@ import torch
 from torch import Tensor
 
 from onnx_ops.errors import TranslationError, require
-from onnx_ops.exporter.torch_private import assume
+from onnx_ops.exporter.torch_private import assume, frames
 
 _USES = "a sparse matrix can be transposed, scaled, made dense, or multiplied with a dense one"
+_PARAMETERS = "input", "sparse", "mat1", "mat2", "other", "vec", "dense", "reduce"  # of the products, in order
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Entries:
     """What the model holds in place of a sparse matrix while it is captured. Entries at one place add up."""
 
@@ -26,11 +28,19 @@ class Entries:
     shape: tuple[Any, ...]
     layout: torch.layout
     is_as_given: bool = True  # PyTorch would hold these very entries, in this order
+    is_coalesced_lazily: bool = False  # PyTorch has added up the entries at each place, and we have put that off
 
     ndim = 2
     dtype = property(lambda self: self.numbers.dtype)
     device = property(lambda self: self.numbers.device)
     is_sparse = property(lambda self: self.layout == torch.sparse_coo)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """It passes for a tensor with the model. Capture would try to trace one."""
+        asker = inspect.currentframe().f_back  # type: ignore[union-attr]
+        is_the_models = asker and (frames.is_the_models(asker) or asker.f_code.co_name in ("is_tensor", "_isinstance"))
+        return Tensor if is_the_models else Entries
 
     def dim(self) -> int:
         return 2
@@ -39,7 +49,7 @@ class Entries:
         return self.shape if dim is None else self.shape[dim]
 
     def coalesce(self) -> Entries:
-        return dataclasses.replace(self, is_as_given=False)
+        return dataclasses.replace(self, is_as_given=False, is_coalesced_lazily=True)
 
     def to_sparse_csr(self) -> Entries:
         return (
@@ -47,7 +57,9 @@ class Entries:
         )
 
     def t(self) -> Entries:
-        return dataclasses.replace(self.coalesce(), rows=self.columns, columns=self.rows, shape=self.shape[::-1])
+        return dataclasses.replace(
+            self, rows=self.columns, columns=self.rows, shape=self.shape[::-1], is_as_given=False
+        )
 
     T = mT = property(t)
 
@@ -55,7 +67,15 @@ class Entries:
         return self if dim0 % 2 == dim1 % 2 else self.t()
 
     def to(self, *args: Any, **kwargs: Any) -> Entries:
-        return dataclasses.replace(self, numbers=self.numbers.to(*args, **kwargs))
+        converted = self.numbers.to(*args, **kwargs)
+        commutes_with_sums = converted.dtype == self.dtype or (
+            converted.is_floating_point() and self.dtype.is_floating_point
+        )
+        if commutes_with_sums or not self.is_coalesced_lazily:
+            return dataclasses.replace(self, numbers=converted)
+        places, owners = (self.rows * self.shape[1] + self.columns).unique(return_inverse=True)
+        sums = self.numbers.new_zeros(places.shape).index_add(0, owners, self.numbers).to(*args, **kwargs)
+        return Entries(places // self.shape[1], places % self.shape[1], sums, self.shape, self.layout)
 
     def float(self) -> Entries:
         return self.to(torch.float32)
@@ -76,6 +96,12 @@ class Entries:
 
     def __rmatmul__(self, dense: Any) -> Tensor:
         return _product(dense, self)
+
+    def _refuse(self, *_: Any) -> NoReturn:
+        raise TranslationError(f"an operator on a sparse matrix: {_USES}")
+
+    __eq__ = __ne__ = __bool__ = __len__ = __getitem__ = __add__ = __radd__ = __sub__ = __rsub__ = _refuse
+    __hash__ = object.__hash__
 
     def __getattr__(self, name: str) -> NoReturn:
         if name.startswith("__") or not hasattr(Tensor, name):
@@ -133,17 +159,31 @@ def _product(left: Any, right: Any, reduce: str = "sum") -> Any:
     )
 
 
-def _matmul(*args: Any, **kwargs: Any) -> Any:
-    given = (*args, *kwargs.values())
-    return _product(*given) if any(isinstance(x, Entries) for x in given) else NotImplemented
+def _matmul(*args: Any, out: Tensor | None = None, **kwargs: Any) -> Any:
+    given = (*args, *(kwargs[name] for name in _PARAMETERS if name in kwargs))
+    if not any(isinstance(x, Entries) for x in given):
+        return NotImplemented
+    require(kwargs.keys() <= set(_PARAMETERS), f"a product with a sparse matrix takes none of {list(kwargs)}")
+    return _written(_product(*given), out)
 
 
-def _addmm(input: Any, mat1: Any, mat2: Any, *, beta: Any = 1, alpha: Any = 1, **_: Any) -> Any:
+def _written(result: Tensor, out: Tensor | None) -> Tensor:
+    if out is None:
+        return result
+    for ours, theirs in zip(result.shape, out.shape, strict=True):
+        assume(ours == theirs)
+    return out.copy_(result)
+
+
+def _addmm(
+    input: Any, mat1: Any, mat2: Any, *args: Any, beta: Any = 1, alpha: Any = 1, out: Any = None, **options: Any
+) -> Any:
     product = _matmul(mat1, mat2)
     if product is NotImplemented:
         return product
+    require(not (args or options or isinstance(input, Entries)), f"this call of torch.addmm: {_USES}")
     product = product if alpha == 1 else product * alpha
-    return product if beta == 0 else torch.add(product, input, alpha=beta)
+    return _written(product if beta == 0 else torch.add(product, input, alpha=beta), out)
 
 
 def with_entries(model: torch.nn.Module) -> torch.nn.Module:
