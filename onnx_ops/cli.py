@@ -99,11 +99,11 @@ def _run(args: argparse.Namespace) -> int:
         return _check(args.model, args.target, args.provider, args.json)
     if args.command == "verify":
         return 0 if comparison.compare(args) else 1
-    output, target = _file_path(args.output), targets.resolve(args.target, args.kernels, not args.no_checks)
+    output, settings = _file_path(args.output), targets.resolve(args.target, args.kernels, not args.no_checks)
     if args.command == "export":
-        _export(args.program, output, target, args.verify)
+        _export(args.program, output, settings, args.verify)
     else:
-        _optimize(args.model, output, target)
+        _optimize(args.model, output, settings)
     print(f"wrote {output}")
     return 0
 
@@ -130,12 +130,12 @@ def _check(source: Path, target: str, provider: str | None, as_json: bool) -> in
     return int(any(finding.wrong for finding in findings))
 
 
-def _optimize(source: Path, output: Path, target: targets.Target) -> None:
+def _optimize(source: Path, output: Path, settings: targets.Settings) -> None:
     model = files.read(source)
     _check_output(output, source, *files.data_files(model, source.parent))
     with warnings.catch_warnings(record=True) as notes:
         warnings.simplefilter("always", UserWarning)
-        result = optimization.optimized(model, source.parent, target)
+        result = optimization.optimized(model, source.parent, settings)
     with _staged(output) as staged:
         files.write(result.model, source.parent, staged)
     for line in result.account:
@@ -153,7 +153,7 @@ def _staged(output: Path) -> Iterator[Path]:
             file.replace(output.parent / file.name)
 
 
-def _export(source: Path, output: Path, target: targets.Target, verify: bool) -> None:
+def _export(source: Path, output: Path, settings: targets.Settings, verify: bool) -> None:
     _check_program(source)
     _check_output(output, source)
     export = onnx_ops.export
@@ -163,7 +163,7 @@ def _export(source: Path, output: Path, target: targets.Target, verify: bool) ->
         with _quiet() as notes:
             program = _load(source)
             try:
-                export(program, target=target, verbose=False).save(staged)
+                export(program, target=settings, verbose=False).save(staged)
             except RuntimeError as error:
                 raise _Failure(
                     f"cannot export {source}: {_root_cause(error)}; onnx_ops.export shows the full trace"
@@ -172,7 +172,7 @@ def _export(source: Path, output: Path, target: targets.Target, verify: bool) ->
             if issubclass(note.category, errors.ExportWarning):
                 print(note.message)
         if verify:
-            print(report := _verify(program, staged, target.has_kernels))
+            print(report := _verify(program, staged, settings.has_kernels))
             if not report:
                 raise _Failure(
                     f"verification failed, so {output} was not written; leave out --verify to write it anyway"

@@ -44,6 +44,8 @@ _OTHERS = {
 }
 _OTHERS |= {"clamp", "lerp", "addcmul", "addcdiv", "logaddexp", "logaddexp2", "var_mean", "std_mean", "trace", "mm"}
 _OTHERS |= {f"nn.functional.{name}" for name in ("gelu", "glu", "hardswish", "leaky_relu", "normalize", "softmin")}
+# They have no translation, and on hard values PyTorch would loop for hours.
+_LEFT_OUT = "jiterator", "masked.", "norm.nuc", "_polynomial_"
 _MOST_CALLS = 24  # of one op
 _MOST_ELEMENTS = 4096  # of one sample
 _HARD_FLOATS = [0.0, 1e-30, 1e-10, 1e-5, 0.1, 0.5, 1, 1.5, 2.5, 7, 20, 50, 100, 1e4, 1e10, 1e30, math.inf, math.nan]
@@ -57,7 +59,7 @@ def _name(op: Any) -> str:
 def ops() -> dict[str, Any]:
     kinds = (*_ELEMENTWISE, "ReductionOpInfo")
     chosen = (op for op in op_infos() if type(op).__name__ in kinds or op.name in _OTHERS)
-    return {_name(op): op for op in chosen if not _name(op).startswith(("jiterator", "masked.", "norm.nuc"))}
+    return {_name(op): op for op in chosen if not any(word in _name(op) for word in _LEFT_OUT)}
 
 
 def _hard_values(dtype: torch.dtype, count: int) -> list[torch.Tensor]:

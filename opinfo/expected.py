@@ -25,7 +25,7 @@ def may_be_refused(sample: Sample, target: str, route: str) -> bool:
         return sample.reduces
     if (route, sample.op, sample.kwargs.get("dim")) == ("table", "unique_consecutive", -1):
         return True
-    if TARGETS[target].is_webgpu:
+    if target == "webgpu":
         return sample.tensors[0].dtype == torch.int64 or _may_loop(sample)
     if TARGETS[target].is_onnx_runtime:
         return False

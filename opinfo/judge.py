@@ -80,7 +80,7 @@ class _Trial:
         # A check of data waits for the device, which a CUDA graph cannot. An invalid sample runs on the CPU.
         self.target = resolve(job.target, job.kernels, checks=job.provider != "cuda_graph")
         if self.sample.source == "errors":
-            self.target = dataclasses.replace(self.target, can_fail=True, wants_checks=True)
+            self.target = resolve(dataclasses.replace(self.target.target, can_fail=True), job.kernels)
 
     def run(self, model: onnx.ModelProto, feed: Feed) -> Any:
         self.models.append(model)

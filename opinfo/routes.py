@@ -15,8 +15,8 @@ from onnx_ops.aten import calls
 from onnx_ops.aten.registry import FUNCTIONS
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from onnx_ops.exporter.torch_private import TorchDispatchMode, pytree, result_count
-from onnx_ops.passes.finishing.finish import complete_kernels
-from onnx_ops.targets import Target, resolve
+from onnx_ops.passes.pipeline import complete_kernels
+from onnx_ops.targets import Chosen, resolve, selected
 from opinfo.backends import Feed
 from opinfo.samples import Sample
 
@@ -30,9 +30,9 @@ class Direct(TorchDispatchMode):
     symbol for each axis, so that a lowering can assume nothing. Subclasses may declare them otherwise.
     """
 
-    def __init__(self, target: str | Target, dynamic: bool, run: Callable[[onnx.ModelProto, Feed], Any]) -> None:
+    def __init__(self, target: Chosen, dynamic: bool, run: Callable[[onnx.ModelProto, Feed], Any]) -> None:
         super().__init__()
-        self.target, self.dynamic, self.run = resolve(target), dynamic, run
+        self.settings, self.dynamic, self.run = resolve(target), dynamic, run
         self.calls = 0
 
     def __call__(self, program: Callable[..., Any], *tensors: torch.Tensor) -> Any:
@@ -53,7 +53,7 @@ class Direct(TorchDispatchMode):
         if function is None:
             return func(*args, **(kwargs or {}))
         self.calls += 1
-        graph = ir.Graph([], [], nodes=[], name=function.__name__, opset_imports={"": self.target.opset})
+        graph = ir.Graph([], [], nodes=[], name=function.__name__, opset_imports={"": self.settings.opset})
         feed: dict[str, Any] = {}
 
         def declared(name: str, array: Any, is_static: bool = False) -> ir.Value:
@@ -83,11 +83,12 @@ class Direct(TorchDispatchMode):
             )
             return node.outputs[0]
 
-        result = function(**calls.mapped(converted, calls.bind(function, args, kwargs or {})), target=self.target)
+        result = function(**calls.mapped(converted, calls.bind(function, args, kwargs or {})), target=self.settings)
         graph.outputs.extend(result if isinstance(result, tuple) else [result])
         model = ir.Model(graph, ir_version=8)
-        if self.target.has_kernels:
-            complete_kernels(model, self.target)
+        if self.settings.has_kernels:
+            with selected(self.settings):
+                complete_kernels(model, is_ours=False)
         arrays = self.run(ir.serde.serialize_model(model), feed)
         results, count = [to_tensor(array) for array in arrays], result_count(func)
         return results[0] if count == 1 else (*results, *[torch.empty(0)] * count)[:count]
@@ -107,7 +108,7 @@ class _Batch(torch.nn.Module):
 
 
 def export_together(
-    samples: Sequence[Sample], route: str, target: str | Target, dynamic: bool
+    samples: Sequence[Sample], route: str, target: Chosen, dynamic: bool
 ) -> list[tuple[onnx.ModelProto, Feed]]:
     """One export for all the samples, cut into a model for each so that they fail separately."""
     inputs = [[tensor.clone() for tensor in sample.tensors] for sample in samples]

@@ -21,11 +21,13 @@ class Dice:
         target = target or ("portable" if engine else self.pick(list(TARGETS)))
         self.engine, self.is_dynamic = engine, not engine and self.flip()
         self.has_constants = self.int(0, 2) == 2
-        self.target = forcing(*(name for name in Strategy if not engine and self.int(0, 2) == 2), target=target)
-        if self.target.can_have_kernels and not engine:
+        self.settings = forcing(*(name for name in Strategy if not engine and self.int(0, 2) == 2), target=target)
+        if self.settings.target.can_have_kernels and not engine:
             has_kernels = self.int(0, 3) >= (2 if KERNELS else 3)
-            self.target = dataclasses.replace(self.target, has_kernels=has_kernels, opset=self.pick([18, NEWEST_OPSET]))
-        self.has_nonzero = self.target.has_nonzero and not engine
+            self.settings = dataclasses.replace(
+                self.settings, has_kernels=has_kernels, opset=self.pick([18, NEWEST_OPSET])
+            )
+        self.has_nonzero = self.settings.target.has_nonzero and not engine
         lacking = REAL_DTYPES if engine else REFUSED_TYPES.get(target, ())
         self.dtype = getattr(torch, self.pick(["float32"] * 4 + [x for x in REAL_DTYPES if x not in lacking]))
 

@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 import importlib.util
 import io
 import json
@@ -40,7 +39,7 @@ TVM, OPENVINO, MODELS = needs("tvm", "tvm"), needs("openvino", "openvino"), need
 
 
 def forcing(*strategies, target="portable"):
-    return dataclasses.replace(targets.TARGETS[target], forced=frozenset(strategies))
+    return targets.Settings(targets.TARGETS[target], forced=frozenset(strategies))
 
 
 def unchecked(target="portable"):

@@ -18,7 +18,7 @@ import torch
 import onnx_ops
 from onnx_ops import runtime
 from onnx_ops.exporter.torch_private.patches import remember_torchlib
-from onnx_ops.targets import TARGETS
+from onnx_ops.targets import TARGETS, Settings
 from opinfo import results
 from tools.caches import CACHES
 from tools.layers import DENSE_LAYERS, EDGE_LAYERS, MOLECULES, OTHER_LAYERS, WIDE_MESSAGES
@@ -99,9 +99,7 @@ def _timed_export(
     case: Case, provider: str, axes: list[list[int]] | None, is_whole: bool, contender: str
 ) -> tuple[onnx.ModelProto | None, float]:
     name, *forced = contender.split("+")
-    target = dataclasses.replace(
-        TARGETS.get(name, TARGETS[provider]), forced=frozenset(forced), **_SPECIAL.get(name, {})
-    )
+    target = Settings(TARGETS.get(name, TARGETS[provider]), forced=frozenset(forced), **_SPECIAL.get(name, {}))
     start = time.perf_counter()
     try:
         model = exported(case, None if name in ("torchlib", "optimized") else target, axes, is_whole)

@@ -24,7 +24,7 @@ from onnx_ops import runtime
 from onnx_ops.exporter.arrays import to_array
 from onnx_ops.exporter.torch_private import pytree
 from onnx_ops.graph.expression import DOMAIN
-from onnx_ops.targets import Target
+from onnx_ops.targets import Settings
 from tools.workloads import Case
 
 _FEWEST_ROUNDS, _MOST_ROUNDS = 3, 15
@@ -60,7 +60,7 @@ class Program(torch.nn.Module):
 
 
 def exported(
-    case: Case, target: str | Target | None, dynamic_axes: Sequence[Iterable[int]] | None, whole: bool = False
+    case: Case, target: str | Settings | None, dynamic_axes: Sequence[Iterable[int]] | None, whole: bool = False
 ) -> onnx.ModelProto:
     """The case through `torch.onnx.export`, with torchlib's translations if there is no target.
 
@@ -68,7 +68,7 @@ def exported(
     """
     body, inputs = case
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic_axes or ())
-    if isinstance(target, Target) and (target.has_kernels or whole):
+    if isinstance(target, Settings) and (target.has_kernels or whole):
         export: Callable[..., Any] = functools.partial(onnx_ops.export, target=target)
     else:
         table = onnx_ops.translation_table(target) if target else None
@@ -78,7 +78,7 @@ def exported(
         tuple(x.clone() for x in inputs),
         input_names=[f"input_{i}" for i in range(len(inputs))],
         dynamic_shapes=(shapes,) if shapes else None,
-        opset_version=24 if isinstance(target, Target) and target.opset == 24 else None,
+        opset_version=24 if isinstance(target, Settings) and target.opset == 24 else None,
         verbose=False,
     )
     return program.model_proto

@@ -45,7 +45,7 @@ def operators() -> str:
     def entry(name: str) -> str:
         function = getattr(onnx_ops, name)
         summary = " ".join(itertools.takewhile(bool, (inspect.getdoc(function) or "").splitlines()))
-        call = re.sub(r"(, \*)?, target='portable', before=None", "", _call(name, function))
+        call = re.sub(r"(, \*)?, target=None, before=None", "", _call(name, function))
         return f"- `{call}`: {summary}"
 
     return "\n".join(entry(name) for name in onnx_ops.__all__ if name.startswith("aten_"))

@@ -1,6 +1,6 @@
 """The build backend. flit writes the metadata and the source archive, and this adds the compiled library.
 
-Its settings, which pip takes as `-C name=value`, are listed in docs/kernels.md.
+Its settings, which pip takes as `-C name=value`, are listed in docs/guides/kernels.md.
 """
 
 from __future__ import annotations
@@ -42,14 +42,14 @@ class _Settings:
 
 
 def _settings(given: Given) -> _Settings:
-    """The names that start with `cmake.define` are those of release 0.1."""
     given = given or {}
+    for name in given.keys() - {"system", "sanitize", "cuda"}:
+        raise SystemExit(f"unknown setting {name}: choose from cuda, system and sanitize")
     system = given.get("system", _this_system())
-    sanitize = _is_on(given.get("sanitize", given.get("cmake.define.ONNX_OPS_SANITIZE", "off")))
-    may_use_cuda = _is_on(given.get("cmake.define.ONNX_OPS_CUDA", "on")) and not sanitize
+    sanitize = _is_on(given.get("sanitize", "off"))
     is_native_linux = system == _this_system() and system.startswith("linux")
-    cuda = given.get("cuda", "path" if may_use_cuda and is_native_linux and shutil.which("nvcc") else "off")
-    architectures = given.get("cmake.define.CMAKE_CUDA_ARCHITECTURES", os.environ.get("CUDAARCHS"))
+    cuda = given.get("cuda", "path" if not sanitize and is_native_linux and shutil.which("nvcc") else "off")
+    architectures = os.environ.get("CUDAARCHS")
     if system not in compilers.SYSTEMS:
         raise SystemExit(f"the kernels cannot be built for {system}, only for {', '.join(compilers.SYSTEMS)}")
     if cuda not in ("path", "pypi", "off"):

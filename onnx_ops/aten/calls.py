@@ -69,7 +69,7 @@ class Op:
     def emit(
         self,
         arguments: Arguments,
-        target: str | targets.Target,
+        target: targets.Chosen,
         origin: graph_values.Origin | None = None,
         before: ir.Node | None = None,
     ) -> ir.Value | tuple[ir.Value, ...]:

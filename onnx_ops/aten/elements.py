@@ -9,6 +9,7 @@ from onnx_ops.aten import checks
 from onnx_ops.aten.checks import Scalar
 from onnx_ops.aten.registry import aten_op
 from onnx_ops.errors import require
+from onnx_ops.formats.families import can_reduce
 from onnx_ops.graph import control, emit, guards, history, ranges
 from onnx_ops.graph.expression import (
     INT64,
@@ -22,7 +23,6 @@ from onnx_ops.graph.expression import (
     replaced,
     vector,
 )
-from onnx_ops.kernels.families import can_reduce
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.addressing import wrapped
 from onnx_ops.lowering.indexing.edits import Edit
@@ -271,7 +271,7 @@ def _scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, reduction: Redu
 
     target = targets.current()
     few = reduction is not None and reduce.may_be_few(data, values, reduction)
-    has_kernel = target.has_kernels and reduction is not None and can_reduce(data.dtype, reduction.name)
+    has_kernel = targets.settings().has_kernels and reduction is not None and can_reduce(data.dtype, reduction.name)
     can_scatter = (target.has_reducing_scatter or not reduction) and not _is_short(index, data, axis)
     rows_pay = reduction is not None and (target.minds_cpu or reduction.name != "sum")
     result = cheapest(

@@ -25,7 +25,8 @@ FUNCTIONS: dict[str, Function] = {}
 _OPSET = onnxscript.values.Opset(DOMAIN, 1)
 _SHARED_KEYWORDS = """
     Keywords of every function:
-        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". The default is that of the `export` in
+            progress, with its kernels, or else "portable".
         before: For graph values, the node before which the new ones go. The default is the graph's end.
 """
 
@@ -38,12 +39,12 @@ def aten_op(*overloads: str, broadcasts: bool = False) -> Callable[[calls.Loweri
 
         @functools.wraps(lowering)
         def function(
-            *args: Any, target: str | targets.Target = "portable", before: ir.Node | None = None, **kwargs: Any
+            *args: Any, target: targets.Chosen | None = None, before: ir.Node | None = None, **kwargs: Any
         ) -> Any:
             arguments = calls.bind(lowering, args, kwargs)
             if any(isinstance(x, ir.Value) for x in calls.leaves(arguments)):
-                return op.emit(arguments, target, before=before)
-            return _computed(function, arguments, target)
+                return op.emit(arguments, target or targets.settings(), before=before)
+            return _computed(function, arguments, target or "portable")
 
         function.__doc__ = f"{inspect.getdoc(lowering)}\n\n{inspect.cleandoc(_SHARED_KEYWORDS)}"
         traced = internals.TracedFunction(_OPSET, function)
@@ -55,7 +56,7 @@ def aten_op(*overloads: str, broadcasts: bool = False) -> Callable[[calls.Loweri
     return register
 
 
-def _computed(function: Function, arguments: calls.Arguments, target: str | targets.Target) -> Any:
+def _computed(function: Function, arguments: calls.Arguments, target: targets.Chosen) -> Any:
     """At once, on arrays or on OnnxScript's eager tensors. The results are of the same kind."""
     is_eager = any(isinstance(x, EagerTensor) for x in calls.leaves(arguments))
     arrays = calls.mapped(lambda _, x: x.value if isinstance(x, EagerTensor) else x, arguments)
@@ -67,7 +68,7 @@ def _computed(function: Function, arguments: calls.Arguments, target: str | targ
 def _with_shared_keywords(signature: inspect.Signature) -> inspect.Signature:
     keyword = functools.partial(inspect.Parameter, kind=inspect.Parameter.KEYWORD_ONLY)
     shared = (
-        keyword("target", default="portable", annotation="str | Target"),
+        keyword("target", default=None, annotation="str | Target | None"),
         keyword("before", default=None, annotation="ir.Node | None"),
     )
     return signature.replace(parameters=[*signature.parameters.values(), *shared])

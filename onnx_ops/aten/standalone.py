@@ -14,14 +14,12 @@ from onnx_ops.aten import calls
 from onnx_ops.graph import internals
 from onnx_ops.graph.expression import DOMAIN
 from onnx_ops.graph.record import OPSET
-from onnx_ops.targets import Target
+from onnx_ops.targets import Chosen
 
 _IR_VERSION = 8  # the one that came with opset 18
 
 
-def to_model(
-    function: Callable[..., Any], *args: Any, target: str | Target = "portable", **kwargs: Any
-) -> onnx.ModelProto:
+def to_model(function: Callable[..., Any], *args: Any, target: Chosen = "portable", **kwargs: Any) -> onnx.ModelProto:
     """A model of one call of `function`. Its output is named `output`, or `output_0` and so on if it has several.
 
     Args:
@@ -40,7 +38,7 @@ def to_model(
 
 
 def to_function(
-    function: Callable[..., Any], *args: Any, name: str | None = None, target: str | Target = "portable", **kwargs: Any
+    function: Callable[..., Any], *args: Any, name: str | None = None, target: Chosen = "portable", **kwargs: Any
 ) -> onnx.FunctionProto:
     """A function in the domain "onnx_ops" for arguments like these.
 
@@ -58,14 +56,14 @@ def to_function(
 
 
 def model_and_feed(
-    function: Callable[..., Any], arguments: calls.Arguments, target: str | Target
+    function: Callable[..., Any], arguments: calls.Arguments, target: Chosen
 ) -> tuple[onnx.ModelProto, dict[str, NDArray[Any]]]:
     graph, feed = _trace(function, arguments, target)
     return ir.serde.serialize_model(ir.Model(graph, ir_version=_IR_VERSION, producer_name=DOMAIN)), feed
 
 
 def _trace(
-    function: Callable[..., Any], arguments: calls.Arguments, target: str | Target
+    function: Callable[..., Any], arguments: calls.Arguments, target: Chosen
 ) -> tuple[ir.Graph, dict[str, NDArray[Any]]]:
     graph = ir.Graph([], [], nodes=[], name=function.__name__, opset_imports={"": OPSET})
     feed = {}

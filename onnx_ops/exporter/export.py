@@ -23,7 +23,7 @@ from onnx_ops.exporter.capture.state import State
 from onnx_ops.exporter.sizes import Example, Sizes
 from onnx_ops.exporter.torch_private import patches, pytree
 from onnx_ops.exporter.torchlib_fixes import precision
-from onnx_ops.exporter.translate.translation import OptionalPathFailed, translated
+from onnx_ops.exporter.translation import OptionalPathFailed, translated
 from onnx_ops.exporter.validation import Validation
 from onnx_ops.graph.record import OPSET
 from onnx_ops.lowering.choice import watched
@@ -36,7 +36,7 @@ def export(
     args: Any = (),
     f: str | os.PathLike[str] | None = None,
     *,
-    target: str | targets.Target = "portable",
+    target: targets.Chosen = "portable",
     kernels: bool = False,
     checks: bool = True,
     validate: bool = True,
@@ -82,7 +82,7 @@ def export(
     is_verbose = options.get("verbose") is not False  # as the exporter reads it
     if (
         is_verbose
-        and resolved.can_have_kernels
+        and resolved.target.can_have_kernels
         and not resolved.has_kernels
         and any(choice.lacks_kernel for choice in choices)
     ):
@@ -129,7 +129,7 @@ def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwa
 
 
 def _export(
-    model: Model, args: Any, kwargs: Any, target: targets.Target, validates: bool, options: dict[str, Any]
+    model: Model, args: Any, kwargs: Any, settings: targets.Settings, validates: bool, options: dict[str, Any]
 ) -> torch.onnx.ONNXProgram:
     with patches.LOCK:
         if isinstance(model, ExportedProgram):
@@ -141,29 +141,29 @@ def _export(
             state, declared = State(module, model), example.sizes
             outcomes = capture(module, example, state, options.get("verbose") is not False)
             validation = Validation(module, example.args, example.kwargs, state)
-        program, limits = _translated(outcomes, declared, target, options, validation if validates else None)
-    if "cpu" in target.providers[:1] and precision.computes_in_bfloat16(program.model):
+        program, limits = _translated(outcomes, declared, settings, options, validation if validates else None)
+    if "cpu" in settings.target.providers[:1] and precision.computes_in_bfloat16(program.model):
         warnings.warn(messages.LACKS_BFLOAT16, ExportWarning, stacklevel=3)
     if limits:
-        warnings.warn(messages.limited(limits, target.has_checks), LimitedExportWarning, stacklevel=3)
+        warnings.warn(messages.limited(limits, settings.has_checks), LimitedExportWarning, stacklevel=3)
     return program
 
 
 def _translated(
     outcomes: list[Outcome],
     declared: Sizes,
-    target: targets.Target,
+    settings: targets.Settings,
     options: dict[str, Any],
     validation: Validation | None,
 ) -> tuple[torch.onnx.ONNXProgram, list[str]]:
     """An optional path never makes an export fail: a check takes its place."""
     opset = options.get("opset_version")
     while True:
-        paths = paths_of(outcomes, target)
+        paths = paths_of(outcomes, settings.target)
         optional = [path.outcome for path in paths[1:] if path.outcome.is_optional]
         try:
             program, limits = translated(
-                paths, declared, target, options | {"opset_version": opset and max(opset, OPSET)}
+                paths, declared, settings, options | {"opset_version": opset and max(opset, OPSET)}
             )
             if opset and opset < OPSET:
                 _lower_the_opset(program, opset)

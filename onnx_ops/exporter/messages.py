@@ -9,9 +9,8 @@ import torch
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from onnx_ops.errors import TranslationError
-from onnx_ops.exporter import torch_private
+from onnx_ops.exporter import bytecode, torch_private
 from onnx_ops.exporter.assumptions import Assumption
-from onnx_ops.exporter.capture import bytecode
 from onnx_ops.exporter.sizes import Sizes, is_a_variable
 from onnx_ops.exporter.torch_private import frames
 

@@ -38,7 +38,7 @@ _CHOOSING = "sort", "topk", "kthvalue", "median", "mode", "argmax", "argmin", "m
 Arrays = list[NDArray[Any]]
 
 
-class _Watching(Observer):
+class _Disturbing(Observer):
     """Notes whether an op is random. With a generator, it also disturbs each float result by a few roundings."""
 
     def __init__(self, noise: torch.Generator | None = None) -> None:
@@ -92,7 +92,7 @@ class Validation:
         tensors = [x for x in pytree.tree_leaves((self.args, self.kwargs)) if isinstance(x, torch.Tensor)]
         if any(x.is_meta or is_fake(x) for x in tensors):
             return
-        random_state, watching = torch.get_rng_state(), _Watching()
+        random_state, watching = torch.get_rng_state(), _Disturbing()
         try:
             expected = self._eager(watching, random_state)
         except messages.Refusal:
@@ -120,13 +120,13 @@ class Validation:
         for what, got in suspects.items():
             _require_no_difference(what, got, expected, slack, names)
 
-    def _eager(self, watching: _Watching, random_state: torch.Tensor) -> Arrays:
+    def _eager(self, watching: _Disturbing, random_state: torch.Tensor) -> Arrays:
         with _drawing_from(random_state, watching):
             return _arrays(eager.run(self.model, self.args, self.kwargs, self.state, watching))
 
     def _disturbed(self, seed: int, expected: Arrays, random_state: torch.Tensor) -> tuple[list[float], bool]:
         """How far other roundings move each output. And whether some op had equal keys to choose from."""
-        watching = _Watching(torch.Generator().manual_seed(seed))
+        watching = _Disturbing(torch.Generator().manual_seed(seed))
         try:
             return list(map(differences.distance, self._eager(watching, random_state), expected)), watching.has_ties
         except Exception:  # an assertion of the model may hang on a rounding
@@ -178,7 +178,7 @@ def _lacks_a_kernel(error: Exception) -> bool:
 
 
 @contextlib.contextmanager
-def _drawing_from(random_state: torch.Tensor, watching: _Watching) -> Iterator[None]:
+def _drawing_from(random_state: torch.Tensor, watching: _Disturbing) -> Iterator[None]:
     """Each run draws the same numbers. The generator is left alone unless it was used, as other threads share it."""
     try:
         yield

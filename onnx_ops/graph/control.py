@@ -34,7 +34,7 @@ from onnx_ops.targets import tuning
 Tensors = tuple[Tensor, ...]
 Advance = Callable[..., Tensors]
 
-_WEBGPU_BITS = 30  # it has no Loop, and no buffer of more than 2**32 bytes
+_BITS_WITHOUT_A_LOOP = 30  # WebGPU has no buffer of more than 2**32 bytes
 
 
 def branches(condition: Tensor, then: Tensors, otherwise: Tensors, operands: Tensors) -> Tensors:
@@ -67,8 +67,8 @@ def doubling(bound: Dim, states: Tensors, advance: Advance) -> Tensors:
     """Apply `advance(power, *states)` for each power of two below `bound`. One more step must do no harm."""
     if isinstance(bound, int):
         trips: Dim = max(bound - 1, 0).bit_length()
-    elif targets.current().is_webgpu:
-        trips = _WEBGPU_BITS
+    elif not targets.current().has_loop:
+        trips = _BITS_WITHOUT_A_LOOP
     else:
         logarithm = emit.unary("Log", cast(as_tensor(larger(2 * bound - 1, 1)), ir.DataType.FLOAT))
         trips = emit.size_of(logarithm * (1.0001 / math.log(2)))
@@ -88,7 +88,7 @@ def concat_loop(trips: Dim, piece: Callable[[Tensor], Tensor], axis: int, shape:
 
 
 def _loop(trips: Dim, initial: Sequence[Tensor], advance: Advance) -> Tensors:
-    require_support(not targets.current().is_webgpu, "it needs a Loop, which target 'webgpu' lacks")
+    require_support(targets.current().has_loop, f"it needs a Loop, which target {targets.current().name!r} lacks")
     step, states = Tensor(INT64, ()), tuple(Tensor(x.dtype, x.shape) for x in initial)
     body = Body(step, states, advance(step, *states), carries_sequence=initial[0].op == "SequenceConstruct")
     inputs = (as_tensor(trips), constant(True, BOOL), *initial)

@@ -338,7 +338,9 @@ def nonzero(x: Tensor) -> Tensor:
 def true_positions(mask: Tensor) -> Tensor:
     """Where a 1-d mask is set."""
     target = targets.current()
-    if target.minds_cpu and (target.has_kernels or not target.minds_gpu):  # there NonZero takes up to 4 times as long
+    if target.minds_cpu and (
+        targets.settings().has_kernels or not target.minds_gpu
+    ):  # there NonZero takes up to 4 times as long
         flags = Tensor(BOOL, (), "Pad", (cast(mask, BOOL), constant([0, 1])))  # on CUDA, Compress fails if it is empty
         kept = Tensor(INT64, (), "Compress", (iota(mask.numel + 1), flags), {"axis": 0})
         return dataclasses.replace(kept, shape=(Size.fresh(measure(kept, 0)),))

@@ -39,13 +39,13 @@ _zeros: contextvars.ContextVar[dict[Hashable, Tensor]] = contextvars.ContextVar(
 
 def ensure(holds: Tensor, cause: str, key: Hashable = None) -> None:
     """Fail the run unless a one-element condition holds. Checks with the same `key` are made once."""
-    if targets.current().has_checks:
+    if targets.settings().has_checks:
         _zeros.get().setdefault(holds if key is None else key, zero_if(holds, cause))
 
 
 def checked(x: Tensor, holds: Tensor, cause: str) -> Tensor:
     """`ensure`, for a condition on the values of `x`. No node that reads the result is given bad ones."""
-    if not targets.current().has_checks:
+    if not targets.settings().has_checks:
         return x
     ensure(holds, cause)
     return after(x, _zeros.get()[holds])

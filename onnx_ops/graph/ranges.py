@@ -58,7 +58,7 @@ class Range:
 
     def limits(self, index: Tensor) -> tuple[Dim, Dim]:
         """The least and the greatest position."""
-        extremes = np.iinfo(np.int32 if targets.current().is_webgpu else index.dtype.numpy())
+        extremes = np.iinfo(index.dtype.numpy() if targets.current().has_64_bits else np.int32)
         high = smaller(self.length - 1, extremes.max) if index.dtype == INT32 else self.length - 1
         low = -1 - high if self.wraps else 0
         return if_less(0, self.count, low, extremes.min), if_less(0, self.count, high, extremes.max)
@@ -70,19 +70,19 @@ class Range:
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _Collector:
     op: str
     policy: Policy
     markers: list[Tensor]
 
 
-_call: contextvars.ContextVar[_Call | None] = contextvars.ContextVar("onnx_ops ranges", default=None)
+_call: contextvars.ContextVar[_Collector | None] = contextvars.ContextVar("onnx_ops ranges", default=None)
 
 
 @contextlib.contextmanager
 def collected(op: str, policy: Policy) -> Iterator[list[Tensor]]:
     """The markers that a call of this op leaves. Outside such a call, no index is checked."""
-    token = _call.set(call := _Call(op, policy, []))
+    token = _call.set(call := _Collector(op, policy, []))
     try:
         yield call.markers
     finally:
@@ -115,7 +115,7 @@ def _needed(index: Tensor, wanted: Range) -> Range | None:
         positions = index.attributes["value"]
         has_low &= not at_most(-int(positions.min(initial=0)), wanted.length if wanted.wraps else 0)
         has_high &= not at_most(int(positions.max(initial=-1)) + 1, wanted.length)
-    is_needed = target.has_checks and (has_low or has_high)
+    is_needed = targets.settings().has_checks and (has_low or has_high)
     return dataclasses.replace(wanted, has_low=has_low, has_high=has_high) if is_needed else None
 
 

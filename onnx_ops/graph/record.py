@@ -120,8 +120,8 @@ def annotate(value: ir.Value, tensor: Tensor) -> ir.Value:
     return value
 
 
-def signature(target: targets.Target) -> str:
-    return f"{DOMAIN} for {target.name}{', with kernels' * target.has_kernels}"
+def signature() -> str:
+    return f"{DOMAIN} for {targets.current().name}{', with kernels' * targets.settings().has_kernels}"
 
 
 def note_target(model: ir.Model, target: targets.Target) -> None:
@@ -230,7 +230,7 @@ class _Recorder:
             node = self.sink.add(tensor.op, inputs, attributes, tensor.output_count)
             if tensor.label:  # ONNX Runtime names the failing node
                 node.name = f"{self.op}: {tensor.label} ({self.sink.prefix}{next(self.numbers)})"
-            node.doc_string = signature(targets.current()) if tensor.op in _SIGNED else tensor.note or None
+            node.doc_string = signature() if tensor.op in _SIGNED else tensor.note or None
             self.nodes[key] = node.outputs
             self.own.update(node.outputs)
         return self.nodes[key]

@@ -1,1 +1,1 @@
-"""The nodes that the native library can run: their families, their standard bodies, and finding that library."""
+"""The fallback functions of the custom ops, and finding the library that has their kernels."""

@@ -13,11 +13,12 @@ from collections.abc import Callable, Sequence
 from onnxscript import ir
 
 from onnx_ops import targets
+from onnx_ops.formats import programs
+from onnx_ops.formats.families import FLOAT, Join, Kernel, Reduce, Repeat, Search, Sort
+from onnx_ops.formats.programs import Program, Step
 from onnx_ops.graph import control, emit, guards, record
 from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Size, Tensor, cast, constant, larger, measure, vector
-from onnx_ops.kernels import programs, steps
-from onnx_ops.kernels.families import FLOAT, Join, Kernel, Reduce, Repeat, Search, Sort
-from onnx_ops.kernels.programs import Program, Step
+from onnx_ops.kernels import steps
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.ordering import search, sort
 from onnx_ops.lowering.ragged import bounds as group_bounds
@@ -29,25 +30,29 @@ from onnx_ops.lowering.reducing.reduce import accumulate
 Inputs = dict[str, Tensor]
 
 
-def function(kernel: Kernel, target: targets.Target, opset: int) -> ir.Function:
-    return _function(kernel.name, kernel.inputs, lambda inputs: [_body(kernel, inputs)], target, opset)
+def function(kernel: Kernel, settings: targets.Settings, opset: int) -> ir.Function:
+    return _function(kernel.name, kernel.inputs, lambda inputs: [_body(kernel, inputs)], settings, opset)
 
 
-def of_program(name: str, program: Program, target: targets.Target, opset: int) -> ir.Function:
+def of_program(name: str, program: Program, settings: targets.Settings, opset: int) -> ir.Function:
     names = [f"{step.word}_{place}" for place, step in enumerate(program.steps) if step.word in ("input", "index")]
-    made = _function(name, ["sizes", *names], functools.partial(_results, program), target, opset)
+    made = _function(name, ["sizes", *names], functools.partial(_results, program), settings, opset)
     made.attributes[programs.ATTRIBUTE] = ir.Attr(programs.ATTRIBUTE, ir.AttributeType.STRING, None)
     return made
 
 
 def _function(
-    name: str, input_names: Sequence[str], body: Callable[[Inputs], list[Tensor]], target: targets.Target, opset: int
+    name: str,
+    input_names: Sequence[str],
+    body: Callable[[Inputs], list[Tensor]],
+    settings: targets.Settings,
+    opset: int,
 ) -> ir.Function:
     values = [ir.Value(name=input_name) for input_name in input_names]
     graph = ir.Graph(values, [], nodes=[], name="body", opset_imports={"": opset})
     # The inputs' types are left open, so every `cast` of one is emitted.
     inputs = {str(value.name): Tensor(ir.DataType.UNDEFINED, (), value=value) for value in values}
-    with targets.selected(dataclasses.replace(target, has_kernels=False)), guards.collected() as zeros:
+    with targets.selected(dataclasses.replace(settings, has_kernels=False)), guards.collected() as zeros:
         results = body(inputs)
         waiting = guards.threaded(results, list(zeros.values()))
         outputs = record.record(name, results, waiting, record.into_host(values, None))

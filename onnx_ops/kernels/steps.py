@@ -10,8 +10,8 @@ from typing import Any
 
 from onnxscript import ir
 
+from onnx_ops.formats.programs import Step
 from onnx_ops.graph.expression import BOOL, INT64, Tensor, cast, constant, measure
-from onnx_ops.kernels.programs import Step
 from onnx_ops.lowering.activations import sigmoid, softplus
 
 _UNARY = ("Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Tanh", "Relu")

@@ -34,11 +34,11 @@ _logs: contextvars.ContextVar[tuple[list[Choice], ...]] = contextvars.ContextVar
 
 def cheapest(*ways: Way[Result]) -> Result:
     """Lower in the first way that is valid and fast, or failing that in the last valid one."""
-    target = targets.current()
-    valid = [way for way in ways if way.valid and (target.has_kernels or not way.strategy.needs_kernels)]
-    forced = [way for way in valid if way.strategy in target.forced]
+    settings = targets.settings()
+    valid = [way for way in ways if way.valid and (settings.has_kernels or not way.strategy.needs_kernels)]
+    forced = [way for way in valid if way.strategy in settings.forced]
     taken = (forced or [way for way in valid if way.fast] or valid[-1:])[0]
-    lacks_kernel = not target.has_kernels and any(x.strategy.needs_kernels and x.valid and x.fast for x in ways)
+    lacks_kernel = not settings.has_kernels and any(x.strategy.needs_kernels and x.valid and x.fast for x in ways)
     for log in _logs.get():
         log.append(Choice(taken.strategy, tuple(way.strategy for way in valid), lacks_kernel))
     return taken.lower()

@@ -41,7 +41,9 @@ def respelling(types: Sequence[ir.DataType]) -> Respelling | None:
     """For a call on tensors of these types, of which the first is the data's. None for any other target."""
     # An op on narrower integers may take its other arguments as int64 numbers, not as positions.
     has_int64_data = INT64 in types and types[0].is_integer()
-    return functools.partial(_respelled, has_int64_data=has_int64_data) if targets.current().is_webgpu else None
+    return (
+        functools.partial(_respelled, has_int64_data=has_int64_data) if targets.current().lacks_many_kernels else None
+    )
 
 
 def _respelled(node: Tensor, has_int64_data: bool) -> Tensor | None:

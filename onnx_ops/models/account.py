@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from onnxscript import ir
 
+from onnx_ops.formats.families import kernel_of
 from onnx_ops.graph import nodes
-from onnx_ops.kernels.families import kernel_of
 from onnx_ops.passes.rules import rule
 
 _Item = TypeVar("_Item")

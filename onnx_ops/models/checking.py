@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from onnxscript import ir
 
 from onnx_ops import runtime, targets
+from onnx_ops.formats.families import by_name
 from onnx_ops.graph import nodes
-from onnx_ops.kernels.families import by_name
 from onnx_ops.models import account, files, optimization
 from onnx_ops.models.editable import Editable
 from onnx_ops.passes.analysis import costs, sharing
@@ -48,9 +48,7 @@ def _line(finding: Finding, repeats: int) -> str:
     return f"{finding.kind}: {finding.op} {finding.node!r}{account.and_more(repeats)}: {finding.message}{remark}"
 
 
-def check(
-    model: files.Source, *, target: str | targets.Target = "portable", provider: str | None = None
-) -> list[Finding]:
+def check(model: files.Source, *, target: targets.Chosen = "portable", provider: str | None = None) -> list[Finding]:
     """What is wrong or slow about a model's indexing, and which buffers it may share. It needs no PyTorch, and no run.
 
     Args:
@@ -70,7 +68,8 @@ def check(
         >>> [(finding.kind, finding.wrong, finding.mended) for finding in onnx_ops.check(model)]
         [('race', True, True), ('kernels', False, False), ('sharing', False, False)]
     """
-    target = targets.resolve(target)
+    settings = targets.resolve(target)
+    target = settings.target
     if provider is not None:
         runtime.require_known(provider)
     if provider is None and target.providers:
@@ -79,13 +78,13 @@ def check(
     opened = Editable(proto, folder).model
     original, before = account.original_nodes(opened.graph), _survey(opened, target, provider)
     try:
-        optimization.improve(opened, target)
+        optimization.improve(opened, settings)
     except Declined as reason:
         return [*(_left(found, str(reason)) for found in before.faults.values()), *before.sharing.values()]
     after = _survey(opened, target, provider)
     faults = _judged(before, after)
     slow = _slow(original, {node for (node, _), found in faults.items() if found.mended}, before.costs)
-    for_kernels = _for_kernels(Editable(proto, folder).model, target)
+    for_kernels = _for_kernels(Editable(proto, folder).model, settings)
     gained = [found for pair, found in after.sharing.items() if pair not in before.sharing]
     later = [dataclasses.replace(found, message=f"after optimize, {found.message}", mended=True) for found in gained]
     return [*faults.values(), *slow, *for_kernels, *before.sharing.values(), *later]
@@ -113,21 +112,21 @@ def _slow(original: account.Original, mended: set[ir.Node], spent: costs.Costs) 
     ]
 
 
-def _for_kernels(model: ir.Model, target: targets.Target) -> list[Finding]:
-    if not target.can_have_kernels:
+def _for_kernels(model: ir.Model, settings: targets.Settings) -> list[Finding]:
+    if not settings.target.can_have_kernels:
         return []
     original = account.original_nodes(model.graph)
     with inferred(model):
         spent = costs.of(model.graph)
     try:
-        optimization.improve(model, targets.resolve(target, kernels=True))
+        optimization.improve(model, targets.resolve(settings, kernels=True))
     except Declined:
         return []
     if not costs.removed_nodes_matter(spent):
         return []
     advice = "the native kernels would speed it up: optimize with --kernels"
     return [
-        Finding("kernels", original[node], node.op_type, advice, mended=target.has_kernels)
+        Finding("kernels", original[node], node.op_type, advice, mended=settings.has_kernels)
         for node in account.given_to_kernels(original, model.graph)
     ]
 

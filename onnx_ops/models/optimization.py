@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import warnings
-from collections.abc import Callable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,23 +13,21 @@ import onnx
 from onnxscript import ir
 
 from onnx_ops import targets
+from onnx_ops.formats.families import kernel_of
 from onnx_ops.graph.nodes import all_nodes, is_a_check
 from onnx_ops.graph.record import OPSET, is_signed, note_target
-from onnx_ops.kernels.families import kernel_of
 from onnx_ops.models import account, files
 from onnx_ops.models.editable import Editable
+from onnx_ops.passes import pipeline
 from onnx_ops.passes.analysis.inference import opset
-from onnx_ops.passes.checks import indices, waiting
 from onnx_ops.passes.finishing import opsets
-from onnx_ops.passes.finishing.finish import finish
-from onnx_ops.passes.rewriting import rewrite
 from onnx_ops.passes.rules.rule import Declined
 
 _MOST_ROUNDS = 4  # what one round leaves may be a spelling that the next can improve
 
 
 def optimize(
-    model: files.Source, *, target: str | targets.Target = "portable", kernels: bool = False, checks: bool = True
+    model: files.Source, *, target: targets.Chosen = "portable", kernels: bool = False, checks: bool = True
 ) -> onnx.ModelProto:
     """A new model that computes the same, with its indexing lowered as `export` would. It needs no PyTorch.
 
@@ -64,23 +61,23 @@ class Optimized(NamedTuple):
     account: list[str]  # of what was rewritten, and what was left
 
 
-def optimized(proto: onnx.ModelProto, folder: Path | None, target: targets.Target) -> Optimized:
+def optimized(proto: onnx.ModelProto, folder: Path | None, settings: targets.Settings) -> Optimized:
     """External data, which lies in `folder` if that is known, stays where it is."""
     editable = Editable(proto, folder)
     before, original = opset(editable.model), account.original_nodes(editable.model.graph)
     try:
-        has_changed = improve(editable.model, target)
+        has_changed = improve(editable.model, settings)
     except Declined as reason:
         warnings.warn(f"the model is left as it is, as {reason}", stacklevel=3)
         return Optimized(copy.deepcopy(proto), [])
     if (after := opset(editable.model)) != before:
         warnings.warn(f"the opset was raised from {before} to {after}, which the new nodes need", stacklevel=3)
-    note_target(editable.model, target)
+    note_target(editable.model, settings.target)
     told = account.lines(original, editable.model.graph)
     return Optimized(editable.serialized() if has_changed else copy.deepcopy(proto), told)
 
 
-def improve(model: ir.Model, target: targets.Target) -> bool:
+def improve(model: ir.Model, settings: targets.Settings) -> bool:
     """Change the model in place, and tell whether there was anything to change.
 
     Raises:
@@ -88,32 +85,25 @@ def improve(model: ir.Model, target: targets.Target) -> bool:
     """
     if opset(model) < opsets.OLDEST:
         raise ValueError(f"the model has opset {opset(model)}: export it with opset {opsets.OLDEST} or later")
-    target, original = dataclasses.replace(target, opset=max(opset(model), OPSET)), all_nodes(model.graph)
-    if not target.wants_checks:
-        _changes(lambda model, _: waiting.remove_checks(model.graph), model, target)
+    original = all_nodes(model.graph)
     # A model that we made has its checks, or was asked to have none.
     is_foreign = not any(is_signed(node) or is_a_check(node) or kernel_of(node) for node in original)
-    if _changes(functools.partial(rewrite, marks_indices=is_foreign), model, target):
-        if is_foreign:
-            _changes(functools.partial(_check_indices, original), model, target)
+    with targets.selected(dataclasses.replace(settings, opset=max(opset(model), OPSET))):
+        _changes(pipeline.BEFORE_OPTIMIZING, model)
+        is_changing = _changes(pipeline.LOWERING_FOREIGN_NODES if is_foreign else pipeline.LOWERING, model)
+        if is_changing and is_foreign:
+            _changes(pipeline.checking_indices(original), model)
         for _ in range(_MOST_ROUNDS - 1):
-            if not _changes(functools.partial(rewrite, marks_indices=False), model, target):
-                break
-    _changes(finish, model, target)
+            is_changing = is_changing and _changes(pipeline.LOWERING, model)
+        _changes(pipeline.FINISHING, model)
     return all_nodes(model.graph) != original
 
 
-def _check_indices(original: list[ir.Node], model: ir.Model, target: targets.Target) -> None:
-    """Those of the rewritten nodes, and of the ones that were left."""
-    with targets.selected(target):
-        indices.mark(model, original)
-        indices.complete(model)
-
-
-def _changes(step: Callable[[ir.Model, targets.Target], None], model: ir.Model, target: targets.Target) -> bool:
-    """Take the step, and raise the opset as far as its nodes need."""
+def _changes(passes: Sequence[pipeline.Pass], model: ir.Model) -> bool:
+    """Run them, and raise the opset as far as their nodes need."""
     old = set(all_nodes(model.graph))
-    step(model, target)
+    for step in passes:
+        step(model, False)
     new = [node for node in all_nodes(model.graph) if node not in old]
     version = opsets.needed(new)
     if version > opset(model):

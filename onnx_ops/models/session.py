@@ -16,9 +16,10 @@ from typing import Any
 import onnx
 
 from onnx_ops import runtime, targets
+from onnx_ops.formats import families
 from onnx_ops.graph import nodes, record
 from onnx_ops.graph.expression import DOMAIN
-from onnx_ops.kernels import families, library
+from onnx_ops.kernels import library
 from onnx_ops.models import files, optimization
 
 _REUSES_MEMORY_WRONGLY = (1, 30)  # on CUDA, where that can corrupt a dynamic size

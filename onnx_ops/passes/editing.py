@@ -6,10 +6,10 @@ from collections.abc import Iterable, Sequence
 
 from onnxscript import ir
 
+from onnx_ops.formats.families import kernel_of
 from onnx_ops.graph import emit, nodes, record
 from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Shape, Size, Tensor, ancestors, vector
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_standard, is_typed
-from onnx_ops.kernels.families import kernel_of
 from onnx_ops.lowering import webgpu
 from onnx_ops.passes.analysis import shapes
 from onnx_ops.passes.analysis.inference import DECLARED, leaf
@@ -117,7 +117,7 @@ def shape_from_inputs(value: ir.Value) -> Shape | None:
     found = [dim if isinstance(dim, int) else at_hand.get(dim) for dim in shape]
     if None in found and value is node.outputs[0]:
         numbers = [dim if isinstance(dim, int) else None for dim in shape]
-        by_rule = shapes.of_result(shapes.Call(node, leaf, _sizes_in, numbers))
+        by_rule = shapes.of_result(shapes.Operation(node, leaf, _sizes_in, numbers))
         if by_rule is not None and len(by_rule) == len(shape):
             found = [
                 _named(*sizes) if known is None else known for known, *sizes in zip(found, shape, by_rule, strict=True)

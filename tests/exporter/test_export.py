@@ -247,3 +247,13 @@ def test_leaving_out_the_weights_keeps_our_own_constants(tmp_path):
     assert [entry.name for entry in session.get_inputs()] == ["input", "0.weight"]
     weight = torch.randn(9, 2000).numpy()
     assert (session.run(None, {"input": inputs[0].numpy(), "0.weight": weight})[0] == weight[[4, 0], 1::2]).all()
+
+
+def test_a_users_entry_that_calls_our_functions_gets_the_exports_target():
+    def by_entry(x, dim, index, rows, alpha=1):
+        return onnx_ops.aten_index_add(x, dim, index, rows)
+
+    inputs = torch.zeros(9, 64), torch.randint(9, (500,)), torch.randn(500, 64)
+    options = {"custom_translation_table": {aten.index_add.default: by_entry}, "kernels": True, "verbose": False}
+    program = onnx_ops.export(lambda x, index, rows: x.index_add(0, index, rows), inputs, **options)
+    assert any(node.op_type.startswith("ReduceRows") for node in program.model.graph)

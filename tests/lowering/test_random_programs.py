@@ -41,7 +41,7 @@ class Declaring(Direct):
     """Some arguments are constants. Dynamic sizes, which may turn out 0 or 1, stand beside static ones."""
 
     def __init__(self, dice, run):
-        super().__init__(dice.target, dice.is_dynamic, run)
+        super().__init__(dice.settings, dice.is_dynamic, run)
         style = dice.pick(["apart", "apart", "by value", "mixed"])
         self.is_constant = lambda name: dice.has_constants and dice.flip()
 
@@ -69,7 +69,7 @@ def is_beyond_webgpu(function, kwargs, dice):
 
 def check_family(family, dice, run):
     function, args, kwargs = family(dice)
-    note(f"{function} {args} {kwargs} {dice.target.name} {sorted(x.value for x in dice.target.forced)}")
+    note(f"{function} {args} {kwargs} {dice.settings.target.name} {sorted(x.value for x in dice.settings.forced)}")
     want = eager(function, args, kwargs)
     if dice.engine:
         assume(all(x.numel() for x in torch.utils._pytree.tree_leaves((args, want)) if isinstance(x, torch.Tensor)))
@@ -78,14 +78,14 @@ def check_family(family, dice, run):
         try:
             got = mode(lambda x: function(x, *args[1:], **kwargs), args[0])
         except UnsupportedError:
-            assume(not (dice.target.is_webgpu and is_beyond_webgpu(function, kwargs, dice)))
+            assume(not (dice.settings.target.name == "webgpu" and is_beyond_webgpu(function, kwargs, dice)))
             raise
     assert mode.calls
     torch.testing.assert_close(got, want, equal_nan=True)
     if family in (families.index, families.masked, families.views) and want.is_floating_point() and not dice.engine:
         assert torch.equal(got[want == 0].signbit(), want[want == 0].signbit())
     for choice in choices:
-        assert choice.taken in dice.target.forced or dice.target.forced.isdisjoint(choice.valid)
+        assert choice.taken in dice.settings.forced or dice.settings.forced.isdisjoint(choice.valid)
     return {choice.taken for choice in choices}
 
 
@@ -103,10 +103,12 @@ def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtes
             if model.functions and provider == "cpu" and dice.int(0, 2) == 2:  # the bodies, in place of the kernels
                 return runtime.run(runtime.session(model.SerializeToString(), threads=2), feed)
             # WebGPU's graphs are not for CUDA, whose TopK may swap ties.
-            outputs, left_to_the_cpu = BACKENDS["cpu" if dice.target.is_webgpu else provider](model, feed)
+            outputs, left_to_the_cpu = BACKENDS["cpu" if dice.settings.target.name == "webgpu" else provider](
+                model, feed
+            )
             assert not left_to_the_cpu or provider == "cuda"
             # The runtime keeps work on small constants on the CPU, and the other targets are not for CUDA.
-            assert not left_to_the_cpu or dice.has_constants or dice.target.name not in ("portable", "cuda")
+            assert not left_to_the_cpu or dice.has_constants or dice.settings.target.name not in ("portable", "cuda")
             return outputs
 
         with watched() as choices:
@@ -123,7 +125,7 @@ def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtes
     def check_until_all_are_taken(seed):
         if missing := set(Strategy) - taken:
             dice = Dice(seed)
-            dice.target = dataclasses.replace(dice.target, forced=missing)
+            dice.settings = dataclasses.replace(dice.settings, forced=missing)
             check(dice.pick(families.FAMILIES), dice, missing)
 
     for family in families.FAMILIES:

@@ -10,9 +10,8 @@ import onnx
 from onnxscript import ir
 
 import onnx_ops
-from onnx_ops import runtime
-from onnx_ops.passes.finishing.finish import complete_kernels
-from onnx_ops.targets import TARGETS
+from onnx_ops import runtime, targets
+from onnx_ops.passes.pipeline import complete_kernels
 from tests.native import programs
 
 TYPES = {"float": np.float32, "double": np.float64, "int32": np.int32, "int64": np.int64}
@@ -57,7 +56,8 @@ def model_of(calls, with_bodies=False):
         graph.outputs.append(result)
     model = ir.Model(graph, ir_version=8)
     if with_bodies:
-        complete_kernels(model, TARGETS["portable"])
+        with targets.selected(targets.resolve("portable", kernels=True)):
+            complete_kernels(model, is_ours=False)
     return ir.to_proto(model), feed
 
 

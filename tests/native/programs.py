@@ -7,9 +7,9 @@ import numpy as np
 from onnxscript import ir
 
 from onnx_ops import runtime
+from onnx_ops.formats.programs import Program, Step
 from onnx_ops.kernels import bodies
-from onnx_ops.kernels.programs import Program, Step
-from onnx_ops.targets import TARGETS
+from onnx_ops.targets import resolve
 
 # On small whole numbers these give the same bits in any implementation.
 EXACT = {
@@ -211,7 +211,7 @@ def model_of(drafts, with_bodies=False, text=None):
         graph.outputs.extend(results)
         feed |= given
         if with_bodies:
-            model.functions["onnx_ops", name, ""] = bodies.of_program(name, program, TARGETS["portable"], 18)
+            model.functions["onnx_ops", name, ""] = bodies.of_program(name, program, resolve("portable"), 18)
     return ir.to_proto(model), feed
 
 

@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import onnx_ops
-from onnx_ops.kernels import families
+from onnx_ops.formats import families
 from tests.helpers import NATIVE
 from tests.native import nodes
 

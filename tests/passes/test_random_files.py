@@ -68,18 +68,18 @@ def check_optimized(program, inputs, dice, provider):
         runtime.session(model.SerializeToString(), provider)  # with sizes unknown, 1.30 fails on some Reshapes
     except Exception:
         assume(False)
-    has_kernels = dice.target.has_kernels
-    before = onnx_ops.check(model, target=dice.target)
-    result = optimized(model, must_change=any(finding.mended for finding in before), target=dice.target)
-    after = onnx_ops.check(result, target=dice.target)
+    has_kernels = dice.settings.has_kernels
+    before = onnx_ops.check(model, target=dice.settings)
+    result = optimized(model, must_change=any(finding.mended for finding in before), target=dice.settings)
+    after = onnx_ops.check(result, target=dice.settings)
     assert not [finding for finding in after if finding.mended]
     assert {finding.kind for finding in before if not finding.mended} <= {"sharing", *(x.kind for x in after)}
-    on_a_cpu = onnx_ops.check(model, target=dice.target, provider="cpu")  # which must run a GPU's graphs too
+    on_a_cpu = onnx_ops.check(model, target=dice.settings, provider="cpu")  # which must run a GPU's graphs too
     mends_a_fault = any(x.kind in ("race", "nan", "fails", "refused") and x.mended for x in (*before, *on_a_cpu))
     assert mends_a_fault or scatter_count(result) <= scatter_count(model)
     assume(provider == "cpu" or suits_cuda(result, inputs))
     ours = run(result, inputs, provider, kernels=has_kernels and KERNELS)
-    note(f"{options} {dice.target.name} {[node.op_type for node in model.graph.node]}")
+    note(f"{options} {dice.settings.target.name} {[node.op_type for node in model.graph.node]}")
     try:
         torch.testing.assert_close(ours, theirs, equal_nan=True)
     except AssertionError:  # ONNX Runtime drops a NaN that both the specification and PyTorch keep
@@ -151,5 +151,5 @@ def test_chains_of_writes_through_views(provider, seed):
     axes = {axis: torch.export.Dim.AUTO for axis in range(inputs[0].ndim) if dice.is_dynamic and dice.flip()}
     options = {"dynamic_shapes": ((axes, *[None] * (len(inputs) - 1)),), "opset_version": dice.pick([18, NEWEST_OPSET])}
     is_untraceable = axes and torch.__version__ < "2.12"  # which gives each slice of a dynamic axis an unknown size
-    route = "export" if dice.target.has_kernels or is_untraceable else dice.pick(["table", "export"])
-    assert_matches(export(program, [inputs], dice.target, route, **options), program, [inputs], provider)
+    route = "export" if dice.settings.has_kernels or is_untraceable else dice.pick(["table", "export"])
+    assert_matches(export(program, [inputs], dice.settings, route, **options), program, [inputs], provider)

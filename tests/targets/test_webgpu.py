@@ -9,12 +9,12 @@ from onnxscript import FLOAT, INT32, INT64
 import onnx_ops
 from onnx_ops import TranslationError, to_model
 from onnx_ops.exporter.arrays import to_array, to_tensor
-from onnx_ops.targets import TARGETS, gaps
+from onnx_ops.targets import gaps
 from opinfo.backends import BACKENDS
 from opinfo.routes import Direct
 from tests import families
 from tests.dice import Dice
-from tests.helpers import ALL, NAN, WEBGPU, T, assign, direct, export
+from tests.helpers import ALL, NAN, WEBGPU, T, assign, direct, export, forcing
 from tests.lowering.test_random_programs import EXAMPLES, check_family, seeded
 from tests.targets import probes
 from tests.texts import parse
@@ -32,7 +32,7 @@ def on_the_gpu(model, feed):
 @given(seed=st.sampled_from(range(10 * EXAMPLES)))
 def test_random_programs_stay_on_the_gpu(family, seed):
     dice = Dice(seed, target="webgpu")
-    dice.dtype, dice.target = torch.float32, TARGETS["webgpu"]
+    dice.dtype, dice.settings = torch.float32, forcing(target="webgpu")
     note(f"dynamic: {dice.is_dynamic}")
     check_family(family, dice, on_the_gpu)
 

@@ -15,9 +15,9 @@ import sympy
 import torch
 from torch.export import ExportedProgram
 
-from onnx_ops.exporter import formulas, sizes, witnesses
+from onnx_ops.exporter import bytecode, formulas, sizes, witnesses
 from onnx_ops.exporter.assumptions import Assumption, Kind
-from onnx_ops.exporter.capture import bytecode, decisions, emptiness, padding, sources
+from onnx_ops.exporter.capture import decisions, emptiness, padding, sources
 from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths, Topic
 from onnx_ops.exporter.capture.ledger import Ledger, over_variables
 from onnx_ops.exporter.sizes import Sizes, Values
@@ -50,7 +50,7 @@ class Answers(Ledger):
         self._asked_by_ops: dict[Any, bool] = {}
         self._has_learnt: list[tuple[Decision, Callable[[], bool]]] = []
         self._not_idle = not_idle
-        self._body: padding.Body | None = None
+        self._body: padding.GuardedBlock | None = None
         self._errors: list[Exception] = []
         self.indices: list[Any] = []
         self.idle_places: list[str] = []
@@ -95,7 +95,7 @@ class Answers(Ledger):
     def _entering_padding(self, asker: Any, condition: Any) -> bool | None:
         """See padding.py."""
         if self._body is None and frames.is_the_models(asker) and (place := frames.place()) not in self._not_idle:
-            self._body = padding.Body.at(asker, place)
+            self._body = padding.GuardedBlock.at(asker, place)
         if self._body is None:
             return None
         if asker is not self._body.frame or asker.f_lasti >= self._body.steps[0].offset:

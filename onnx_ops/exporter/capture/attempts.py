@@ -33,7 +33,7 @@ from onnx_ops.exporter.torch_private import frames, graphs, patches, symbols
 aten = torch.ops.aten
 
 
-class _Way(enum.Enum):
+class _Method(enum.Enum):
     """In the order in which they are tried. Every way notes what capture assumes."""
 
     SYMBOLIC_NUMBERS = enum.auto()  # non-strict capture, which can enter every kind of Python
@@ -47,7 +47,7 @@ def capture(model: torch.nn.Module, example: Example, state: State, is_verbose: 
     if (dense := with_entries(model)) is not model:
         model, state = dense, State(dense)
     errors = []
-    for way in _Way:
+    for way in _Method:
         try:
             return exploration.explored(_Attempt(model, example, state, way), example, is_verbose)
         except TooManyPaths as excess:
@@ -104,7 +104,7 @@ class _Attempt:
     model: torch.nn.Module
     example: Example
     state: State
-    way: _Way
+    way: _Method
     needs_gradients: bool = False
     freezes_weights: bool = False
     not_idle: set[str] = dataclasses.field(default_factory=set)
@@ -141,7 +141,7 @@ class _Attempt:
 
     @functools.cached_property
     def _code(self) -> dict[types.FunctionType, types.CodeType]:
-        return numbers.code_with_stand_ins(self.state.reach.functions) if self.way is _Way.SYMBOLIC_NUMBERS else {}
+        return numbers.code_with_stand_ins(self.state.reach.functions) if self.way is _Method.SYMBOLIC_NUMBERS else {}
 
     def _captured(self, answers: Answers, values: Values) -> ExportedProgram:
         arguments = *self.example.resized(values), self.example.dynamic_shapes(values)
@@ -156,10 +156,10 @@ class _Attempt:
             patches.tracing_gradients() if self.needs_gradients else contextlib.nullcontext(),
             _frozen(self.model) if self.freezes_weights else contextlib.nullcontext(),
         ):
-            if self.way is _Way.STRICT_WITHOUT_REWRITES:
+            if self.way is _Method.STRICT_WITHOUT_REWRITES:
                 return graphs.capture(self.model, *arguments, strict=True)
             with torchvision.without_loops():
-                if self.way is _Way.STRICT:  # it traces a mode that is already active
+                if self.way is _Method.STRICT:  # it traces a mode that is already active
                     with Rewriting():
                         return graphs.capture(self.model, *arguments, strict=True)
                 with (

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import CodeType, FunctionType
 from typing import Any
 
-from onnx_ops.exporter.capture import bytecode
-from onnx_ops.exporter.capture.reach import Found
+from onnx_ops.exporter import bytecode
+from onnx_ops.exporter.capture.reach import Reachable
 
 _ASSIGNING = {f"{verb}_{place}" for verb in ("STORE", "DELETE") for place in ("ATTR", "GLOBAL", "DEREF")}
 _ASSIGNING_ANY_NAME = {"setattr", "delattr", "__setattr__", "vars", "__dict__", "globals", "exec", "cached_property"}
@@ -39,7 +39,7 @@ class Authors:
         is_assigned = (steps[place].opname in _ASSIGNING for steps, place in self._uses(name))
         return not self._users.keys().isdisjoint(_ASSIGNING_ANY_NAME) or any(is_assigned)
 
-    def may_change(self, found: Found) -> bool:
+    def may_change(self, found: Reachable) -> bool:
         """The contents of a container."""
         if not found.labels or any(label.startswith(_OF_A_MODULE) for label in found.labels):
             return True

@@ -15,8 +15,8 @@ import sympy
 import torch
 
 from onnx_ops.aten.registry import OPS
+from onnx_ops.exporter import bytecode
 from onnx_ops.exporter.assumptions import Assumption, Kind, equates_two_sizes
-from onnx_ops.exporter.capture import bytecode
 from onnx_ops.exporter.sizes import is_a_variable
 from onnx_ops.exporter.torch_private import frames, symbols
 from onnx_ops.exporter.torch_private.symbols import Question

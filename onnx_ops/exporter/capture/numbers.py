@@ -16,8 +16,8 @@ from typing import Any
 
 import torch
 
-from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture import bytecode, reach
+from onnx_ops.exporter import bytecode, torch_private
+from onnx_ops.exporter.capture import reach
 from onnx_ops.exporter.torch_private import frames, is_fake, patches, symbols
 from onnx_ops.exporter.torch_private.symbols import Symbolic
 

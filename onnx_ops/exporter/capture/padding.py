@@ -17,8 +17,7 @@ import sympy
 import torch
 import torch.nn.functional as F
 
-from onnx_ops.exporter import formulas
-from onnx_ops.exporter.capture import bytecode
+from onnx_ops.exporter import bytecode, formulas
 from onnx_ops.exporter.torch_private import symbols
 
 _PURE = (
@@ -44,7 +43,7 @@ class NotIdle(BaseException):
 
 
 @dataclasses.dataclass
-class Body:
+class GuardedBlock:
     """One that capture enters whatever its condition says."""
 
     frame: FrameType
@@ -56,13 +55,13 @@ class Body:
     idle_if: list[Any] = dataclasses.field(default_factory=list)  # and all these where it changes nothing
 
     @staticmethod
-    def at(frame: FrameType, place: str) -> Body | None:
+    def at(frame: FrameType, place: str) -> GuardedBlock | None:
         """If the frame is at a test of an `if` without `else`, whose body could be such a one."""
         steps = _steps_of_the_body(frame.f_code, bytecode.running(frame))
         tensor = frame.f_locals.get(steps[-1].argval) if steps else None
         if not isinstance(tensor, torch.Tensor):
             return None
-        return Body(frame, steps, place, tensor, sum(step.opname.startswith("CALL") for step in steps))
+        return GuardedBlock(frame, steps, place, tensor, sum(step.opname.startswith("CALL") for step in steps))
 
     def answer(self, condition: Any) -> bool:
         """To a test of the `if`. Of several that are joined by `or`, each is heard before the last one enters."""

@@ -19,7 +19,7 @@ from typing import Any
 
 import torch
 
-from onnx_ops.exporter.capture import bytecode
+from onnx_ops.exporter import bytecode
 from onnx_ops.exporter.torch_private import frames
 
 _PLAIN = str, bytes, int, float, complex, bool, type(None), torch.dtype, torch.device
@@ -32,7 +32,7 @@ _NEVER_RUN = {"__init_subclass__", "__repr__", "__getstate__", "__setstate__", "
 
 
 @dataclasses.dataclass
-class Found:
+class Reachable:
     thing: Any
     labels: set[str]  # the names under which it is held, or the container that holds it
     is_an_element: bool = False
@@ -76,11 +76,11 @@ def names_in(code: types.CodeType) -> frozenset[str]:
 
 class Reach:
     def __init__(self, *roots: Any) -> None:
-        self.found: dict[int, Found] = {}
+        self.found: dict[int, Reachable] = {}
         self.functions: list[types.FunctionType] = []  # the model's own, and those of its libraries
         self.scopes: dict[int, Any] = {}  # likewise, classes and modules
         self.names = {"forward"}
-        self._pending = [Found(root, set()) for root in roots]
+        self._pending = [Reachable(root, set()) for root in roots]
         followed: set[tuple[int, str]] = set()
         while self._pending:
             while self._pending:
@@ -97,9 +97,9 @@ class Reach:
         return is_named if name in _MAKING else name not in _NEVER_RUN and callable(vars(scope)[name])
 
     def _hold(self, named: Iterable[tuple[Any, Any]]) -> None:
-        self._pending += [Found(thing, {str(name)}) for name, thing in named if type(thing) not in _PLAIN]
+        self._pending += [Reachable(thing, {str(name)}) for name, thing in named if type(thing) not in _PLAIN]
 
-    def _visit(self, entry: Found) -> None:
+    def _visit(self, entry: Reachable) -> None:
         thing = entry.thing
         if known := self.found.get(id(thing)):
             known.labels |= entry.labels
@@ -117,7 +117,7 @@ class Reach:
             with contextlib.suppress(AttributeError):  # it is empty
                 self._hold([(slot.__name__, slot.__get__(thing))])
         parts = [part for part in _parts(thing) if type(part) not in _PLAIN]
-        self._pending += [Found(part, set(entry.labels), is_an_element=True) for part in parts]
+        self._pending += [Reachable(part, set(entry.labels), is_an_element=True) for part in parts]
 
     def _enter(self, scopes: Iterable[Any]) -> None:
         self.scopes.update(

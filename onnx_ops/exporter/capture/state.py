@@ -22,7 +22,7 @@ import torch
 from onnx_ops.exporter import messages
 from onnx_ops.exporter.capture import reach
 from onnx_ops.exporter.capture.authors import Authors
-from onnx_ops.exporter.capture.reach import Found, Reach
+from onnx_ops.exporter.capture.reach import Reach, Reachable
 from onnx_ops.exporter.torch_private import is_fake, pytree
 from onnx_ops.exporter.torch_private.symbols import Symbolic
 
@@ -107,7 +107,7 @@ class State:
                 lambda name, x: _put_attribute(cells[name], "cell_contents", x),
             )
 
-    def _of_contents(self, found: Found) -> Iterator[_Undo]:
+    def _of_contents(self, found: Reachable) -> Iterator[_Undo]:
         kind = next((kind for kind in _KINDS if issubclass(type(found.thing), kind)), None)
         if kind is None:
             return

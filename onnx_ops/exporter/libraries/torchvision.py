@@ -12,10 +12,8 @@ import torch
 from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
-from onnx_ops import targets
 from onnx_ops.aten import calls
 from onnx_ops.exporter.torch_private import patches
-from onnx_ops.exporter.translate import table
 from onnx_ops.lowering import suppression
 
 # Up to this many coordinates, torchvision moves the classes apart and suppresses once. That rounds, so we must too.
@@ -90,14 +88,10 @@ def without_loops() -> Iterator[None]:
         yield
 
 
-def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
+def lowerings() -> dict[Any, calls.Op]:
     if not hasattr(torch.ops.torchvision, "nms"):
         return {}
-    # WebGPU leaves suppression to the CPU, and with it the loop over the classes.
-    host = targets.resolve("cpu", checks=target.wants_checks) if target.is_webgpu else target
     return {
-        torch.ops.torchvision.nms.default: table.entry(calls.Op("torchvision::nms", suppression.of_all), host),
-        torch.ops.onnx_ops.nms_by_class.default: table.entry(
-            calls.Op("torchvision::batched_nms", suppression.by_class), host
-        ),
+        torch.ops.torchvision.nms.default: calls.Op("torchvision::nms", suppression.of_all),
+        torch.ops.onnx_ops.nms_by_class.default: calls.Op("torchvision::batched_nms", suppression.by_class),
     }

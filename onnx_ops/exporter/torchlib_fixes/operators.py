@@ -40,9 +40,9 @@ def _logcumsumexp(self: Tensor, dim: int) -> Tensor:
     return cast(control.doubling(self.shape[axis], (emit.widened("arithmetic", self),), absorb)[0], self.dtype)
 
 
-def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
+def entries(settings: targets.Settings) -> dict[Any, Callable[..., Any]]:
     return {
         torch.ops.onnx_ops.plain_extreme.default: _plain_extreme,
         torch.ops.onnx_ops.determinant.default: lambda x: op.Det(x),
-        torch.ops.aten.logcumsumexp.default: table.entry(calls.Op("aten::logcumsumexp", _logcumsumexp), target),
+        torch.ops.aten.logcumsumexp.default: table.entry(calls.Op("aten::logcumsumexp", _logcumsumexp), settings),
     }

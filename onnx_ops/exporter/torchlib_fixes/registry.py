@@ -38,15 +38,15 @@ def overloads() -> set[Any]:
     return set(_FIXES)
 
 
-def decompositions_for(target: targets.Target) -> Callable[[Table, Table], Table]:
+def decompositions_for(settings: targets.Settings) -> Callable[[Table, Table], Table]:
     def decompositions(usual: Table, of_pytorch: Table) -> Table:
         """`usual` is the exporter's table. `of_pytorch` also has the ops that torchlib translates."""
-        return {op: _first_of(found, target, usual.get(op), of_pytorch.get(op)) for op, found in _FIXES.items()}
+        return {op: _first_of(found, settings, usual.get(op), of_pytorch.get(op)) for op, found in _FIXES.items()}
 
     return decompositions
 
 
-def _first_of(candidates: list[Fix], target: targets.Target, usual: Fix | None, of_pytorch: Fix | None) -> Fix:
+def _first_of(candidates: list[Fix], settings: targets.Settings, usual: Fix | None, of_pytorch: Fix | None) -> Fix:
     is_running = False
 
     def decompose(*args: Any, **kwargs: Any) -> Any:
@@ -55,7 +55,7 @@ def _first_of(candidates: list[Fix], target: targets.Target, usual: Fix | None, 
         for fix in () if is_running or is_complex else candidates:
             is_running = True
             try:
-                with targets.selected(target):
+                with targets.selected(settings):
                     result = fix(*args, **kwargs)
                 result = of_pytorch(*args, **kwargs) if result is BY_PYTORCH and of_pytorch else result
             finally:

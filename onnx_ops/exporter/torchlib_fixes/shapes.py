@@ -9,12 +9,12 @@ from typing import Any
 import torch
 from onnxscript import ir, opset18
 from onnxscript.function_libs.torch_lib.ops import core as torchlib
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onnx_ops import targets
 from onnx_ops.aten import calls, checks
 from onnx_ops.exporter.torch_private import frames
 from onnx_ops.exporter.translate import table
+from onnx_ops.exporter.translate.checks import is_one, squeezable_axes
 from onnx_ops.graph import emit, expression
 
 aten = torch.ops.aten
@@ -66,18 +66,10 @@ def _split(self: Any, split_size: Any, dim: int = 0) -> Any:
     return torchlib.aten_split_with_sizes(self, op.Concat(*[step] * (count - 1), rest, axis=0), dim)
 
 
-def squeezable_axes(x: torch.Tensor, dims: Sequence[int] | None) -> list[int]:
-    return sorted({dim % x.ndim for dim in (range(x.ndim) if dims is None else dims) if x.ndim})
-
-
-def is_one(size: Any) -> bool:
-    return statically_known_true(size == 1)
-
-
-def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
+def entries(settings: targets.Settings) -> dict[Any, Callable[..., Any]]:
     return {
         aten.remainder.Scalar: _with_a_symbolic_divisor(torchlib.aten_remainder),
-        aten.roll.default: table.entry(calls.Op("aten::roll", _rolled), target),
+        aten.roll.default: table.entry(calls.Op("aten::roll", _rolled), settings),
         aten.split.Tensor: _split,
         aten.squeeze.default: _squeezed,
         aten.squeeze.dim: _squeezed,

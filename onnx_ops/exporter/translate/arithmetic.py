@@ -149,9 +149,9 @@ _OF_OPERATORS: dict[Any, Callable[..., Tensor]] = {
 }
 
 
-def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
-    found = {function: _entry(operate, target) for function, operate in _OF_OPERATORS.items()}
-    return found | {torch.ops.aten._local_scalar_dense.default: _entry(_item, target)}
+def entries(settings: targets.Settings) -> dict[Any, Callable[..., Any]]:
+    found = {function: _entry(operate, settings) for function, operate in _OF_OPERATORS.items()}
+    return found | {torch.ops.aten._local_scalar_dense.default: _entry(_item, settings)}
 
 
 def _item(x: Tensor) -> Tensor:
@@ -159,10 +159,10 @@ def _item(x: Tensor) -> Tensor:
     return element_of(emit.gather(Tensor(x.dtype, (1,), "Reshape", (x, constant([-1]))), 0, constant(0)))
 
 
-def _entry(operate: Callable[..., Tensor], target: targets.Target) -> Callable[..., Any]:
+def _entry(operate: Callable[..., Tensor], settings: targets.Settings) -> Callable[..., Any]:
     def translate(*operands: Any) -> Any:
         is_a_float = isinstance(frames.current_translation().node.meta["val"], torch.SymFloat | float)
-        with targets.selected(target):
+        with targets.selected(settings):
             result = operate(*(_operand(x) for x in operands if x is not None))
             results = [cast(result, _FLOAT), cast(result, _DOUBLE)] if is_a_float else [result]
             declared, *exact = record.record("number", results, {}, record.into_tracer())

@@ -17,6 +17,7 @@ import torch
 from onnxscript import ir, opset18
 from torch.export import ExportedProgram
 from torch.fx import GraphModule
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onnx_ops import targets
 from onnx_ops.aten import calls
@@ -29,7 +30,6 @@ from onnx_ops.exporter.capture.paths import Path
 from onnx_ops.exporter.capture.sources import CONTENTS, Source
 from onnx_ops.exporter.sizes import Sizes
 from onnx_ops.exporter.torch_private import frames, graphs, symbols
-from onnx_ops.exporter.torchlib_fixes import shapes
 from onnx_ops.exporter.translate import arithmetic, markers, origin, table
 from onnx_ops.graph import emit, guards, record
 from onnx_ops.graph.expression import INT64, Tensor, cast, constant, measure
@@ -54,8 +54,8 @@ class _Marked:
 class Checks:
     """Those of one path. It takes part in each step of that path's translation, in the order of these methods."""
 
-    def __init__(self, path: Path, sizes: Sizes, target: targets.Target) -> None:
-        self._path, self._sizes, self._target = path, sizes, target
+    def __init__(self, path: Path, sizes: Sizes, settings: targets.Settings) -> None:
+        self._path, self._sizes, self._settings = path, sizes, settings
         self._assumed = [*over_variables(_of_extremes(path.program), _variables(path)), *path.assumptions]
         self._marked: list[_Marked] = []
         self._ranges = decisions.ranges_after(sizes.ranges, path.forks)
@@ -117,7 +117,7 @@ class Checks:
         self.enforced = [assumption for assumption in assumed if assumption not in unread]
         checks = markers.found_in(decomposed, markers.CHECK)
         unread_numbers = [number for number, x in enumerate(self._marked) if x.assumption and x.assumption in unread]
-        needless = [x for x in checks if not self._target.has_checks or x.args[2] in unread_numbers]
+        needless = [x for x in checks if not self._settings.has_checks or x.args[2] in unread_numbers]
         markers.remove(decomposed, needless)
         markers.make_subgraphs_wait(decomposed)
         checked = {
@@ -158,7 +158,7 @@ class Checks:
 
     def entries(self) -> dict[Any, Callable[..., Any]]:
         def entry(name: str, lowering: Callable[..., Tensor]) -> Callable[..., Any]:
-            return table.entry(calls.Op(f"onnx_ops::{name}", lowering, broadcasts=True), self._target)
+            return table.entry(calls.Op(f"onnx_ops::{name}", lowering, broadcasts=True), self._settings)
 
         def holds(tensors: Sequence[Tensor], axes: Sequence[int], number: int) -> Tensor:
             marked, translation = self._marked[number], frames.current_translation()
@@ -208,7 +208,7 @@ class Checks:
             return emit.reshape(arithmetic.computed(condition, numbers), (1,))
 
         record.start_pass(graph)
-        on_sizes = [x for x in self.enforced if not x.is_on_data and self._target.has_checks]
+        on_sizes = [x for x in self.enforced if not x.is_on_data and self._settings.has_checks]
         zeros = [emitted(guards.zero_if(holds(x.condition), self._said(x)), _OF_SIZES, first) for x in on_sizes]
         zeros += [x for node in graph for x in node.outputs if _IS_A_CHECK in x.meta or indices.is_a_marker(node)]
         forks = {value.meta[_FORK]: value for node in graph for value in node.outputs if _FORK in value.meta}
@@ -264,11 +264,19 @@ def _of_extremes(program: ExportedProgram) -> Iterable[Assumption]:
                 yield Assumption(size >= 1, Kind.REQUIREMENT, frames.recorded_place(node.meta), reason)
 
 
+def squeezable_axes(x: torch.Tensor, dims: Sequence[int] | None) -> list[int]:
+    return sorted({dim % x.ndim for dim in (range(x.ndim) if dims is None else dims) if x.ndim})
+
+
+def is_one(size: Any) -> bool:
+    return statically_known_true(size == 1)
+
+
 def _of_squeezes(program: ExportedProgram) -> Iterable[Assumption]:
     """Unless a rewrite has asked, capture takes a dynamic size for one that is not 1, and records nothing."""
     for node in graphs.nodes(program):
         if getattr(node.target, "overloadpacket", None) is aten.squeeze:
             x, dims = node.all_input_nodes[0].meta["val"], node.args[1] if len(node.args) > 1 else None
-            for axis in shapes.squeezable_axes(x, [dims] if isinstance(dims, int) else dims):  # type: ignore[arg-type]
-                if (size := symbols.term_of(x.shape[axis])).free_symbols and not shapes.is_one(x.shape[axis]):
+            for axis in squeezable_axes(x, [dims] if isinstance(dims, int) else dims):  # type: ignore[arg-type]
+                if (size := symbols.term_of(x.shape[axis])).free_symbols and not is_one(x.shape[axis]):
                     yield Assumption(sympy.Ne(size, 1), Kind.LIMIT, frames.recorded_place(node.meta))

@@ -35,11 +35,11 @@ def _recurrent(x: Any, states: Any, weights: Any, has_biases: bool, layers: int,
     return layer(x, start, weights, has_biases, layers, 0.0, False, *directions)
 
 
-def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
+def entries(settings: targets.Settings) -> dict[Any, Callable[..., Any]]:
     ours = {getattr(custom_ops.OVERLOADS, name).default: OPS[overload] for name, overload in _OVERLOADS.items()}
     row_bounds = calls.Op("aten::_convert_indices_from_coo_to_csr", _row_bounds)
     return {
-        **{overload: table.entry(op, target, origin.Declared) for overload, op in ours.items()},
+        **{overload: table.entry(op, settings, origin.NamedByTheUser) for overload, op in ours.items()},
         custom_ops.OVERLOADS.recurrent.default: _recurrent,
-        torch.ops.aten._convert_indices_from_coo_to_csr.default: table.entry(row_bounds, target),
+        torch.ops.aten._convert_indices_from_coo_to_csr.default: table.entry(row_bounds, settings),
     }

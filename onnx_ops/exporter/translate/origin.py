@@ -92,7 +92,7 @@ class Captured(Origin):
         return value.name in self._facts.constants or super().is_constant(value)
 
 
-class Declared(Captured):
+class NamedByTheUser(Captured):
     """For an op that kept capture from merging its sizes: those that the user named alike are equal all the same."""
 
     def canonical(self, name: str) -> str:

@@ -26,7 +26,7 @@ _READ, _WRITTEN, _REFUSAL = "onnx_ops.read", "onnx_ops.written", "onnx_ops.refus
 
 
 @dataclasses.dataclass(frozen=True)
-class _Call:
+class _MaskedAccess:
     """Its arguments come from Identity nodes, which stay in place when the functions before them are inlined."""
 
     axis: int
@@ -37,9 +37,10 @@ class _Call:
         return Selection(nodes.unwrapped(self.arguments[0]), nodes.unwrapped(self.arguments[1]), self.axis)
 
 
-def entries(target: targets.Target) -> dict[Any, Callable[..., Any]]:
+def entries(settings: targets.Settings) -> dict[Any, Callable[..., Any]]:
     """Those of the table, but they note their calls. A target's refusal of a read waits, as that may not be needed."""
-    table, lenient = translation_table(target), translation_table(dataclasses.replace(target, has_nonzero=True))
+    with_nonzero = dataclasses.replace(settings.target, has_nonzero=True)
+    table, lenient = translation_table(settings), translation_table(dataclasses.replace(settings, target=with_nonzero))
 
     def index(self: Any, indices: Any) -> Any:
         try:
@@ -63,21 +64,21 @@ def _note(result: ir.Value, kind: str, data: Any, key: Sequence[Any], *values: A
     given = [(axis, entry) for axis, entry in enumerate(key) if entry is not None]
     if len(given) == 1 and given[0][1].dtype == BOOL:
         axis, mask = given[0]
-        result.meta[kind] = _Call(axis, [opset18.Identity(x) for x in (data, mask, *values)])
+        result.meta[kind] = _MaskedAccess(axis, [opset18.Identity(x) for x in (data, mask, *values)])
 
 
-def update_all_rows(model: ir.Model, target: targets.Target) -> None:
+def update_all_rows(model: ir.Model, settings: targets.Settings) -> None:
     """Before the exporter's optimizer, which would lose the notes."""
     if _noted(model, _READ) and _noted(model, _WRITTEN):
         InlinePass()(model)
         record.start_pass(model.graph)
-        with inferred(model, is_ours=True) as knowledge, targets.selected(target):
+        with inferred(model, is_ours=True) as knowledge, targets.selected(settings):
             for old in _noted(model, _WRITTEN):
                 node = old.producer()
                 assert node is not None
                 with rule.attempt(node, "update_all_rows"), record.watched() as made:
                     new = _updated(old.meta[_WRITTEN], node)
-                    knowledge.learn(made, new, target.opset)
+                    knowledge.learn(made, new, settings.opset)
                     editing.replace(old, new)
     if _noted(model, _REFUSAL):
         RemoveUnusedNodesPass()(model)
@@ -90,13 +91,13 @@ def _noted(model: ir.Model, kind: str) -> list[ir.Value]:
     return [x for host in hosts for node in nodes.all_nodes(host) for x in node.outputs if kind in x.meta]
 
 
-def _updated(write: _Call, before: ir.Node) -> ir.Value:
+def _updated(write: _MaskedAccess, before: ir.Node) -> ir.Value:
     def lowering() -> Tensor:
         result = selections.updated(write.selection, write.arguments[2], _selection, _checked)
         rule.decline_unless(not _few_rows_may_be_quicker(write.selection), "a CPU is quick to pick long rows")
         return result
 
-    new = calls.Op("aten::index_put", lowering).emit({}, targets.current(), arguments.Origin(), before)
+    new = calls.Op("aten::index_put", lowering).emit({}, targets.settings(), arguments.Origin(), before)
     assert isinstance(new, ir.Value)
     return new
 

@@ -22,9 +22,7 @@ _UNBOUND = calls.Op("aten::unbind.int", views.unbound)
 _TOP = calls.Op("aten::topk", ordering.top)
 
 
-def translation_table(
-    target: str | targets.Target = "portable", *, checks: bool = True
-) -> dict[Any, Callable[..., Any]]:
+def translation_table(target: targets.Chosen = "portable", *, checks: bool = True) -> dict[Any, Callable[..., Any]]:
     """A new dict for the `custom_translation_table` argument of `torch.onnx.export`.
 
     Args:
@@ -44,9 +42,9 @@ def translation_table(
         packet, _, overload_name = name.partition(".")
         overload = getattr(getattr(torch.ops.aten, packet), overload_name)
         table[overload] = entry(dataclasses.replace(op, name=overload.name()), resolved)
-    if resolved.longest_sort:
+    if resolved.target.longest_sort:
         table[torch.ops.aten.topk.default] = entry(_TOP, resolved)
-    if resolved.is_webgpu:
+    if resolved.target.lacks_many_kernels:
         table[torch.ops.aten.unbind.int] = entry(_UNBOUND, resolved)
     if hasattr(torch.ops.transformers, "grouped_mm_fallback"):  # there once transformers has loaded its experts
         overload = torch.ops.transformers.grouped_mm_fallback.default
@@ -55,7 +53,7 @@ def translation_table(
 
 
 def entry(
-    op: calls.Op, target: targets.Target, knowledge: type[origin.Captured] = origin.Captured
+    op: calls.Op, settings: targets.Settings, knowledge: type[origin.Captured] = origin.Captured
 ) -> Callable[..., Any]:
     def translate(*args: Any, **kwargs: Any) -> ir.Value | tuple[ir.Value, ...]:
         translation = frames.current_translation()
@@ -66,7 +64,7 @@ def entry(
             if node.target in strided.OPS:
                 strided.require_plain_layout(node)
             arguments = calls.bind(op.lowering, args, kwargs)
-            at_opset = dataclasses.replace(target, opset=translation.opset)
+            at_opset = dataclasses.replace(settings, opset=translation.opset)
             result = (_NARROWED if is_narrow else op).emit(arguments, at_opset, knowledge(translation))
             return _as_declared(node, result)
         except TranslationError as error:

@@ -13,7 +13,7 @@ def counting_type(limit: Dim) -> ir.DataType:
     """A type that holds every count up to `limit`. CUDA adds floats natively, but integers in a retry loop."""
     if at_most(limit, 2**24 - 1):
         return ir.DataType.FLOAT
-    return ir.DataType.INT32 if targets.current().is_webgpu else ir.DataType.DOUBLE
+    return ir.DataType.DOUBLE if targets.current().has_64_bits else ir.DataType.INT32
 
 
 def tally(shape: Shape, axis: int, index: Tensor) -> Tensor:

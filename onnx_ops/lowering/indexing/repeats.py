@@ -56,7 +56,7 @@ def _match_by_comparing(wanted: Tensor, offered: Tensor, first: int) -> Tensor:
 
 
 def _match_by_table(wanted: Tensor, offered: Tensor, length: Dim, first: int) -> Tensor:
-    dtype = INT32 if at_most(offered.numel, 2**31 - 2) or targets.current().is_webgpu else INT64
+    dtype = INT32 if at_most(offered.numel, 2**31 - 2) or not targets.current().has_64_bits else INT64
     numbers = emit.iota(offered.numel, dtype=dtype, start=first)
     return emit.lookup(emit.scatter_elements(emit.full((length,), 0, dtype), 0, offered, numbers), wanted)
 

@@ -56,8 +56,8 @@ def write(plan: Plan, values: Tensor, repeats_agree: bool = False) -> Tensor:
     conflict_free = repeats_agree or plan.distinct or all(values.shape[axis] == 1 for axis in batch_axes)
     edit, target, index = Edit(plan, values, conflict_free), targets.current(), plan.indices[plan.first]
     is_run = len(plan.indices) == 1 and plan.adjacent and (index.run_start is not None or index.positions.numel == 1)
-    has_runs = target.has_tensor_scatter and target.opset >= 24 and plan.first > 0
-    origins_pay = _origins_pay(plan) or (target.spares_scatters and not conflict_free and _is_dense(plan))
+    has_runs = target.has_tensor_scatter and targets.settings().opset >= 24 and plan.first > 0
+    origins_pay = _origins_pay(plan) or (targets.settings().spares_scatters and not conflict_free and _is_dense(plan))
     result = cheapest(
         # On CUDA, TensorScatter takes longer than the other two.
         Way(Strategy.WRITE_A_RUN, lambda: _as_a_run(plan, values), is_run and has_runs, target.minds_cpu),

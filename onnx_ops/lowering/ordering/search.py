@@ -6,9 +6,9 @@ import operator
 from collections.abc import Callable
 
 from onnx_ops import targets
+from onnx_ops.formats.families import Search
 from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import BOOL, INT32, INT64, Tensor, as_tensor, at_most, binary, cast
-from onnx_ops.kernels.families import Search
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.targets import Strategy
 
@@ -36,7 +36,7 @@ def _by_halving(ascending: Tensor, values: Tensor, holds: Callable[[Tensor, Tens
     length = ascending.shape[-1]
     wanted = emit.flatten(values) if ascending.rank == 1 else values
     dtype = INT32 if at_most(length, 2**28) else INT64
-    if targets.current().is_webgpu and not isinstance(length, int):  # its steps are taken even if the length is 0
+    if not targets.current().has_loop and not isinstance(length, int):  # its steps are taken even if the length is 0
         spare = emit.full((*ascending.shape[:-1], 1), 0, ascending.dtype)
         ascending = emit.concat([ascending, spare], ascending.rank - 1)
 

@@ -10,6 +10,7 @@ import numpy as np
 from onnxscript import ir
 
 from onnx_ops import targets
+from onnx_ops.formats.families import Sort
 from onnx_ops.graph import control, emit
 from onnx_ops.graph.expression import (
     INT32,
@@ -27,7 +28,6 @@ from onnx_ops.graph.expression import (
     smaller,
     vector,
 )
-from onnx_ops.kernels.families import Sort
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.ordering import merging
@@ -140,7 +140,7 @@ def _stable(x: Tensor, descending: bool = False) -> Tensor:
 
     look_pays = targets.current().minds_cpu and not at_most(x.numel, tuning().few_sorted)
     return cheapest(
-        Way(Strategy.TIES_BY_A_FIRST_SORT, level_first, targets.current().is_webgpu),
+        Way(Strategy.TIES_BY_A_FIRST_SORT, level_first, not targets.current().has_integer_sort),
         Way(Strategy.TIES_AFTER_A_LOOK, after_a_look, fast=look_pays),
         Way(Strategy.TIES_BY_A_SECOND_SORT, lambda: mended),
     )

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from onnx_ops import targets
+from onnx_ops.formats.families import Reduce, can_reduce
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Dim, Tensor, at_most, product
-from onnx_ops.kernels.families import Reduce, can_reduce
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.write import write
@@ -24,7 +24,7 @@ Rows = Callable[[Tensor | None], Tensor]
 def checked(bounds: Tensor, count: Dim, reduction: Reduction, cause: str) -> Tensor:
     """The bounds for `totals`, with a check unless its kernel has one, as it does on the CPU."""
     target = targets.current()
-    has_kernel = target.has_kernels and can_reduce(reduction.dtype, reduction.name)
+    has_kernel = targets.settings().has_kernels and can_reduce(reduction.dtype, reduction.name)
     return bounds if has_kernel and not target.minds_gpu else group_bounds.checked(bounds, count, cause)
 
 

@@ -23,8 +23,8 @@ def grouped(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
     left, right = emit.widened("MatMul", left), emit.widened("MatMul", right)
     groups, (starts, ends) = bounds.numel - 1, group_bounds.starts_and_ends(bounds)
     used = emit.size_of(emit.gather(bounds, 0, as_tensor(groups)))
-    is_counted, is_webgpu = isinstance(groups, int) and groups > 0, targets.current().is_webgpu
-    is_fatal = is_webgpu and left.rank == right.rank
+    is_counted, target = isinstance(groups, int) and groups > 0, targets.current()
+    is_fatal = not target.has_empty_product and left.rank == right.rank
     require_support(not is_fatal, "the groups cut the shared axis, and WebGPU's MatMul crashes where one is empty")
     shape: Shape
     if left.rank == right.rank:
@@ -68,6 +68,6 @@ def grouped(left: Tensor, right: Tensor, bounds: Tensor) -> Tensor:
     # The runtime takes stored weights apart once, on loading. Others are copied in each run, so only the busy ones are.
     result = cheapest(
         Way(Strategy.PRODUCTS_WRITTEN_OUT, written_out, is_counted, is_stored),
-        Way(Strategy.PRODUCTS_IN_A_LOOP, in_a_loop, not (is_webgpu and is_counted)),
+        Way(Strategy.PRODUCTS_IN_A_LOOP, in_a_loop, target.has_loop or not is_counted),
     )
     return cast(dataclasses.replace(result, shape=shape), dtype)

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from onnx_ops import targets
+from onnx_ops.formats.families import Repeat
 from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import INT64, Dim, Tensor
-from onnx_ops.kernels.families import Repeat
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.read import take
 from onnx_ops.lowering.ragged import bounds as group_bounds

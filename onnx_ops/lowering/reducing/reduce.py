@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from onnx_ops import targets
+from onnx_ops.formats.families import Reduce, can_reduce
 from onnx_ops.graph import emit, history
 from onnx_ops.graph.expression import (
     INT64,
@@ -17,7 +18,6 @@ from onnx_ops.graph.expression import (
     smaller,
     vector,
 )
-from onnx_ops.kernels.families import Reduce, can_reduce
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import addressing, layers
 from onnx_ops.lowering.indexing.edits import Edit
@@ -53,7 +53,7 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction, may_be_small: b
 
     def unless_small(general: Tensor, is_slow_if_small: bool) -> Tensor:
         """Sizes that are unknown may turn out those of a molecule."""
-        pays = may_be_small and is_slow_if_small and target.minds_cpu and not target.spares_scatters
+        pays = may_be_small and is_slow_if_small and target.minds_cpu and not targets.settings().spares_scatters
         return cheapest(
             Way(
                 Strategy.SMALL_AFTER_A_LOOK,
@@ -81,7 +81,7 @@ def accumulate(plan: Plan, values: Tensor, reduction: Reduction, may_be_small: b
     # The Reduce operators are inexact for large integers.
     has_buckets = target.has_buckets and reduction.dtype.is_floating_point()
     buckets_pay = not target.minds_gpu and wide_rows and not _scatter_is_cheap(view, rows, reduction)
-    buckets_pay &= not target.spares_scatters
+    buckets_pay &= not targets.settings().spares_scatters
     result = cheapest(
         Way(Strategy.REDUCE_DISTINCT, in_place, plan.distinct),
         Way(Strategy.REDUCE_BY_KERNEL, by_kernel, can_reduce(view.dtype, reduction.name), kernel_pays),

@@ -21,7 +21,7 @@ from onnx_ops.graph.nodes import (
     reduction_of,
     stored,
 )
-from onnx_ops.graph.record import is_signed, signature
+from onnx_ops.graph.record import is_signed, signed_for
 from onnx_ops.passes.analysis import patterns
 from onnx_ops.passes.analysis.coordinates import Indexing
 from onnx_ops.passes.analysis.inference import Knowledge, dims
@@ -174,7 +174,7 @@ def is_too_long(node: ir.Node, target: Target, knowledge: Knowledge) -> bool:
     """Whether a TopK picks more than the target can, or sorts a dynamic length. Its count may come from a Shape."""
     limit = target.longest_sort
     held = knowledge.contents(node.inputs[-1]) if limit and is_op(node, "TopK") else None
-    if not limit or held is None or held.size != 1 or node.doc_string == signature(target):
+    if not limit or held is None or held.size != 1 or signed_for(node.doc_string) == target.name:
         return False
     if isinstance(count := held.item(), int):
         return count > limit

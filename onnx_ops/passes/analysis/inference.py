@@ -19,10 +19,10 @@ import numpy as np
 from numpy.typing import NDArray
 from onnxscript import ir
 
+from onnx_ops.formats.families import kernel_of
 from onnx_ops.graph import nodes, record
 from onnx_ops.graph.expression import BOOL, INT32, INT64, Dim, Shape, Size, Tensor, measure
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_standard, is_typed, stored
-from onnx_ops.kernels.families import kernel_of
 from onnx_ops.passes.analysis import contents, shapes
 from onnx_ops.passes.analysis.schemas import Found, Schemas
 
@@ -262,7 +262,7 @@ class Knowledge:
         if is_op(node, "Squeeze", "Unsqueeze"):  # ONNX keeps their names
             return None
         known = None if found.dims is None else [dim if isinstance(dim, int) else None for dim in found.dims]
-        return shapes.of_result(shapes.Call(node, leaf, self._sizes, known))
+        return shapes.of_result(shapes.Operation(node, leaf, self._sizes, known))
 
     def _counted(self, start: ir.Value, limit: ir.Value, step: ir.Value) -> shapes.Partial | None:
         held = self._held(limit)

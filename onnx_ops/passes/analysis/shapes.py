@@ -12,16 +12,16 @@ from collections.abc import Callable, Sequence
 from onnxscript import ir
 
 from onnx_ops.errors import TranslationError
+from onnx_ops.formats.families import Kernel, kernel_of
 from onnx_ops.graph import emit, nodes
 from onnx_ops.graph.expression import Dim, Shape, Size, Tensor, broadcast, product, static_part
 from onnx_ops.graph.nodes import attribute, inputs, is_standard, is_typed, stored
-from onnx_ops.kernels.families import Kernel, kernel_of
 
 Partial = Sequence[Dim | None]  # None is a size of which a rule knows nothing
 
 
 @dataclasses.dataclass(frozen=True)
-class Call:
+class Operation:
     node: ir.Node
     tensor: Callable[[ir.Value], Tensor]  # of a typed input
     sizes: Callable[[ir.Value], Shape | None]  # that an input holds
@@ -34,7 +34,7 @@ class Call:
         return self.sizes(inputs(self.node)[position])
 
 
-def of_result(call: Call) -> Partial | None:
+def of_result(call: Operation) -> Partial | None:
     """None if there is no rule, or if the node would fail."""
     kernel = kernel_of(call.node)
     rule = _RULES.get(call.node.op_type) if is_standard(call.node) else None
@@ -46,7 +46,7 @@ def of_result(call: Call) -> Partial | None:
         return None
 
 
-def _of_kernel(call: Call, kernel: Kernel) -> Partial | None:
+def _of_kernel(call: Operation, kernel: Kernel) -> Partial | None:
     given = dict(zip(kernel.inputs, call.node.inputs, strict=False))
     shapes = {}
     for name in kernel.inputs:
@@ -59,29 +59,29 @@ def _of_kernel(call: Call, kernel: Kernel) -> Partial | None:
         return None
 
 
-def _broadcast(call: Call) -> Partial:
+def _broadcast(call: Operation) -> Partial:
     return broadcast(*(call.tensor(x).shape for x in inputs(call.node)))
 
 
-def _as_the_data(call: Call) -> Partial:
+def _as_the_data(call: Operation) -> Partial:
     return call.operand(0).shape
 
 
-def _as_the_index(call: Call) -> Partial:
+def _as_the_index(call: Operation) -> Partial:
     return call.operand(1).shape
 
 
-def _gathered(call: Call) -> Partial:
+def _gathered(call: Operation) -> Partial:
     data = call.operand(0)
     return emit.gather(data, range(data.rank)[attribute(call.node, "axis", 0)], call.operand(1)).shape
 
 
-def _transposed(call: Call) -> Partial:
+def _transposed(call: Operation) -> Partial:
     data = call.operand(0)
     return emit.transpose(data, nodes.permutation(call.node, data.rank)).shape
 
 
-def _sliced(call: Call) -> Partial | None:
+def _sliced(call: Operation) -> Partial | None:
     axes = stored(call.node.inputs[3]) if len(call.node.inputs) > 3 else None
     if axes is None:
         return None
@@ -90,16 +90,16 @@ def _sliced(call: Call) -> Partial | None:
     return [None if axis in cut else dim for axis, dim in enumerate(data.shape)]
 
 
-def _filled(call: Call) -> Partial | None:
+def _filled(call: Operation) -> Partial | None:
     return call.asked(0)
 
 
-def _expanded(call: Call) -> Partial | None:
+def _expanded(call: Operation) -> Partial | None:
     asked = call.asked(1)
     return None if asked is None else broadcast(call.operand(0).shape, asked)
 
 
-def _regrouped(call: Call) -> Partial | None:
+def _regrouped(call: Operation) -> Partial | None:
     """Any of the operators that keep the elements: one size follows from the others."""
     if call.known is None or call.known.count(None) != 1:
         return None
@@ -140,7 +140,7 @@ def _unless_copied(before: Shape, asked: Partial, axis: int) -> Dim | None:
     return dim if dim in before and all(isinstance(x, int) and x > 0 for x in others) else None
 
 
-_RULES: dict[str, Callable[[Call], Partial | None]] = {
+_RULES: dict[str, Callable[[Operation], Partial | None]] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Where", "And", "Or", "Xor"), _broadcast),
     **dict.fromkeys(("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"), _broadcast),
     **dict.fromkeys(("Identity", "Cast", *nodes.SCATTERS), _as_the_data),

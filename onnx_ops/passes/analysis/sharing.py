@@ -29,7 +29,7 @@ _NEED_THE_FIRST = (*_VIEWS, "Erf", "Gelu", "Reciprocal", "LayerNormalization")
 
 
 @dataclasses.dataclass(frozen=True)
-class Reach:
+class Aliases:
     """Where an input's contents may still lie in its buffer, and the nodes that may read them there."""
 
     values: frozenset[ir.Value]
@@ -57,7 +57,7 @@ def obstacles(graph: ir.Graph, pairs: Sequence[Pair]) -> list[str | None]:
     return [_obstacle(*pair, found, order) for pair, found in zip(pairs, reaches, strict=True)]
 
 
-def _obstacle(source: ir.Value, output: ir.Value, found: Reach, order: Order) -> str | None:
+def _obstacle(source: ir.Value, output: ir.Value, found: Aliases, order: Order) -> str | None:
     if source.dtype != output.dtype or not _may_be_as_large(source, output):
         return "their types or shapes differ"
     writer = unwrapped(output).producer()
@@ -74,7 +74,7 @@ def _obstacle(source: ir.Value, output: ir.Value, found: Reach, order: Order) ->
     return None
 
 
-def _writes_safely(writer: ir.Node, source: ir.Value, found: Reach) -> bool:
+def _writes_safely(writer: ir.Node, source: ir.Value, found: Aliases) -> bool:
     shared = [position for position, x in enumerate(writer.inputs) if x in found.values]
     if is_op(writer, *SCATTERS):
         return not shared or (shared == [0] and unwrapped(inputs(writer)[0]) is source)
@@ -83,7 +83,7 @@ def _writes_safely(writer: ir.Node, source: ir.Value, found: Reach) -> bool:
     return not shared and is_op(writer, "Concat", "Slice", *GATHERS) and _is_solid(writer)
 
 
-def reach(source: ir.Value) -> Reach:
+def reach(source: ir.Value) -> Aliases:
     """A node that is not known to be solid may hand the buffer on, or be fused into its readers."""
     values, pending = {source}, [source]
     readers: dict[ir.Node, None] = {}
@@ -95,7 +95,7 @@ def reach(source: ir.Value) -> Reach:
             if not _is_solid(reader):
                 values.update(reader.outputs)
                 pending += reader.outputs
-    return Reach(frozenset(values), tuple(readers))
+    return Aliases(frozenset(values), tuple(readers))
 
 
 def _is_solid(node: ir.Node) -> bool:

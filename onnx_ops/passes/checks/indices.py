@@ -32,7 +32,7 @@ def is_a_marker(node: ir.Node) -> bool:
 def mark(model: ir.Model, among: Sequence[ir.Node]) -> None:
     """Give those that index one axis by data the markers that their lowerings would."""
     found = [x for x in among if x.graph is not None and is_op(x, "Gather", "GatherElements", "ScatterElements")]
-    if not (found and targets.current().minds_gpu and targets.current().has_checks):
+    if not (found and targets.current().minds_gpu and targets.settings().has_checks):
         return
     with inferred(model) as knowledge:
         for node in (x for x in found if is_typed(*x.inputs) and dims(inputs(x)[0])):
@@ -47,7 +47,7 @@ def _is_on_host(index: ir.Value, knowledge: Knowledge) -> bool:
     return nodes.stored(index) is not None or (maker is not None and knowledge.is_on_host(maker))
 
 
-def complete(model: ir.Model, is_ours: bool = False) -> None:
+def complete(model: ir.Model, is_ours: bool) -> None:
     """Afterwards the model has no marker. A model `is_ours` if it comes straight from the exporter."""
     graphs = [x for x in (model.graph, *model.graph.subgraphs()) if any(map(is_a_marker, x)) or syncs.may_merge(x)]
     if not graphs:

@@ -33,7 +33,7 @@ class Root:
 
 def of(markers: Sequence[ir.Node], knowledge: Knowledge) -> list[Root]:
     """In the order of their first markers."""
-    sizes = _Sizes(markers[0].graph, knowledge)
+    sizes = _Measurer(markers[0].graph, knowledge)
     roots = _united([Root(_before_views(inputs(x)[0]), sizes.range_of(x), (x,)) for x in markers])
     while (fewer := _united(_as_wholes(roots, knowledge))) != roots:
         roots = fewer
@@ -118,7 +118,7 @@ def _single_position(node: ir.Node, knowledge: Knowledge) -> tuple[int, int | ir
     return (found[0], found[1].start) if found and is_single else None
 
 
-class _Sizes:
+class _Measurer:
     """A size is measured where it first occurs, so that its check need not wait for the layers in between."""
 
     def __init__(self, graph: ir.Graph | None, knowledge: Knowledge) -> None:

@@ -1,1 +1,1 @@
-"""The passes that follow lowering: tidying for writes in place, the kernels' functions, and opsets."""
+"""The last steps of `export` and `optimize`: the order of reads and writes, fallback functions, and opsets."""

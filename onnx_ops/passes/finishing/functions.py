@@ -5,12 +5,12 @@ from __future__ import annotations
 from onnxscript import ir
 
 from onnx_ops import targets
+from onnx_ops.formats.families import VERSION, Edges, kernel_of
+from onnx_ops.formats.programs import Program
 from onnx_ops.graph import nodes
 from onnx_ops.graph.expression import DOMAIN
 from onnx_ops.graph.record import OPSET
 from onnx_ops.kernels import bodies
-from onnx_ops.kernels.families import VERSION, Edges, kernel_of
-from onnx_ops.kernels.programs import Program
 from onnx_ops.passes.analysis.inference import opset
 from onnx_ops.passes.rules.rule import decline
 
@@ -18,8 +18,8 @@ _FIRST_IR_WITH_FUNCTIONS = 8
 
 
 class Functions:
-    def __init__(self, model: ir.Model, target: targets.Target) -> None:
-        self._model, self._target = model, target
+    def __init__(self, model: ir.Model, settings: targets.Settings) -> None:
+        self._model, self._settings = model, settings
         self._names: dict[Program, str] = {}
         self._taken = {function.name for function in model.functions.values()}
         self._taken |= {node.op_type for node in nodes.all_nodes(model.graph) if kernel_of(node)}
@@ -42,11 +42,11 @@ class Functions:
             if kernel is None or node.op_identifier() in model.functions:
                 continue
             if kernel.name in programs:
-                function = bodies.of_program(kernel.name, programs[kernel.name], self._target, version)
+                function = bodies.of_program(kernel.name, programs[kernel.name], self._settings, version)
             elif isinstance(kernel, Edges):  # the file came without its body
                 continue
             else:
-                function = bodies.function(kernel, self._target, version)
+                function = bodies.function(kernel, self._settings, version)
             model.functions[node.op_identifier()] = function
             model.opset_imports[DOMAIN] = VERSION
             model.ir_version = max(model.ir_version, _FIRST_IR_WITH_FUNCTIONS)

@@ -8,9 +8,9 @@ from typing import Any
 
 from onnxscript import ir
 
+from onnx_ops.formats.families import kernel_of
 from onnx_ops.graph import nodes
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_standard
-from onnx_ops.kernels.families import kernel_of
 from onnx_ops.passes import editing
 from onnx_ops.passes.rules.rule import decline, decline_unless
 

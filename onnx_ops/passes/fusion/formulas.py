@@ -11,8 +11,8 @@ from collections.abc import Callable
 
 from onnxscript import ir
 
+from onnx_ops.formats.programs import Term, applied
 from onnx_ops.graph.nodes import attribute, stored
-from onnx_ops.kernels.programs import Term, applied
 
 Formula = Callable[..., Term]  # of the node and its operands, of which one that is left out is None
 

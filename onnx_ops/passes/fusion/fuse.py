@@ -8,23 +8,23 @@ from collections.abc import Callable, Iterable, Iterator
 
 from onnxscript import ir
 
+from onnx_ops.formats import programs
+from onnx_ops.formats.families import DOUBLE, FLOAT, Reduce, is_bare_reduction, kernel_of
+from onnx_ops.formats.programs import Term
 from onnx_ops.graph import nodes
 from onnx_ops.graph.expression import BOOL, Shape, Tensor, ancestors
 from onnx_ops.graph.nodes import RESHAPING, inputs, is_op, is_typed
-from onnx_ops.kernels import programs
-from onnx_ops.kernels.families import DOUBLE, FLOAT, Reduce, is_bare_reduction, kernel_of
-from onnx_ops.kernels.programs import Term
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis import costs, sharing
 from onnx_ops.passes.analysis.inference import Knowledge, dims, leaf
 from onnx_ops.passes.fusion import jobs, keeping, teams
-from onnx_ops.passes.fusion.jobs import Namer, Reduction, Replacements
+from onnx_ops.passes.fusion.jobs import Namer, Replacements, TracedReduction
 from onnx_ops.passes.fusion.tracing import Tracer, looks_up
-from onnx_ops.passes.fusion.views import View
+from onnx_ops.passes.fusion.views import EdgeView
 from onnx_ops.passes.rules import rule
 from onnx_ops.passes.rules.rule import Declined, decline, decline_unless
 
-_FIRST_AXIS = View(0, 1)
+_FIRST_AXIS = EdgeView(0, 1)
 _DEEPEST_GRID = 3  # axes that count edges
 _WIDEST_STORED = 2**14  # beyond this a row is rather an image, of which there are too few to share among threads
 _FREE = ("input", "index", "gather", "reshape")  # the steps that are no work to save
@@ -92,16 +92,16 @@ class _Planner:
                 planned[members[-1].node] = self._reduced(members)
         return {node: replacements for node, replacements in planned.items() if replacements}
 
-    def _traced(self, node: ir.Node, tracer: Tracer | None = None) -> Reduction:
+    def _traced(self, node: ir.Node, tracer: Tracer | None = None) -> TracedReduction:
         kernel = kernel_of(node)
         assert isinstance(kernel, Reduce)
         decline_unless(is_typed(*node.inputs, *node.outputs), "a type or a rank is unknown")
         _, keys, rows = inputs(node)
         decline_unless(len(dims(keys)) == 1 and dims(rows), "its inputs lack their axes")
         tracer = tracer or self._tracers[kernel.dtype]
-        return Reduction(node, kernel, tracer.index(keys, _FIRST_AXIS), tracer.term(rows, _FIRST_AXIS))
+        return TracedReduction(node, kernel, tracer.index(keys, _FIRST_AXIS), tracer.term(rows, _FIRST_AXIS))
 
-    def _reduced(self, members: list[Reduction]) -> Replacements:
+    def _reduced(self, members: list[TracedReduction]) -> Replacements:
         if len(members) == 1:
             with contextlib.suppress(Declined):
                 return jobs.without_a_program(members[0])
@@ -109,7 +109,7 @@ class _Planner:
             return _if_acyclic(jobs.by_program(members, self._name_of))
         return self._in_groups(members[0])
 
-    def _in_groups(self, member: Reduction) -> Replacements:
+    def _in_groups(self, member: TracedReduction) -> Replacements:
         """No program ends in groups. So only the last product is drawn in, or failing that nothing but views."""
         last = nodes.through(inputs(member.node)[2], *_VIEWING)[-1]
 
@@ -161,7 +161,7 @@ def _as_rows(value: ir.Value, tracer: Tracer) -> Iterator[tuple[Term, Shape]]:
     deepest = min(len(shape), _DEEPEST_GRID if measurable else 1)
     for depth in range(max(len(shape) - programs.MOST_AXES + 1, 1), deepest + 1):
         with contextlib.suppress(Declined):
-            yield tracer.opened(value, View.of(shape, 0, depth)), shape
+            yield tracer.opened(value, EdgeView.of(shape, 0, depth)), shape
 
 
 def _computes_on_a_gather(tracer: Tracer, terms: list[Term]) -> bool:

@@ -7,12 +7,12 @@ from collections.abc import Callable
 
 from onnxscript import ir
 
+from onnx_ops.formats import programs
+from onnx_ops.formats.families import Reduce
+from onnx_ops.formats.programs import Program, Term
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import INT64, Shape, Tensor, cast, product, vector
 from onnx_ops.graph.nodes import inputs, is_typed, made_by
-from onnx_ops.kernels import programs
-from onnx_ops.kernels.families import Reduce
-from onnx_ops.kernels.programs import Program, Term
 from onnx_ops.passes.analysis import patterns
 from onnx_ops.passes.analysis.inference import dims, leaf
 from onnx_ops.passes.rules.rule import decline, decline_unless
@@ -22,7 +22,7 @@ Replacements = dict[ir.Value, Tensor]
 
 
 @dataclasses.dataclass(frozen=True)
-class Reduction:
+class TracedReduction:
     """A bare reduction, with its rows traced."""
 
     node: ir.Node
@@ -47,7 +47,7 @@ class Reduction:
         return (self.kernel.start == "over" or self.is_a_plain_sum) and patterns.is_zero(self.start)
 
 
-def by_program(members: list[Reduction], name_of: Namer) -> Replacements:
+def by_program(members: list[TracedReduction], name_of: Namer) -> Replacements:
     """All in one node. A sum onto the result of another starts from nothing, and is added to that afterwards."""
     shapes: dict[ir.Value, Shape] = {}
     results = []
@@ -88,7 +88,7 @@ def _checked(results: list[Term], dtype: ir.DataType) -> Program:
     return program
 
 
-def without_a_program(member: Reduction) -> Replacements:
+def without_a_program(member: TracedReduction) -> Replacements:
     """ReduceRows and ReduceGroups themselves take a gather, and one factor for each head."""
     kernel, terms = member.kernel, programs.unshaped(member.terms)
     decline_unless(kernel.start or not member.terms.is_short, "one row may stand for all its terms")

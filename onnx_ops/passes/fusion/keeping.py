@@ -6,8 +6,8 @@ import dataclasses
 
 from onnxscript import ir
 
+from onnx_ops.formats.families import is_bare_reduction
 from onnx_ops.graph.nodes import inputs, is_op
-from onnx_ops.kernels.families import is_bare_reduction
 from onnx_ops.passes.analysis.costs import size
 from onnx_ops.passes.analysis.inference import dims
 from onnx_ops.passes.fusion.tracing import is_traceable, looks_up

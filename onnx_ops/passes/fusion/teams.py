@@ -8,11 +8,11 @@ from collections.abc import Iterator, Mapping
 
 from onnxscript import ir
 
+from onnx_ops.formats import programs
+from onnx_ops.formats.programs import Term
 from onnx_ops.graph import nodes
 from onnx_ops.graph.expression import Tensor
-from onnx_ops.kernels import programs
-from onnx_ops.kernels.programs import Term
-from onnx_ops.passes.fusion.jobs import Reduction
+from onnx_ops.passes.fusion.jobs import TracedReduction
 
 _OWN_STEPS = 3  # of each reduction: itself, its start and its index
 
@@ -22,15 +22,15 @@ class _Team:
     """Its level is the most teams on any way to its inputs. So none of those can need its results."""
 
     level: int
-    members: list[Reduction] = dataclasses.field(default_factory=list)
+    members: list[TracedReduction] = dataclasses.field(default_factory=list)
 
-    def has_room_for(self, member: Reduction) -> bool:
+    def has_room_for(self, member: TracedReduction) -> bool:
         terms = programs.in_order(x.terms for x in (*self.members, member))
         count = len(self.members) + 1
         return count <= programs.MOST_RESULTS and len(list(terms)) + _OWN_STEPS * count <= programs.MOST_STEPS
 
 
-def teams(graph: ir.Graph, reductions: Mapping[ir.Node, Reduction]) -> list[list[Reduction]]:
+def teams(graph: ir.Graph, reductions: Mapping[ir.Node, TracedReduction]) -> list[list[TracedReduction]]:
     levels: dict[ir.Value, int] = collections.defaultdict(int)
     by_term: dict[Term, list[_Team]] = collections.defaultdict(list)
     found: list[_Team] = []
@@ -50,7 +50,7 @@ def teams(graph: ir.Graph, reductions: Mapping[ir.Node, Reduction]) -> list[list
     return [team.members for team in found]
 
 
-def _may_join(member: Reduction, team: _Team, levels: Mapping[ir.Value, int]) -> bool:
+def _may_join(member: TracedReduction, team: _Team, levels: Mapping[ir.Value, int]) -> bool:
     start, *others = nodes.inputs(member.node)
     is_chained = member.is_a_plain_sum and any(start is other.result for other in team.members)
     return all(levels[x] <= team.level for x in others) and (is_chained or levels[start] <= team.level)

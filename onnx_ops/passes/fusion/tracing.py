@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import functools
 from collections.abc import Callable
 
 from onnxscript import ir
 
+from onnx_ops.formats import programs
+from onnx_ops.formats.families import DOUBLE, FLOAT
+from onnx_ops.formats.programs import Term, applied
 from onnx_ops.graph import emit, nodes
 from onnx_ops.graph.expression import BOOL, Shape, Tensor, padded, product, replaced
 from onnx_ops.graph.nodes import RESHAPING, attribute, inputs, is_standard, is_typed, made_by, stored
-from onnx_ops.kernels import programs
-from onnx_ops.kernels.families import DOUBLE, FLOAT
-from onnx_ops.kernels.programs import Term, applied
 from onnx_ops.passes.analysis import patterns
 from onnx_ops.passes.analysis.inference import Knowledge, dims, leaf
 from onnx_ops.passes.fusion import formulas
-from onnx_ops.passes.fusion.views import View
-from onnx_ops.passes.rules.rule import Declined, decline, decline_unless
+from onnx_ops.passes.fusion.views import EdgeView
+from onnx_ops.passes.rules import rule
+from onnx_ops.passes.rules.rule import decline, decline_unless
 
 FLOAT16 = ir.DataType.FLOAT16
 _TYPES = {FLOAT: (FLOAT, FLOAT16, BOOL), DOUBLE: (DOUBLE, BOOL)}  # that a program of each type computes on
@@ -46,19 +46,19 @@ class Tracer:
     knowledge: Knowledge
     is_open: Callable[[ir.Value], bool]
     lookups: set[Term] = dataclasses.field(default_factory=set)  # the gathers that stand for a node
-    _terms: dict[tuple[ir.Value, View], Term] = dataclasses.field(default_factory=dict)
+    _terms: dict[tuple[ir.Value, EdgeView], Term] = dataclasses.field(default_factory=dict)
     _indices: dict[object, Term] = dataclasses.field(default_factory=dict)
 
-    def term(self, value: ir.Value, view: View) -> Term:
+    def term(self, value: ir.Value, view: EdgeView) -> Term:
         if (value, view) not in self._terms:
             found = None
             if self.is_open(value):
-                with contextlib.suppress(Declined):
+                with rule.attempt(_maker(value), "fuse"):
                     found = self.opened(value, view)
             self._terms[value, view] = found or self._input(leaf(value), view)
         return self._terms[value, view]
 
-    def opened(self, value: ir.Value, view: View) -> Term:
+    def opened(self, value: ir.Value, view: EdgeView) -> Term:
         """The term of the node that makes this value."""
         node, shape = value.producer(), leaf(value).shape
         if node is None or not is_traceable(node):
@@ -67,7 +67,7 @@ class Tracer:
         decline_unless(not view.is_repeated(shape), "it is computed once for several edges")
         return _RULES[node.op_type](self, value, view)
 
-    def operand(self, value: ir.Value, view: View, rank: int | None = None) -> Term:
+    def operand(self, value: ir.Value, view: EdgeView, rank: int | None = None) -> Term:
         """With a `rank`, it is broadcast to that."""
         x = leaf(value)
         shape = padded(x.shape, rank or x.rank)
@@ -79,7 +79,7 @@ class Tracer:
         inner = view.shifted(-missing)
         return _reshaped(self.term(value, inner), inner.row(x.shape), view.row(shape))
 
-    def index(self, value: ir.Value, view: View) -> Term:
+    def index(self, value: ir.Value, view: EdgeView) -> Term:
         """For a value that has only the edges' axes, and perhaps unit ones after them."""
         value = patterns.plain(value)
         if len(dims(value)) == 1:  # exporters put axes on an index, and our lowerings take them off again
@@ -99,7 +99,7 @@ class Tracer:
         found = patterns.row_of_a_matrix(value, self.knowledge)
         return programs.index(leaf(found[0]), found[1]) if found else None
 
-    def _input(self, x: Tensor, view: View) -> Term:
+    def _input(self, x: Tensor, view: EdgeView) -> Term:
         rows, counts = view.rows(x), view.counts(x.shape)
         if product(counts) == 1 or (view.fills(x.shape) and view.picks is None):
             return programs.given(rows)
@@ -127,7 +127,7 @@ def _maker(value: ir.Value) -> ir.Node:
     return node
 
 
-def _elementwise(tracer: Tracer, value: ir.Value, view: View) -> Term:
+def _elementwise(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     node, shape = _maker(value), leaf(value).shape
     decline_unless(inputs(node)[0].dtype in _TYPES[tracer.dtype], "it converts from another type")
     operands = {x: _argument(tracer, x, view, len(shape)) for x in inputs(node)}
@@ -142,7 +142,7 @@ def _elementwise(tracer: Tracer, value: ir.Value, view: View) -> Term:
     return term if is_short == term.is_short else dataclasses.replace(term, is_short=is_short)
 
 
-def _argument(tracer: Tracer, value: ir.Value, view: View, rank: int) -> Term:
+def _argument(tracer: Tracer, value: ir.Value, view: EdgeView, rank: int) -> Term:
     """A single number needs no axes. An exponent may be of another type."""
     if not dims(value) and value.dtype in _TYPES[tracer.dtype]:
         return programs.given(leaf(value))
@@ -152,7 +152,7 @@ def _argument(tracer: Tracer, value: ir.Value, view: View, rank: int) -> Term:
     return tracer.operand(value, view, rank)
 
 
-def _lookup(tracer: Tracer, value: ir.Value, view: View) -> Term:
+def _lookup(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     node = _maker(value)
     table, index = map(leaf, inputs(node))
     axis, depth = attribute(node, "axis", 0) % table.rank, view.last - view.first
@@ -167,7 +167,7 @@ def _lookup(tracer: Tracer, value: ir.Value, view: View) -> Term:
         decline_unless(has_single_elements and (axis, depth) == (0, 1), "it gathers no whole rows")
     source, positions = inputs(node)
     if axis == 0 and view.grid is None and _is_lone_outer_product(source):
-        term = tracer.opened(source, View.of(table.shape, 0, 1, positions))
+        term = tracer.opened(source, EdgeView.of(table.shape, 0, 1, positions))
     else:
         term = programs.gathered(emit.moved(table, axis, 0), tracer.index(positions, view))
         tracer.lookups.add(term)
@@ -190,7 +190,7 @@ def _has_one_reader(value: ir.Value) -> bool:
     return not value.is_graph_output() and sum(not nodes.is_op(x.node, "Shape") for x in value.uses()) == 1
 
 
-def _selected(tracer: Tracer, node: ir.Node, axis: int, view: View) -> Term:
+def _selected(tracer: Tracer, node: ir.Node, axis: int, view: EdgeView) -> Term:
     whole, position = inputs(node)[0], tracer.knowledge.integers(node.inputs[1])
     length = dims(whole)[axis]
     if not (position and isinstance(length, int) and -length <= position[0] < length):
@@ -200,13 +200,13 @@ def _selected(tracer: Tracer, node: ir.Node, axis: int, view: View) -> Term:
     return _reshaped(part, part.row, view.row(leaf(node.outputs[0]).shape))
 
 
-def _part(tracer: Tracer, whole: ir.Value, view: View, axis: int, start: int, stop: int) -> Term:
+def _part(tracer: Tracer, whole: ir.Value, view: EdgeView, axis: int, start: int, stop: int) -> Term:
     own_axis, term = view.row_axis(axis), tracer.operand(whole, view)
     row = replaced(view.row(leaf(whole).shape), own_axis - 1, stop - start)
     return Term("slice", (term,), (own_axis, start, stop), row, is_short=term.is_short)
 
 
-def _slice(tracer: Tracer, value: ir.Value, view: View) -> Term:
+def _slice(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     whole, found = inputs(_maker(value))[0], patterns.slice_of(_maker(value), tracer.knowledge)
     if found is None:
         decline("it is no plain slice")
@@ -218,7 +218,7 @@ def _slice(tracer: Tracer, value: ir.Value, view: View) -> Term:
     return _part(tracer, whole, view, axis, span.start, span.start + len(span))
 
 
-def _split(tracer: Tracer, value: ir.Value, view: View) -> Term:
+def _split(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     node = _maker(value)
     axis = attribute(node, "axis", 0) % len(dims(value))
     lengths = [length for part in node.outputs if isinstance(length := dims(part)[axis], int)]
@@ -228,7 +228,7 @@ def _split(tracer: Tracer, value: ir.Value, view: View) -> Term:
     return _part(tracer, inputs(node)[0], view, axis, sum(lengths[:place]), sum(lengths[: place + 1]))
 
 
-def _concat(tracer: Tracer, value: ir.Value, view: View) -> Term:
+def _concat(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     node, shape = _maker(value), leaf(value).shape
     axis = view.row_axis(attribute(node, "axis") % len(shape))
     parts = [tracer.operand(x, view) for x in inputs(node)]
@@ -242,14 +242,14 @@ def _concat(tracer: Tracer, value: ir.Value, view: View) -> Term:
     return functools.reduce(joined, parts)
 
 
-def _reshape(tracer: Tracer, value: ir.Value, view: View) -> Term:
+def _reshape(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     source = inputs(_maker(value))[0]
     before, after = leaf(source).shape, leaf(value).shape
     inner = view.before_reshaping(before, after)
     return _reshaped(tracer.operand(source, inner), inner.row(before), view.row(after))
 
 
-def _transpose(tracer: Tracer, value: ir.Value, view: View) -> Term:
+def _transpose(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     order = nodes.permutation(_maker(value), len(dims(value)))
     inner = view.shifted(order[view.first] - view.first)
     others = order[: view.first] + order[view.last :]
@@ -258,7 +258,7 @@ def _transpose(tracer: Tracer, value: ir.Value, view: View) -> Term:
     return tracer.operand(inputs(_maker(value))[0], inner)
 
 
-def _expand(tracer: Tracer, value: ir.Value, view: View) -> Term:
+def _expand(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     small, shape = inputs(_maker(value))[0], leaf(value).shape
     term, own = tracer.operand(small, view, len(shape)), padded(leaf(small).shape, len(shape))
     is_short = term.is_short or view.counts(own) != view.counts(shape)
@@ -271,7 +271,7 @@ def _expand(tracer: Tracer, value: ir.Value, view: View) -> Term:
     return Term("expand", (term,), numbers, row, is_short=is_short)
 
 
-def _sum(tracer: Tracer, value: ir.Value, view: View) -> Term:
+def _sum(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     node = _maker(value)
     source = inputs(node)[0]
     asked = tracer.knowledge.integers(node.inputs[1]) if len(node.inputs) > 1 else attribute(node, "axes")
@@ -293,7 +293,7 @@ def _sum(tracer: Tracer, value: ir.Value, view: View) -> Term:
     return _reshaped(dataclasses.replace(term, is_short=operand.is_short), row, view.row(leaf(value).shape))
 
 
-_RULES: dict[str, Callable[[Tracer, ir.Value, View], Term]] = {
+_RULES: dict[str, Callable[[Tracer, ir.Value, EdgeView], Term]] = {
     **dict.fromkeys(formulas.FORMULAS, _elementwise),
     **dict.fromkeys(formulas.BEFORE_SUMMING, _sum),
     **dict.fromkeys(RESHAPING, _reshape),

@@ -13,7 +13,7 @@ from onnx_ops.passes.rules.rule import decline, decline_unless
 
 
 @dataclasses.dataclass(frozen=True)
-class View:
+class EdgeView:
     """The axes from `first` up to `last` count the edges, and the others make a row."""
 
     first: int
@@ -24,8 +24,8 @@ class View:
     picks: ir.Value | None = None  # the edges are only these of the grid's
 
     @staticmethod
-    def of(shape: Shape, first: int, last: int, picks: ir.Value | None = None) -> View:
-        return View(first, last, shape[first:last] if last - first > 1 or picks else None, picks)
+    def of(shape: Shape, first: int, last: int, picks: ir.Value | None = None) -> EdgeView:
+        return EdgeView(first, last, shape[first:last] if last - first > 1 or picks else None, picks)
 
     def counts(self, shape: Shape) -> Shape:
         return shape[self.first : self.last]
@@ -38,7 +38,7 @@ class View:
         decline_unless(not self.first <= axis < self.last, "it works across edges")
         return axis + 1 if axis < self.first else axis - self.last + self.first + 1
 
-    def shifted(self, by: int) -> View:
+    def shifted(self, by: int) -> EdgeView:
         return dataclasses.replace(self, first=self.first + by, last=self.last + by)
 
     def is_repeated(self, shape: Shape) -> bool:
@@ -59,14 +59,14 @@ class View:
         listed = emit.flatten(numbers if self.grid is None else emit.expand(numbers, self.grid))
         return listed if self.picks is None else emit.lookup(listed, emit.flatten(leaf(self.picks)))
 
-    def before_reshaping(self, before: Shape, after: Shape) -> View:
+    def before_reshaping(self, before: Shape, after: Shape) -> EdgeView:
         """The fewest axes of the input that have as many elements before them as ours, and as many after."""
         decline_unless(self.fills(after), "its result is broadcast")
         sides = product(after[: self.first]), product(after[self.last :])
         cannot_be_empty = all(isinstance(side, int) and side for side in sides)
         for length in range(1, len(before) + 1):
             for first in range(len(before) - length + 1):
-                view = View.of(before, first, first + length, self.picks)
+                view = EdgeView.of(before, first, first + length, self.picks)
                 is_as_long = cannot_be_empty or product(view.counts(before)) == product(self.counts(after))
                 if is_as_long and sides == (product(before[:first]), product(before[view.last :])):
                     return view

@@ -44,7 +44,7 @@ class Form:
 
 
 @dataclasses.dataclass(frozen=True)
-class Choice:
+class Alternatives:
     """In place of a node: the second operand if the first is true, and otherwise the third."""
 
     place: str
@@ -63,7 +63,7 @@ class Result(NamedTuple):
 class Call:
     work: Hashable  # all that decides its results, but for its operands
     operands: tuple[Result | None, ...]  # a node's inputs, and then what its subgraphs read from outside
-    model: ir.Node | ir.Value | Choice  # a value is an input or a weight
+    model: ir.Node | ir.Value | Alternatives  # a value is an input or a weight
     forms: list[Form]
     origin: Hashable  # equal for the same line of Python, at the same stage of two paths
     paths: Paths  # on which it is computed, so that computing it does no harm

@@ -12,7 +12,7 @@ from onnxscript import ir
 
 from onnx_ops.errors import require_support
 from onnx_ops.graph import nodes
-from onnx_ops.passes.joining.calls import Choice, Result, Store
+from onnx_ops.passes.joining.calls import Alternatives, Result, Store
 from onnx_ops.passes.joining.merging import Merger, Side
 from onnx_ops.passes.joining.placing import Placer
 
@@ -30,7 +30,7 @@ class Turn:
 
 
 @dataclasses.dataclass(frozen=True)
-class Path:
+class PathGraph:
     """Its model has no functions. Two paths have the same turns, up to the one at which they part."""
 
     model: ir.Model
@@ -45,7 +45,7 @@ class _Read:
     side: Side
 
 
-def join(paths: Sequence[Path]) -> None:
+def join(paths: Sequence[PathGraph]) -> None:
     """The model of the first path becomes that of all."""
     store, model = Store(), paths[0].model
     whole = _merged(store, [_read(store, path, 1 << number) for number, path in enumerate(paths)], 0)
@@ -64,7 +64,7 @@ def join(paths: Sequence[Path]) -> None:
     NameFixPass()(model)
 
 
-def _read(store: Store, path: Path, bit: int) -> _Read:
+def _read(store: Store, path: PathGraph, bit: int) -> _Read:
     """A stage is a decision's line, and how often that has decided before."""
     counts: collections.Counter[str] = collections.Counter()
     stages = []
@@ -87,7 +87,7 @@ def _merged(store: Store, paths: list[_Read], depth: int) -> Side:
         for answer in (True, False)
     )
     turn, stage = paths[0].turns[depth], paths[0].stages[depth]
-    merger = Merger(store, _condition(paths, depth), Choice(turn.place), stage, then, otherwise, turn.is_on_sizes)
+    merger = Merger(store, _condition(paths, depth), Alternatives(turn.place), stage, then, otherwise, turn.is_on_sizes)
     return merger.apart() if turn.is_on_emptiness else merger.merged()
 
 

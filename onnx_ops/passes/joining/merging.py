@@ -14,7 +14,7 @@ from typing import Any
 from onnxscript import ir
 
 from onnx_ops.graph.nodes import SCATTERS, is_op
-from onnx_ops.passes.joining.calls import Call, Choice, Paths, Result, Store, in_order
+from onnx_ops.passes.joining.calls import Alternatives, Call, Paths, Result, Store, in_order
 
 _MOST_DIFFERENCES = 4
 
@@ -33,7 +33,7 @@ class Side:
 class Merger:
     store: Store
     condition: Result
-    choice: Choice
+    choice: Alternatives
     stage: Hashable
     then: Side
     otherwise: Side
@@ -120,7 +120,7 @@ def _is_worth_merging(stretches: Sequence[tuple[Any, ...]], calls: Sequence[Call
 
 def _likeness(call: Call) -> Hashable:
     """Weights and constants must be the same: to choose between two would copy them, and hide them from the runtime."""
-    is_a_choice = isinstance(call.model, Choice)
+    is_a_choice = isinstance(call.model, Alternatives)
     given = tuple(
         x if x and x.call.is_given and not is_a_choice and not _is_an_input(x) else None for x in call.operands
     )

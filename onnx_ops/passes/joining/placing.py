@@ -10,7 +10,7 @@ from onnxscript import ir
 
 from onnx_ops.errors import require_support
 from onnx_ops.graph import nodes
-from onnx_ops.passes.joining.calls import Call, Choice, Form, Paths, Result, in_order, outer_values
+from onnx_ops.passes.joining.calls import Alternatives, Call, Form, Paths, Result, in_order, outer_values
 
 BRANCH = "onnx_ops.branch"  # under this key an If's metadata has the line of Python that it stands for
 _DEEPEST = 28  # Protocol Buffers would refuse to read more Ifs within one another
@@ -43,9 +43,9 @@ class Placer:
         self._choices_before: dict[Call, frozenset[Call]] = {}
         for call in in_order(results):
             operands = [x.call for x in call.operands if x]
-            own = (x for x in operands if isinstance(x.model, Choice))
+            own = (x for x in operands if isinstance(x.model, Alternatives))
             self._choices_before[call] = frozenset(own).union(*(self._choices_before[x] for x in operands))
-        self._choices = [call for call in self._choices_before if isinstance(call.model, Choice)]
+        self._choices = [call for call in self._choices_before if isinstance(call.model, Alternatives)]
         self._in_hand: set[Call] = set()
         self._drawn: set[Call] = set()
 
@@ -57,7 +57,7 @@ class Placer:
         while pending:
             call, asking = pending[-1]
             home = asking.home_of(call)
-            needed = call.operands[:1] if isinstance(call.model, Choice) else call.operands
+            needed = call.operands[:1] if isinstance(call.model, Alternatives) else call.operands
             if asking.find(call) is not None:
                 pending.pop()
             elif lacking := [(x.call, home) for x in reversed(needed) if x and home.find(x.call) is None]:
@@ -69,7 +69,7 @@ class Placer:
         return values[result.position]
 
     def _write(self, call: Call, scope: _Scope) -> None:
-        if isinstance(call.model, Choice):
+        if isinstance(call.model, Alternatives):
             self._write_choices(self._alike(call, scope), call.model, scope)
         elif isinstance(call.model, ir.Value):
             scope.values[call] = [self._given_value(call, call.model)]
@@ -99,7 +99,7 @@ class Placer:
 
         return [first, *(call for call in self._choices if call in waiting and call is not first and can_join(call))]
 
-    def _write_choices(self, calls: list[Call], choice: Choice, scope: _Scope) -> None:
+    def _write_choices(self, calls: list[Call], choice: Alternatives, scope: _Scope) -> None:
         require_support(len(scope.chain) <= _DEEPEST, f"more than {_DEEPEST} branches are nested at {choice.place}")
         self._in_hand.update(calls)
         branches = {}

@@ -1,31 +1,19 @@
-"""Rules for the nodes by which the old exporter allows for ranks and sizes, where the file implies those."""
+"""Rules for the nodes by which the old exporter allows for ranks and sizes, where the file implies those.
+
+Such nodes copy their tensors, and hide from the other rules what those are.
+"""
 
 from __future__ import annotations
 
 from onnxscript import ir
 
 from onnx_ops.graph import nodes, record
-from onnx_ops.graph.nodes import inputs, is_op, made_by
-from onnx_ops.passes import editing
+from onnx_ops.graph.nodes import inputs
 from onnx_ops.passes.analysis.inference import Knowledge
-from onnx_ops.passes.rules import rule
-from onnx_ops.passes.rules.rule import decline, decline_unless
+from onnx_ops.passes.rules.rule import Lift, decline, decline_unless
 
 
-def remove_all(graph: ir.Graph, knowledge: Knowledge) -> None:
-    """They copy their tensors, and hide from the other rules what those are."""
-    unused: list[ir.Value] = []
-    for node in nodes.all_nodes(graph):
-        if is_op(node, *_RULES):
-            shortcut = _RULES[node.op_type]
-            with rule.attempt(node, shortcut.__name__), rule.replacing(node, shortcut.__name__):
-                for old, new in zip(node.outputs, shortcut(node, knowledge), strict=True):
-                    _bypass(old, new)
-                unused += node.outputs
-    editing.prune(unused)
-
-
-def take_the_certain_branch(node: ir.Node, knowledge: Knowledge) -> list[ir.Value]:
+def take_the_certain_branch(node: ir.Node, knowledge: Knowledge) -> Lift:
     """An If on a rank or a size. The branch's nodes move out, before it."""
     if (branch := knowledge.certain_branch(node)) is None:
         decline("either branch may be taken")
@@ -42,24 +30,11 @@ def take_the_certain_branch(node: ir.Node, knowledge: Knowledge) -> list[ir.Valu
         for value in inner.outputs:
             value.name = value.name and prefix + value.name
     node.graph.insert_before(node, moved)
-    return results
+    return Lift.bypassing(results)
 
 
-def drop_a_slice_of_everything(node: ir.Node, knowledge: Knowledge) -> list[ir.Value]:
+def drop_a_slice_of_everything(node: ir.Node, knowledge: Knowledge) -> Lift:
     """As it cuts a scatter's updates to the shape of its index."""
     decline_unless(knowledge.takes_everything(node), "it may cut something off")
     decline_unless(not node.outputs[0].is_graph_output(), "it makes an output")
-    return inputs(node)[:1]
-
-
-def _bypass(old: ir.Value, new: ir.Value) -> None:
-    """An output of the graph must keep its name, and a node that makes it."""
-    if old.is_graph_output():
-        editing.replace(old, new)
-        return
-    ir.convenience.replace_all_uses_with(old, nodes.unwrapped(new))
-    if made_by(new, "Identity"):
-        editing.prune([new])
-
-
-_RULES = {"If": take_the_certain_branch, "Slice": drop_a_slice_of_everything}
+    return Lift.bypassing(inputs(node)[:1])

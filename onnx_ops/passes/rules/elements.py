@@ -10,10 +10,10 @@ import ml_dtypes
 from onnxscript import ir
 
 from onnx_ops import targets
+from onnx_ops.formats.families import can_reduce
 from onnx_ops.graph import emit, history
 from onnx_ops.graph.expression import Tensor, cast, constant, replaced
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_typed, made_by, reduction_of
-from onnx_ops.kernels.families import can_reduce
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.passes.analysis import patterns
 from onnx_ops.passes.analysis.inference import Knowledge, dims, leaf
@@ -25,16 +25,16 @@ _AS_FAST_ON_A_GPU = "a GPU writes elements as fast as rows"
 
 
 @dataclasses.dataclass(frozen=True)
-class _Index:
+class _ScatterIndex:
     axis: int
     whole: ir.Value
     spread: Spread
 
     @staticmethod
-    def of(node: ir.Node) -> _Index:
+    def of(node: ir.Node) -> _ScatterIndex:
         data, whole = inputs(node)[:2]
         decline_unless(all(len(dims(x)) == len(dims(data)) for x in inputs(node)), "its inputs differ in rank")
-        return _Index(attribute(node, "axis", 0) % len(dims(data)), whole, patterns.spread(whole))
+        return _ScatterIndex(attribute(node, "axis", 0) % len(dims(data)), whole, patterns.spread(whole))
 
     @property
     def is_expanded(self) -> bool:
@@ -51,7 +51,7 @@ class _Index:
 
 def read_whole_rows(node: ir.Node, _: Knowledge) -> Lift:
     """A GatherElements whose index was expanded."""
-    data, index = inputs(node)[0], _Index.of(node)
+    data, index = inputs(node)[0], _ScatterIndex.of(node)
     decline_unless(index.is_expanded, "its index differs from element to element")
     decline_unless(targets.current().minds_cpu, "a GPU reads elements as fast as rows")
     return Lift(
@@ -61,7 +61,7 @@ def read_whole_rows(node: ir.Node, _: Knowledge) -> Lift:
 
 def write_one_slice(node: ir.Node, knowledge: Knowledge) -> Lift:
     """A ScatterElements of a single position, as exporters spell `select_scatter`."""
-    (data, _, updates), index = inputs(node), _Index.of(node)
+    (data, _, updates), index = inputs(node), _ScatterIndex.of(node)
     axis, single = index.axis, index.spread.source
     decline_unless(_reset_to(node) is None, "it belongs to the reduction that follows")
     covers_a_slice = dims(index.whole) == (*dims(data)[:axis], 1, *dims(data)[axis + 1 :])
@@ -87,7 +87,7 @@ def _before_unsqueezing(updates: ir.Value, axis: int) -> ir.Value:
 
 def write_elements(node: ir.Node, _: Knowledge) -> Lift:
     """A plain ScatterElements of whole rows, or one through a view."""
-    data, index = inputs(node)[0], _Index.of(node)
+    data, index = inputs(node)[0], _ScatterIndex.of(node)
     decline_unless(_reset_to(node) is None, "it belongs to the reduction that follows")
     if history.load(data) is None and targets.current().is_onnx_runtime:
         decline_unless(index.is_expanded, "it is a plain write of elements already")
@@ -97,13 +97,13 @@ def write_elements(node: ir.Node, _: Knowledge) -> Lift:
 
 def reduce_elements(node: ir.Node, _: Knowledge) -> Lift:
     """A reducing ScatterElements, with the one before it that spells `include_self=False`."""
-    data, index, target = inputs(node)[0], _Index.of(node), targets.current()
+    data, index, target = inputs(node)[0], _ScatterIndex.of(node), targets.current()
     decline_unless(_reset_to(node) is None, "it belongs to the reduction that follows")
     reduction = Reduction(REDUCTIONS[reduction_of(node)], leaf(data).dtype)
     reset = made_by(data, "ScatterElements")
     start = _reset_to(reset) if reset else None
     may_fail = not emit.has_kernel("arithmetic", leaf(data)) and not reduction.dtype.is_integer()
-    has_kernel = target.has_kernels and can_reduce(reduction.dtype, reduction.name)
+    has_kernel = targets.settings().has_kernels and can_reduce(reduction.dtype, reduction.name)
     gains = index.is_expanded or may_fail or has_kernel or start is not None or not target.has_reducing_scatter
     decline_unless(gains, "it is a plain reduction of elements already")
 
@@ -116,7 +116,7 @@ def reduce_elements(node: ir.Node, _: Knowledge) -> Lift:
     return _lifted(node, data, index, lower)
 
 
-def _lifted(node: ir.Node, data: ir.Value, index: _Index, scatter: Callable[..., Tensor]) -> Lift:
+def _lifted(node: ir.Node, data: ir.Value, index: _ScatterIndex, scatter: Callable[..., Tensor]) -> Lift:
     """`scatter` takes the data, the axis, the index and the updates."""
     updates = inputs(node)[2]
     source = patterns.spread(updates)

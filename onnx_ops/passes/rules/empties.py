@@ -11,8 +11,8 @@ from onnx_ops import targets
 from onnx_ops.graph import emit, nodes
 from onnx_ops.graph.expression import BOOL, INT64, Tensor
 from onnx_ops.graph.nodes import inputs, is_op, is_typed, made_by, stored
-from onnx_ops.passes.analysis.inference import leaf
-from onnx_ops.passes.rules.rule import decline_unless
+from onnx_ops.passes.analysis.inference import Knowledge, leaf
+from onnx_ops.passes.rules.rule import Lift, decline_unless
 
 
 def may_reduce_nothing(node: ir.Node) -> bool:
@@ -27,19 +27,19 @@ def may_reduce_nothing(node: ir.Node) -> bool:
     return not all(isinstance(dim, int) and dim for dim in reduced)
 
 
-def mend_an_empty_reduction(node: ir.Node) -> Tensor:
+def mend_an_empty_reduction(node: ir.Node, _: Knowledge) -> Lift:
     """The mean of nothing is NaN, where ReduceMean gives 0. `any` and `all` become extremes, which have none."""
     result, data = _keeping_its_axes(node), inputs(node)[0]
     if node.op_type == "ReduceSum":
         decline_unless(result.op != "ReduceSum", "it is right already")
-        return result
+        return Lift.to(result)
     is_empty = Tensor(INT64, (), "Size", (Tensor(ir.DataType.UNDEFINED, (), value=data),)).equals(0)
     if node.op_type == "ReduceMean":
         decline_unless(result.dtype.is_floating_point(), "integers have no NaN")
-        return emit.where(is_empty, math.nan, result)
+        return Lift.to(emit.where(is_empty, math.nan, result))
     flags = made_by(data, "Cast")
     decline_unless(flags and inputs(flags)[0].dtype == BOOL and result.dtype.is_integer(), "it is no `any` or `all`")
-    return emit.where(is_empty, int(node.op_type == "ReduceMin"), result)
+    return Lift.to(emit.where(is_empty, int(node.op_type == "ReduceMin"), result))
 
 
 def _keeping_its_axes(node: ir.Node) -> Tensor:

@@ -16,8 +16,8 @@ from onnx_ops import targets
 from onnx_ops.graph import control, emit, guards
 from onnx_ops.graph.expression import INT64, Tensor, at_most, cast, constant, exceeds, vector
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_typed, made_by, stored
-from onnx_ops.passes.analysis.inference import dims, leaf
-from onnx_ops.passes.rules.rule import decline_unless
+from onnx_ops.passes.analysis.inference import Knowledge, dims, leaf
+from onnx_ops.passes.rules.rule import Lift, decline_unless
 
 _T = ir.DataType
 _FEWEST_READS = 2  # of each row of a table, on average
@@ -26,7 +26,7 @@ _FEWEST_SAVED = 2**20  # multiplications, for which the further nodes are repaid
 
 
 @dataclasses.dataclass(frozen=True)
-class _Part:
+class _Columns:
     """Some columns of a Linear's input: `rows`, or if there is an index `rows[index]`."""
 
     rows: Tensor
@@ -65,7 +65,7 @@ def may_read_gathered_rows(node: ir.Node) -> bool:
     return source is not None and any(made_by(x, "Gather") for x in (source.outputs[0], *inputs(source)))
 
 
-def move_to_the_nodes(node: ir.Node) -> Tensor:
+def move_to_the_nodes(node: ir.Node, _: Knowledge) -> Lift:
     decline_unless(is_typed(*inputs(node), *node.outputs), "a type or a rank is unknown")
     linear, parts = _linear(node), _parts(inputs(node)[0])
     dtype, widths = linear.weight.dtype, [width for part in parts if isinstance(width := part.rows.shape[-1], int)]
@@ -82,14 +82,14 @@ def move_to_the_nodes(node: ir.Node) -> Tensor:
     unsure = [place for place in moved if not _is_short(parts[place])]
     target = targets.current()
     decline_unless(not unsure or target.is_onnx_runtime, "only the sizes at run time tell whether it pays")
-    if target.has_kernels:  # an If around the whole would keep the gathers out of the next program
+    if targets.settings().has_kernels:  # an If around the whole would keep the gathers out of the next program
         parts = [_no_longer_than_its_index(part) if place in unsure else part for place, part in enumerate(parts)]
     result = _in_parts(linear, _after_checks(parts, moved[0], list(zeros.values())), columns, moved)
-    if target.has_kernels or not unsure:
-        return result
+    if targets.settings().has_kernels or not unsure:
+        return Lift.to(result)
     pays = functools.reduce(operator.and_, (_turns_out_short(parts[place]) for place in unsure))
     as_written = linear.of(emit.concat([part.whole for part in parts], result.rank - 1), [range(sum(widths))], True)
-    return control.branch(pays, result, as_written, ())
+    return Lift.to(control.branch(pays, result, as_written, ()))
 
 
 def _linear(node: ir.Node) -> _Linear:
@@ -101,31 +101,31 @@ def _linear(node: ir.Node) -> _Linear:
     return _Linear(weight, bool(attribute(node, "transB", 0)), *bias)
 
 
-def _parts(value: ir.Value) -> list[_Part]:
+def _parts(value: ir.Value) -> list[_Columns]:
     node, rank = made_by(value, "Gather", "Concat"), len(dims(value))
     if node is None or not is_typed(*node.inputs):
-        return [_Part(leaf(value))]
+        return [_Columns(leaf(value))]
     if node.op_type == "Concat":
         is_along_the_row = attribute(node, "axis") % rank == rank - 1
-        return [part for x in inputs(node) for part in _parts(x)] if is_along_the_row else [_Part(leaf(value))]
+        return [part for x in inputs(node) for part in _parts(x)] if is_along_the_row else [_Columns(leaf(value))]
     source, index = map(leaf, inputs(node))
     axis = attribute(node, "axis", 0) % source.rank
     if axis == 0 and index.rank and source.rank > 1:
-        return [_Part(source, index)]
+        return [_Columns(source, index)]
     position = stored(node.inputs[1])
     if (source.rank, axis) != (3, 1) or position is None or index.rank:
-        return [_Part(leaf(value))]
+        return [_Columns(leaf(value))]
     return [_one_tower(part, position.item()) for part in _parts(inputs(node)[0])]
 
 
-def _one_tower(part: _Part, position: int) -> _Part:
+def _one_tower(part: _Columns, position: int) -> _Columns:
     """`part[:, position]`."""
     if part.index is None or part.index.rank > 1:
-        return _Part(emit.gather(part.whole, 1, constant(position)))
-    return _Part(emit.gather(part.rows, 1, constant(position)), part.index)
+        return _Columns(emit.gather(part.whole, 1, constant(position)))
+    return _Columns(emit.gather(part.rows, 1, constant(position)), part.index)
 
 
-def _may_pay(part: _Part, width: int, outputs: int) -> bool:
+def _may_pay(part: _Columns, width: int, outputs: int) -> bool:
     if part.index is None or width < min(_NARROWEST, outputs) or not width * outputs:
         return False
     length, reads = part.rows.shape[0], part.index.numel
@@ -136,35 +136,35 @@ def _may_pay(part: _Part, width: int, outputs: int) -> bool:
     return _is_short(part) or not (is_constant and exceeds(length, targets.tuning().small))
 
 
-def _is_short(part: _Part) -> bool:
+def _is_short(part: _Columns) -> bool:
     return part.index is not None and at_most(_FEWEST_READS * part.rows.shape[0], part.index.numel)
 
 
-def _turns_out_short(part: _Part) -> Tensor:
+def _turns_out_short(part: _Columns) -> Tensor:
     assert part.index is not None
     return vector([_FEWEST_READS * part.rows.shape[0]]) < vector([part.index.numel])
 
 
-def _no_longer_than_its_index(part: _Part) -> _Part:
+def _no_longer_than_its_index(part: _Columns) -> _Columns:
     """Of a long table, only the rows that are read."""
     rows, index = part.rows, part.index
     assert index is not None
     excerpt = emit.gather(rows, 0, emit.flatten(index)), emit.reshape(emit.iota(index.numel), index.shape)
     is_short = vector([rows.shape[0]]) < vector([index.numel])
     table, positions = control.branches(is_short, (rows, cast(index, INT64)), excerpt, (rows, index))
-    return _Part(table, emit.relabeled(positions, index.shape))
+    return _Columns(table, emit.relabeled(positions, index.shape))
 
 
-def _after_checks(parts: list[_Part], carrier: int, zeros: list[Tensor]) -> list[_Part]:
+def _after_checks(parts: list[_Columns], carrier: int, zeros: list[Tensor]) -> list[_Columns]:
     """A sum would broadcast a part that Concat refuses."""
     index = parts[carrier].index
     if not zeros or index is None:
         return parts
-    waiting = _Part(parts[carrier].rows, guards.after(index, functools.reduce(operator.add, zeros)))
+    waiting = _Columns(parts[carrier].rows, guards.after(index, functools.reduce(operator.add, zeros)))
     return [waiting if place == carrier else part for place, part in enumerate(parts)]
 
 
-def _in_parts(linear: _Linear, parts: list[_Part], columns: list[range], moved: list[int]) -> Tensor:
+def _in_parts(linear: _Linear, parts: list[_Columns], columns: list[range], moved: list[int]) -> Tensor:
     """The bias goes with the first table."""
     terms = [
         dataclasses.replace(parts[place], rows=linear.of(parts[place].rows, [columns[place]], place == moved[0])).whole

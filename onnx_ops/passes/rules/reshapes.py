@@ -12,17 +12,18 @@ from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.repeats import agreeing
 from onnx_ops.lowering.indexing.write import suits_tuples, write_together
-from onnx_ops.passes.analysis.inference import dims
-from onnx_ops.passes.rules.rule import decline, decline_unless
+from onnx_ops.passes.analysis.inference import Knowledge, dims
+from onnx_ops.passes.rules.rule import Lift, decline, decline_unless
 
 
-def candidates(graph: ir.Graph) -> list[ir.Node]:
-    """The Reshapes that make an output of a scatter into a reshaped input. Finding them needs no shapes."""
-    last = dict.fromkeys(_maker(output, "Reshape") for output in graph.outputs)
-    return [node for node in last if node and _input_and_scatter(node)]
+def may_restore_an_inputs_shape(node: ir.Node) -> bool:
+    """Whether it is a Reshape that makes an output of a scatter into a reshaped input."""
+    if not (nodes.is_op(node, "Reshape") and _input_and_scatter(node)):
+        return False
+    return node.graph is not None and any(nodes.unwrapped(x) is node.outputs[0] for x in node.graph.outputs)
 
 
-def write_to_the_input(last: ir.Node) -> Tensor:
+def write_to_the_input(last: ir.Node, _: Knowledge) -> Lift:
     found = _input_and_scatter(last)
     assert found
     source, scatter = found
@@ -34,7 +35,7 @@ def write_to_the_input(last: ir.Node) -> Tensor:
     rows = agreeing(Edit(plan, emit.relabeled(values, plan.shape), repeats_agree=scatter.op_type == "ScatterND"))
     edit = Edit(_on_the_whole(plan, tensors[source]), rows, repeats_agree=True)
     decline_unless(suits_tuples(edit.plan), "its coordinates would cost more than a copy")
-    return write_together([edit])
+    return Lift.to(write_together([edit]))
 
 
 def _maker(value: ir.Value, *operators: str) -> ir.Node | None:

@@ -46,8 +46,28 @@ class Lift:
     order: Sequence[int] = ()
     absorbed: int = 0  # how many scatters before the node it stands for too
 
+    @staticmethod
+    def to(*results: Tensor) -> Lift:
+        """A finished expression for each output. It gets no run-time checks, so it must keep those of its inputs."""
+        return Lift((), lambda _: results)
 
-Rule = Callable[[ir.Node, Knowledge], Lift]
+    @staticmethod
+    def bypassing(values: Sequence[ir.Value]) -> Lift:
+        """These existing values take the place of the outputs."""
+        return Lift.to(*(Tensor(ir.DataType.UNDEFINED, (), value=value) for value in values))
+
+
+Rewrite = Callable[[ir.Node, Knowledge], Lift]
+
+
+@dataclasses.dataclass(frozen=True)
+class Rule:
+    matches: Callable[[ir.Node], object]  # a quick first test, which needs no inferred shapes
+    rewrite: Rewrite
+
+
+def on(*operators: str) -> Callable[[ir.Node], bool]:
+    return lambda node: nodes.is_op(node, *operators)
 
 
 @contextlib.contextmanager

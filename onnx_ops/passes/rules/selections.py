@@ -57,7 +57,7 @@ def first_selection(value: ir.Value, find: Finder) -> Selection:
 def updated(written: Selection, values: ir.Value, find: Finder, fit: Fitter) -> Tensor:
     """`written.data`, with `values` in place of that selection."""
     decline_unless(is_typed(written.data, written.mask, values), "a type or a rank is unknown")
-    replay = _Replay(written, find, fit)
+    replay = _OnAllRows(written, find, fit)
     view, new = replay.all_rows(written.data, written.axis), replay.of(values, _DEEPEST)
     if new is None or new.back != view.back or new.tensor.rank > view.tensor.rank:
         decline("its updates are no elementwise function of what its mask selects")
@@ -65,7 +65,7 @@ def updated(written: Selection, values: ir.Value, find: Finder, fit: Fitter) -> 
     return emit.reshape(result, leaf(written.data).shape)
 
 
-class _Replay:
+class _OnAllRows:
     def __init__(self, written: Selection, find: Finder, fit: Fitter) -> None:
         self._written, self._find, self._fit = written, find, fit
         self._covered = leaf(written.data).shape[written.axis :][: len(dims(written.mask))]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,7 @@ from onnxscript.ir.passes.common import InlinePass
 from torch.export import ExportedProgram
 
 from onnx_ops import targets
+from onnx_ops.aten import calls
 from onnx_ops.errors import TranslationError
 from onnx_ops.exporter import limits, messages
 from onnx_ops.exporter.capture.paths import Path
@@ -34,11 +35,10 @@ from onnx_ops.exporter.translate import (
 )
 from onnx_ops.exporter.translate.checks import Checks, is_on_sizes
 from onnx_ops.exporter.translate.replay import Replay
-from onnx_ops.exporter.translate.table import translation_table
+from onnx_ops.exporter.translate.table import entry, translation_table
 from onnx_ops.graph import nodes, record
-from onnx_ops.passes import editing
-from onnx_ops.passes.checks import indices, waiting
-from onnx_ops.passes.finishing.finish import finish
+from onnx_ops.passes import editing, pipeline
+from onnx_ops.passes.checks import waiting
 from onnx_ops.passes.joining import join
 
 
@@ -55,13 +55,13 @@ class _Translated(BaseException):
 
 
 def translated(
-    found: Sequence[Path], sizes: Sizes, target: targets.Target, options: dict[str, Any]
+    found: Sequence[Path], sizes: Sizes, settings: targets.Settings, options: dict[str, Any]
 ) -> tuple[torch.onnx.ONNXProgram, list[str]]:
     """The model, and its limits. It is the export of the first path, into whose graph the others are joined.
 
     `options` are those of `torch.onnx.export`.
     """
-    first, *others = [_Steps(path, sizes, target, options.get("export_params", True)) for path in found]
+    first, *others = [_Steps(path, sizes, settings, options.get("export_params", True)) for path in found]
     with patches.remembering_torchlib(), _sharing_work(found):
         for number, steps in enumerate(others, 1):
             if options.get("verbose") is not False:
@@ -128,7 +128,7 @@ def _with_layouts_if_needed(steps: _Steps, options: dict[str, Any]) -> Any:
         refusals = [x for x in messages.causes(error) if isinstance(x, TranslationError | messages.Refusal)]
         if not all(isinstance(cause, strided.LayoutError) for cause in refusals):
             raise
-    return _exported(_edited(steps.path.program, list(translation_table(steps.target))), steps, options)
+    return _exported(_edited(steps.path.program, list(translation_table(steps.settings))), steps, options)
 
 
 def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
@@ -142,13 +142,15 @@ def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
 
 
 def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) -> torch.onnx.ONNXProgram:
-    table = translation_table(steps.target) | steps.checks.entries()
-    for module in (arithmetic, shapes, operators, custom_ops, selections, torchvision):
-        table |= module.entries(steps.target)
+    table = translation_table(steps.settings) | steps.checks.entries()
+    for module in (arithmetic, shapes, operators, custom_ops, selections):
+        table |= module.entries(steps.settings)
+    table |= {overload: _for_a_library(op, steps.settings) for overload, op in torchvision.lowerings().items()}
     users_own = dict(options.get("custom_translation_table") or {})
     options = options | {"custom_translation_table": table | users_own}
     with (
-        patches.decomposing(registry.overloads() - users_own.keys(), registry.decompositions_for(steps.target)),
+        patches.decomposing(registry.overloads() - users_own.keys(), registry.decompositions_for(steps.settings)),
+        targets.selected(steps.settings),  # for the user's own entries that call our functions
         patches.remembering_numbers(),
         patches.exact_identities(),
         patches.keeping_shapes_within_branches(),
@@ -164,12 +166,18 @@ def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) 
     return result
 
 
+def _for_a_library(op: calls.Op, settings: targets.Settings) -> Callable[..., Any]:
+    """A provider with no Loop leaves these operators to the CPU anyway, and with them our loops."""
+    on_a_cpu = dataclasses.replace(settings, target=targets.TARGETS["cpu"])
+    return entry(op, settings if settings.target.has_loop else on_a_cpu)
+
+
 class _Steps:
     """Ours, between those of the exporter, for one path."""
 
-    def __init__(self, path: Path, sizes: Sizes, target: targets.Target, folds_weights: bool) -> None:
-        self.path, self.target, self._sizes, self._folds_weights = path, target, sizes, folds_weights
-        self.checks, self.replay = Checks(path, sizes, target), Replay(path)
+    def __init__(self, path: Path, sizes: Sizes, settings: targets.Settings, folds_weights: bool) -> None:
+        self.path, self.settings, self._sizes, self._folds_weights = path, settings, sizes, folds_weights
+        self.checks, self.replay = Checks(path, sizes, settings), Replay(path)
         self.others: Sequence[_Steps] | None = None  # of the first path
         self.limits: list[str] = []
         self._has_zero = self._is_finished = False
@@ -188,15 +196,15 @@ class _Steps:
         self._weights = weights.of(self.path.program, model)
         by_name = {x.name: x for x in model.graph.inputs}
         self._inputs = [by_name.get(name) for name in self._input_names]
-        with targets.selected(self.target):
+        with targets.selected(self.settings):
             zero, conditions = self.checks.emit(model.graph, self._inputs)
         model.graph.outputs.extend([zero] if zero else [])
         self._has_zero = zero is not None
-        selections.update_all_rows(model, self.target)
+        selections.update_all_rows(model, self.settings)
         if conditions:
             InlinePass()(model)
         pairs = zip(conditions, self.path.forks, strict=True)
-        self._joinable = join.Path(
+        self._joinable = join.PathGraph(
             model,
             [
                 join.Turn(x, fork.answer, fork.place, fork.is_general, not fork.is_on_data, fork.is_on_emptiness)
@@ -210,8 +218,8 @@ class _Steps:
     def _join(self, model: ir.Model, paths: Sequence[_Steps]) -> None:
         mutations.require_no_state([steps._use for steps in paths])
         self.limits = limits.of([(x.path.forks, x.checks.enforced) for x in paths], self._sizes)
-        if self.limits and self.target.wants_checks and not self.target.can_fail:
-            raise messages.cannot_fail(self.limits, self.target.name)
+        if self.limits and self.settings.wants_checks and not self.settings.target.can_fail:
+            raise messages.cannot_fail(self.limits, self.settings.target.name)
         self._declare_inputs(paths)
         if len(paths) > 1:
             join.join([steps._joinable for steps in paths])
@@ -235,16 +243,16 @@ class _Steps:
     def finish(self, model: ir.Model) -> None:
         if self._is_finished:
             return
-        with targets.selected(self.target):
-            indices.complete(model, is_ours=True)
-            finish(model, self.target, is_ours=True)
+        with targets.selected(self.settings):
+            for step in pipeline.AFTER_EXPORT:
+                step(model, True)
             if self._has_zero:
                 waiting.tie_to_the_results(model.graph, model.graph.outputs.pop())
-            if self.limits and self.target.has_checks:
+            if self.limits and self.settings.has_checks:
                 waiting.put_first(model.graph, is_on_sizes)
         self._has_zero = False
-        record.note_target(model, self.target)
-        if self.target.is_webgpu:  # whose graphs measure copies of their integer inputs
+        record.note_target(model, self.settings.target)
+        if self.settings.target.lacks_many_kernels:  # whose graphs measure copies of their integer inputs
             origin.separate_merged_sizes(model)
         if self.others:
             editing.drop_unused_weights(model.graph)
