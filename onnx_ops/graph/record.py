@@ -125,8 +125,9 @@ def signature() -> str:
 
 
 def note_target(model: ir.Model, target: targets.Target) -> None:
-    """A later pass for another target leaves the first one's nodes, so the first note stays."""
-    model.metadata_props.setdefault(TARGET, target.name)
+    """So that `session` can refuse the model on CUDA."""
+    if not target.is_safe_on_cuda:
+        model.metadata_props[TARGET] = target.name
 
 
 def is_signed(node: ir.Node) -> bool:

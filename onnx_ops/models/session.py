@@ -141,10 +141,10 @@ class _Request:
         return runtime.session(source, self.provider, None, self.options, kernels, self.provider_options)
 
     def _require_a_safe_target(self, proto: onnx.ModelProto) -> None:
-        """The others leave it to the provider to reject a bad index, or may give a NaN to a scatter that then hangs."""
         noted = {entry.value for entry in proto.metadata_props if entry.key == record.TARGET}
         signed = {record.signed_for(node.doc_string) for node in files.nodes(proto)}
-        for name in (noted | signed) & {"cpu", "tensorrt", "webgpu"} if self.provider == "cuda" else ():
+        unsafe = {name for name, target in targets.TARGETS.items() if not target.is_safe_on_cuda}
+        for name in noted | (signed & unsafe) if self.provider == "cuda" else ():
             raise ValueError(
                 f"the model was made for target {name!r}, which is not safe on CUDA: "
                 "export or optimize the original for target 'portable' or 'cuda'"

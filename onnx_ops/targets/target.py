@@ -69,6 +69,11 @@ class Target:
         return self.providers[:1] == ("cuda",)
 
     @property
+    def is_safe_on_cuda(self) -> bool:
+        """The others leave a bad index to the provider, may hang a scatter with a NaN, or may swap a sort's ties."""
+        return "cuda" in self.providers and self.minds_gpu
+
+    @property
     def has_buckets(self) -> bool:
         """Whether it can group rows by destination, which takes a Loop and data-dependent sizes."""
         return self.has_nonzero and self.has_loop

@@ -180,7 +180,10 @@ def test_cuda_gets_its_options_and_the_workaround(programs, loads):
 
 def test_a_file_that_is_unsafe_on_cuda_is_refused(programs, loads):
     by_table = torch.onnx.export(LAYER, ARGS, custom_translation_table=onnx_ops.translation_table("cpu"), verbose=False)
-    for model in (onnx_ops.export(lambda x, at: x[at], ARGS[:2], target="cpu", verbose=False), by_table):
+    for model in (
+        onnx_ops.export(lambda x, at: x[at], ARGS[:2], target="cpu", validate=False, verbose=False),
+        by_table,
+    ):
         with pytest.raises(ValueError, match="target 'cpu'"):
             onnx_ops.session(model, "cuda")
     with pytest.raises(ValueError, match="checks=False"):

@@ -26,7 +26,7 @@ def may_merge(graph: ir.Graph) -> bool:
 
 
 def _counts() -> bool:
-    return "cuda" in targets.current().providers and targets.current().minds_gpu
+    return targets.current().is_safe_on_cuda
 
 
 def merge(checks: Sequence[ir.Node]) -> None:
