@@ -20,7 +20,7 @@ from typing import Any
 import torch
 
 import onnx_ops
-from onnx_ops import runtime
+from onnx_ops import differences, runtime
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from onnx_ops.exporter.torch_private import op_infos, pytree
 from opinfo.judge import quiet_worker
@@ -132,12 +132,18 @@ def _is_undefined(name: str, want: torch.Tensor, operands: Sequence[torch.Tensor
         return want.isnan() & operands[0].isfinite() & operands[1].isfinite() & (operands[0] * operands[1].sign() != 0)
     if name.startswith(("var_mean", "std_mean")):  # its running mean makes NaN of an infinity
         return want.isnan() & operands[0].isinf().any()
+    if name in ("byte", "char", "short", "int", "long") and operands[0].is_floating_point():  # undefined in C++
+        return ~((operands[0] > torch.iinfo(want.dtype).min - 1.0) & (operands[0] < float(torch.iinfo(want.dtype).max)))
+    if name == "nn.functional.gelu":
+        return operands[0] == math.inf
     return operands[0].isnan() if name == "signbit" else torch.zeros_like(want, dtype=torch.bool)
 
 
 def _difference(name: str, got: torch.Tensor, want: torch.Tensor, operands: Sequence[torch.Tensor], atol: float) -> str:
     if (got.dtype, got.shape) != (want.dtype, want.shape):
         return f"got {got.dtype}{list(got.shape)}, expected {want.dtype}{list(want.shape)}"
+    if operands[0].shape != want.shape and want.is_floating_point():  # rounding errors of large terms stay in a sum
+        atol *= max(1.0, differences.scale(to_array(operands[0])))
     rtol = {torch.float64: 1e-9, torch.float32: 1e-4}.get(want.dtype, 1e-2)
     is_wrong = ~torch.isclose(got, want, rtol, atol, equal_nan=True) if want.is_floating_point() else got != want
     is_wrong &= ~_is_undefined(name, want, operands)

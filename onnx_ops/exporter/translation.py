@@ -252,8 +252,9 @@ class _Steps:
                 waiting.put_first(model.graph, is_on_sizes)
         self._has_zero = False
         record.note_target(model, self.settings.target)
-        if self.settings.target.lacks_many_kernels:  # whose graphs measure copies of their integer inputs
-            origin.separate_merged_sizes(model)
+        apart = {x for steps in (self, *(self.others or ())) for x in steps.checks.may_differ}
+        axes = [(self._inputs[x.leaf], x.axis, x.label) for x in self._sizes.axes if x.variable in apart]
+        origin.separate_merged_sizes(model, [(x, axis, label) for x, axis, label in axes if x and axis is not None])
         if self.others:
             editing.drop_unused_weights(model.graph)
         if not self._folds_weights:

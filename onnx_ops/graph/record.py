@@ -230,7 +230,7 @@ class _Recorder:
             attributes = {name: self._attribute(value) for name, value in tensor.attributes.items()}
             node = self.sink.add(tensor.op, inputs, attributes, tensor.output_count)
             if tensor.label:  # ONNX Runtime names the failing node
-                node.name = f"{self.op}: {tensor.label} ({self.sink.prefix}{next(self.numbers)})"
+                node.name = f"{self.op}: {_fit_for_a_profile(tensor.label)} ({self.sink.prefix}{next(self.numbers)})"
             node.doc_string = signature() if tensor.op in _SIGNED else tensor.note or None
             self.nodes[key] = node.outputs
             self.own.update(node.outputs)
@@ -267,6 +267,11 @@ class _Recorder:
             value.type, value.shape = ir.SequenceType(ir.TensorType(body.states[0].dtype)), None
         graph.outputs.extend([annotate(sink.add("Identity", [going], {}, 1).outputs[0], Tensor(BOOL, ())), *results])
         return graph
+
+
+def _fit_for_a_profile(label: str) -> str:
+    """ONNX Runtime writes a node's name into JSON as it is."""
+    return " ".join(label.replace('"', "'").replace("\\", "/").split())
 
 
 def _fingerprint(value: Any) -> Hashable:

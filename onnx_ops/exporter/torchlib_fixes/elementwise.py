@@ -133,6 +133,17 @@ def _has_the_wrong_sign(rest: Tensor, divisor: Tensor) -> Tensor:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
 
+@fixes(aten.clamp_min.default)
+def _clamp_min(x: Tensor, min: Any) -> Any:
+    """A Clip with one bound makes an infinity finite."""
+    return torch.clamp(x, min, math.inf) if x.is_floating_point() else NotImplemented
+
+
+@fixes(aten.clamp_max.default)
+def _clamp_max(x: Tensor, max: Any) -> Any:
+    return torch.clamp(x, -math.inf, max) if x.is_floating_point() else NotImplemented
+
+
 @fixes(aten.clamp.default)
 def _clamp(x: Tensor, min: Any = None, max: Any = None) -> Any:
     """The exporter fails on an int beside a float."""

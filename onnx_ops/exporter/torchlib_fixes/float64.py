@@ -37,6 +37,7 @@ def _in_float64(*overloads: Any) -> Callable[[Fix], Fix]:
     aten._native_batch_norm_legit_no_training.default,
     aten.mish.default,
     aten.isinf.default,
+    aten.sinc.default,
 )
 def _as_pytorch_decomposes_it(*args: Any, **kwargs: Any) -> Any:
     return BY_PYTORCH

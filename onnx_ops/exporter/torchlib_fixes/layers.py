@@ -79,6 +79,15 @@ def _loss(*args: Any, **kwargs: Any) -> Any:
     return BY_PYTORCH
 
 
+@fixes(aten.one_hot.default)
+def _one_hot(classes: Tensor, num_classes: Any = -1) -> Any:
+    """In torch 2.11, PyTorch's own decomposition gives a row of zeros for a class that is out of range."""
+    is_counted = isinstance(num_classes, int) and num_classes == -1
+    fits = classes >= 0 if is_counted else (classes >= 0) & (classes < num_classes)
+    aten._assert_async(fits.all(), "one_hot: a class is negative or out of range")
+    return BY_PYTORCH if is_counted else (classes[..., None] == torch.arange(num_classes, device=classes.device)).long()
+
+
 @fixes(aten._linalg_det.default)
 def _determinant(x: Tensor) -> Any:
     """torchlib gives one result of three. The others serve only its gradient."""

@@ -60,6 +60,7 @@ class Checks:
         self._marked: list[_Marked] = []
         self._ranges = decisions.ranges_after(sizes.ranges, path.forks)
         self.enforced: list[Assumption] = []
+        self.may_differ: set[Any] = set()  # the variables of sizes that capture took for equal, with no check
 
     def mark(self) -> None:
         program = self._path.program
@@ -115,6 +116,7 @@ class Checks:
         assumed = [x for x in (*self._assumed, *added) if not self._follows_from_the_forks(x)]
         unread = self._unread_merges(decomposed, assumed)
         self.enforced = [assumption for assumption in assumed if assumption not in unread]
+        self.may_differ = {x for merge in unread for x in merge.condition.free_symbols}
         checks = markers.found_in(decomposed, markers.CHECK)
         unread_numbers = [number for number, x in enumerate(self._marked) if x.assumption and x.assumption in unread]
         needless = [x for x in checks if not self._settings.has_checks or x.args[2] in unread_numbers]

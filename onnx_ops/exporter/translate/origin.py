@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import collections
 import dataclasses
-import itertools
 import re
 import weakref
 from collections.abc import Iterator, Sequence
@@ -99,18 +98,18 @@ class NamedByTheUser(Captured):
         return _SYMBOL.sub(lambda symbol: self._facts.twins.get(symbol[0], symbol[0]), name)
 
 
-def separate_merged_sizes(model: ir.Model) -> None:
-    """Stop declaring equal the inputs' sizes that share only capture's symbol: the runtime reuses buffers by that."""
-    uses = collections.Counter(str(dim) for x in model.graph.inputs for dim in x.shape or ())
-    merged = {name for name, count in uses.items() if count > 1 and _SYMBOL.fullmatch(name)}
-    numbers = itertools.count()
+def separate_merged_sizes(model: ir.Model, axes: Sequence[tuple[ir.Value, int, str | None]]) -> None:
+    """Stop declaring these axes of inputs equal, as the runtime reuses buffers by that. Each has the user's name."""
+    declared = [str(x.shape[axis]) for x, axis, _ in axes if x.shape is not None]
+    merged = {name for name in declared if declared.count(name) > 1 and name.isidentifier()}
 
     def is_merged(dim: object) -> bool:
-        return not merged.isdisjoint(_SYMBOL.findall(str(dim)))
+        return not merged.isdisjoint(re.findall(r"\w+", str(dim)))
 
-    for x in model.graph.inputs:
-        x.shape = x.shape and ir.Shape([f"{dim}_{next(numbers)}" if str(dim) in merged else dim for dim in x.shape])
-    for x in (x for node in model.graph.all_nodes() for x in node.outputs):
+    for number, ((x, axis, label), name) in enumerate(zip(axes, declared, strict=True)):
+        if name in merged and x.shape is not None:
+            x.shape = ir.Shape([*x.shape[:axis], label or f"{name}_{number}", *x.shape[axis + 1 :]])
+    for x in (x for node in model.graph.all_nodes() if merged for x in node.outputs):
         x.shape = x.shape and ir.Shape([None if is_merged(dim) else dim for dim in x.shape])
 
 

@@ -38,6 +38,7 @@ CASES = {
     "diagonal": (lambda x: (x.diagonal(), x[:2, :2].trace(), x.diagonal(-2)), SPOILED),
     "mean in a wider type": (lambda x: x.mean(0, dtype=torch.float64), T([1e8, 1.0, -1e8])),
     "clamp between an int and a float": (lambda x: x.clamp(0, 0.5), TAILS),
+    "clamp of an infinity": (lambda x: (x.clamp_min(0), x.clamp_max(1.0), x.clamp(min=0)), EDGES),
     "two clamps of one value": (lambda x: (x.clamp(0.0, 1.0).relu(), x.clamp(2.0, 3.0).relu()), TAILS),
     "mask of bytes": (lambda x: torch.where((x > 0).byte(), x, -x), TAILS),
     "nearest": (lambda x: F.interpolate(x, (94, 3)), randn(1, 1, 750, 5)),
@@ -52,7 +53,6 @@ CASES = {
     ),
     "float64 angles": (lambda x: (x.acos(), x.asin(), x.tan(), torch.atan2(x, -x), x.erf(), x.sinh()), FINE * 300),
 }
-AT_FAULT = pytest.param("stock", marks=[pytest.mark.xfail(reason="torchlib's translation is wrong"), pytest.mark.long])
 
 
 def assert_exact(model, program, inputs, provider="cpu"):
@@ -61,12 +61,18 @@ def assert_exact(model, program, inputs, provider="cpu"):
         torch.testing.assert_close(got, want, rtol=rtol, atol=1e-37 * bool(rtol), equal_nan=True)
 
 
-@pytest.mark.parametrize("route", ["export", AT_FAULT])
 @pytest.mark.parametrize("name", CASES)
-def test_the_answer_is_pytorchs(name, route, provider):
+def test_the_answer_is_pytorchs(name, provider):
     program, *inputs = CASES[name]
-    options = {"validate": False} if route == "export" else {}
-    assert_exact(export(program, [tuple(inputs)], route=route, **options), program, inputs, provider)
+    assert_exact(export(program, [tuple(inputs)], route="export", validate=False), program, inputs, provider)
+
+
+@pytest.mark.long
+@pytest.mark.xfail(reason="torchlib's translation is wrong")
+@pytest.mark.parametrize("name", CASES)
+def test_stock_export_has_it_too(name):
+    program, *inputs = CASES[name]
+    assert_exact(export(program, [tuple(inputs)], route="stock"), program, inputs)
 
 
 @pytest.mark.parametrize("target", ["portable", "cpu"])

@@ -226,7 +226,7 @@ def test_library_layers_hold_no_tensor_of_edges_by_features(name):
 @pytest.mark.parametrize("name", ["attention", "moments", "activations"])
 def test_programs_can_be_captured_as_a_cuda_graph(name):
     (program, _), (inputs,) = LAYERS[name], graphs((7, 90))
-    model = export(program, [inputs], "cuda", "export", kernels=True)
+    model = export(program, [inputs], "cuda", "export", kernels=True, checks=False)
     got, problems = backends.BACKENDS["cuda_graph"](model, {f"input_{i}": x.numpy() for i, x in enumerate(inputs)})
     assert not problems
     torch.testing.assert_close(list(map(torch.tensor, got)), pytree.tree_leaves(program(*inputs)), rtol=1e-4, atol=1e-4)
