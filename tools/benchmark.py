@@ -22,7 +22,7 @@ from onnx_ops.targets import TARGETS, Settings
 from opinfo import results
 from tools.caches import CACHES
 from tools.layers import DENSE_LAYERS, EDGE_LAYERS, MOLECULES, OTHER_LAYERS, WIDE_MESSAGES
-from tools.measure import WITHOUT_LIBRARY, Figures, Rival, exported, keep_freed_pages, measure
+from tools.measure import UNCHECKED, WITHOUT_LIBRARY, Figures, Rival, exported, keep_freed_pages, measure
 from tools.models import EXPERTS, MODELS
 from tools.networks import NETWORKS
 from tools.ordinary import ORDINARY
@@ -90,16 +90,19 @@ _SPECIAL: dict[str, dict[str, Any]] = {
     WITHOUT_LIBRARY: {"has_kernels": True},
     "opset_24": {"opset": 24},
     "optimized": {},
-    "unchecked": {"wants_checks": False},
-    "kernels_unchecked": {"has_kernels": True, "wants_checks": False},
 }
 
 
 def _timed_export(
     case: Case, provider: str, axes: list[list[int]] | None, is_whole: bool, contender: str
 ) -> tuple[onnx.ModelProto | None, float]:
-    name, *forced = contender.split("+")
-    target = Settings(TARGETS.get(name, TARGETS[provider]), forced=frozenset(forced), **_SPECIAL.get(name, {}))
+    name, *forced = contender.replace(UNCHECKED, "").split("+")
+    target = Settings(
+        TARGETS.get(name, TARGETS[provider]),
+        forced=frozenset(forced),
+        wants_checks=UNCHECKED not in contender,
+        **_SPECIAL.get(name, {}),
+    )
     start = time.perf_counter()
     try:
         model = exported(case, None if name in ("torchlib", "optimized") else target, axes, is_whole)
@@ -128,6 +131,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--provider", choices=runtime.PROVIDERS, default="cpu")
     parser.add_argument("--variant", nargs="+", choices=VARIANTS, default=list(VARIANTS))
     targets = f'default: portable and the provider; also {", ".join(_SPECIAL)}; "cpu+splice" forces a strategy'
+    targets += f', and "cpu{UNCHECKED}" has checks=False'
     parser.add_argument("--target", nargs="+", help=targets)
     parser.add_argument("--compile", action=argparse.BooleanOptionalAction, default=True, help="time torch.compile")
     parser.add_argument("-k", nargs="+", default=[""], help="only workloads whose name contains one of these")
@@ -142,7 +146,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser = _parser()
     args = parser.parse_args(argv)
     ours = args.target or ["portable", args.provider]
-    if unknown := [name for name in ours if name.split("+")[0] not in TARGETS | _SPECIAL]:
+    if unknown := [name for name in ours if name.replace(UNCHECKED, "").split("+")[0] not in TARGETS | _SPECIAL]:
         parser.error(f"unknown target {unknown[0]!r}: choose from {', '.join([*TARGETS, *_SPECIAL])}")
     warnings.simplefilter("ignore")
     logging.disable(logging.CRITICAL)

@@ -33,6 +33,7 @@ _SECONDS_A_TURN = {"cpu": 0.03, "cuda": 0.008}
 # PyTorch's OpenMP threads spin for a while after their work. They would take cores from the next contender.
 _SECONDS_TO_SETTLE = {"cpu": 0.025, "cuda": 0}
 
+UNCHECKED = "_unchecked"  # ends the name of a contender that is exported with checks=False
 WITHOUT_LIBRARY = "bodies"  # the contender whose file has the kernels' nodes, in a session that lacks them
 
 # Another way to run a program in PyTorch: given it and its inputs, what to time.

@@ -26,6 +26,7 @@ from onnx_ops.graph.expression import (
     Size,
     Tensor,
     at_most,
+    cast,
     if_less,
     product,
     smaller,
@@ -64,9 +65,16 @@ class Range:
         return if_less(0, self.count, low, extremes.min), if_less(0, self.count, high, extremes.max)
 
     def holds_of(self, index: Tensor) -> Tensor:
-        low, high = self.limits(index)
+        if index.op == "Constant" and index.numel:
+            return self._holds_of_numbers(int(index.attributes["value"].min()), int(index.attributes["value"].max()))
+        low, high = (cast(vector([x]), index.dtype) if isinstance(x, Size) else x for x in self.limits(index))
         outside = [index < low] * self.has_low + [index > high] * self.has_high
         return emit.none_set(functools.reduce(operator.or_, outside))
+
+    def _holds_of_numbers(self, least: int, greatest: int) -> Tensor:
+        too_short = max(greatest, -1 - least) if self.wraps or least >= 0 else emit.END
+        holds = vector([self.length]) > too_short
+        return holds if self.count == 1 else holds | vector([self.count]).equals(0)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -63,8 +63,9 @@ _INDEXING = [
 ]
 # They change the answer to PyTorch's, so only `export` may use them.
 _AS_IN_PYTORCH = [
-    Rule(empties.may_reduce_nothing, empties.mend_an_empty_reduction),
-    Rule(scales.scales_a_product, scales.keep_from_the_product),
+    [Rule(empties.has_a_negative_axis, empties.count_axes_from_the_front)],
+    [Rule(empties.may_reduce_nothing, empties.mend_an_empty_reduction)],
+    [Rule(scales.scales_a_product, scales.keep_from_the_product)],
 ]
 _WORTH_FUSING = on("Gather", "GatherElements", "Softplus")
 
@@ -122,7 +123,7 @@ FINISHING: list[Pass] = [
 ]
 AFTER_EXPORT: list[Pass] = [
     indices.complete,
-    Rules([_AS_IN_PYTORCH], needs_shapes=False),
+    Rules(_AS_IN_PYTORCH, needs_shapes=False),
     *FINISHING,
     _only(Rule(activations.has_its_tail_magnified, activations.spell_sigmoid), needs_shapes=False),
 ]

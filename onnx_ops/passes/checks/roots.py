@@ -8,7 +8,6 @@ from collections.abc import Hashable, Sequence
 
 from onnxscript import ir
 
-from onnx_ops.graph import nodes
 from onnx_ops.graph.expression import INT32, INT64, Dim, Size, Tensor, measure
 from onnx_ops.graph.nodes import RESHAPING, attribute, inputs, is_op, is_typed, made_by
 from onnx_ops.graph.ranges import Range
@@ -48,7 +47,10 @@ def keeps_every_element(node: ir.Node) -> bool:
 
 
 def _before_views(value: ir.Value) -> ir.Value:
-    chain = nodes.through(value, *_REARRANGING, "Cast", "Max", unless=lambda node: not keeps_every_element(node))
+    """It also looks past the wait for another check, which stays where it is."""
+    chain = [value]
+    while (node := chain[-1].producer()) and keeps_every_element(node):
+        chain.append(inputs(node)[0])
     return next(x for x in reversed(chain) if is_typed(x) or x is value)
 
 

@@ -9,10 +9,26 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.graph import emit, nodes
-from onnx_ops.graph.expression import BOOL, INT64, Tensor
+from onnx_ops.graph.expression import BOOL, INT64, Tensor, constant
 from onnx_ops.graph.nodes import inputs, is_op, is_typed, made_by, stored
 from onnx_ops.passes.analysis.inference import Knowledge, leaf
 from onnx_ops.passes.rules.rule import Lift, decline_unless
+
+
+def has_a_negative_axis(node: ir.Node) -> bool:
+    """Whether it reduces along one, and its input may be empty."""
+    is_a_reduction = nodes.is_standard(node) and node.op_type.startswith("Reduce") and len(node.inputs) > 1
+    if not (is_a_reduction and is_typed(node.inputs[0], node.outputs[0])):
+        return False
+    axes, count = stored(node.inputs[1]), leaf(inputs(node)[0]).numel
+    return axes is not None and bool((axes < 0).any()) and not (isinstance(count, int) and count)
+
+
+def count_axes_from_the_front(node: ir.Node, _: Knowledge) -> Lift:
+    """For an empty input, ONNX Runtime 1.30 leaves a negative axis as it is."""
+    x, like, axes = leaf(inputs(node)[0]), leaf(node.outputs[0]), stored(node.inputs[1])
+    assert axes is not None
+    return Lift.to(Tensor(like.dtype, like.shape, node.op_type, (x, constant(axes % x.rank)), nodes.settings(node)))
 
 
 def may_reduce_nothing(node: ir.Node) -> bool:

@@ -101,7 +101,7 @@ def test_padding_only_if_needed_takes_no_if(provider):
         for step in (2, 3, 4, 5, 6, 7):
             if extra := -len(x) % step:
                 x = F.pad(x, (0, extra))
-            x = x.view(-1, step).cumsum(1).flatten()[1:]
+            x = F.pad(x.view(-1, step).cumsum(1).flatten(), (1, 0))
         return x
 
     assert "If" not in op_types(check(program, at_lengths(11, 12, 13, 60), provider=provider, route="export"))

@@ -80,7 +80,8 @@ def largest_result(model, inputs):
     """Of any node, with the kernels."""
     events = backends.profiled(model, {f"input_{i}": to_array(x) for i, x in enumerate(inputs)}, "cpu", 2)[1]
     assert {event["op_name"] for event in events} >= {function.name for function in model.functions}
-    return max(np.prod(*shape.values()) for event in events for shape in event["output_type_shape"])
+    computing = [event for event in events if event["op_name"] not in ("Reshape", "Squeeze")]
+    return max(np.prod(*shape.values()) for event in computing for shape in event["output_type_shape"])
 
 
 @pytest.mark.long
