@@ -152,6 +152,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     logging.disable(logging.CRITICAL)
     runtime.onnxruntime().set_default_logger_severity(4)
     torch.set_grad_enabled(False)
+    torch.backends.cudnn.allow_tf32 = False
     keep_freed_pages()
     remember_torchlib()
     for axes in (None, [[0], [0]]):  # the first export of each kind pays for imports

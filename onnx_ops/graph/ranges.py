@@ -18,6 +18,7 @@ import numpy as np
 from onnx_ops import targets
 from onnx_ops.graph import emit, guards
 from onnx_ops.graph.expression import (
+    BOOL,
     INT32,
     INT64,
     OWN,
@@ -25,8 +26,10 @@ from onnx_ops.graph.expression import (
     Shape,
     Size,
     Tensor,
+    as_tensor,
     at_most,
     cast,
+    constant,
     if_less,
     product,
     smaller,
@@ -56,18 +59,35 @@ class Range:
     count: Dim = 1  # the index is broadcast this many times. With 0, none of it is used
     has_low: bool = True
     has_high: bool = True
+    # For a matrix such as a list of edges, whose rows different ops read: for each row, whether it wraps all the same.
+    rows_that_wrap: tuple[bool, ...] = ()
 
     def limits(self, index: Tensor) -> tuple[Dim, Dim]:
-        """The least and the greatest position."""
         extremes = np.iinfo(index.dtype.numpy() if targets.current().has_64_bits else np.int32)
         high = smaller(self.length - 1, extremes.max) if index.dtype == INT32 else self.length - 1
         low = -1 - high if self.wraps else 0
         return if_less(0, self.count, low, extremes.min), if_less(0, self.count, high, extremes.max)
 
+    def bounds(self, index: Tensor) -> tuple[Tensor, Tensor]:
+        """The least and the greatest position, as tensors that broadcast to the index."""
+
+        def as_a_bound(limit: Dim) -> Tensor:
+            return (
+                cast(vector([limit]), index.dtype)
+                if isinstance(limit, Size) and index.rank
+                else as_tensor(limit, index.dtype)
+            )
+
+        low, high = map(as_a_bound, self.limits(index))
+        if self.rows_that_wrap:
+            wrapping = as_a_bound(dataclasses.replace(self, wraps=True).limits(index)[0])
+            low = emit.where(emit.placed(constant(self.rows_that_wrap, BOOL), 0, index.rank), wrapping, low)
+        return low, high
+
     def holds_of(self, index: Tensor) -> Tensor:
-        if index.op == "Constant" and index.numel:
+        if index.op == "Constant" and index.numel and not self.rows_that_wrap:
             return self._holds_of_numbers(int(index.attributes["value"].min()), int(index.attributes["value"].max()))
-        low, high = (cast(vector([x]), index.dtype) if isinstance(x, Size) else x for x in self.limits(index))
+        low, high = self.bounds(index)
         outside = [index < low] * self.has_low + [index > high] * self.has_high
         return emit.none_set(functools.reduce(operator.or_, outside))
 
@@ -128,7 +148,7 @@ def _needed(index: Tensor, wanted: Range) -> Range | None:
 
 
 def cause(needed: Range) -> str:
-    if not needed.has_high and not needed.wraps:
+    if not needed.has_high and not needed.wraps and not needed.rows_that_wrap:
         return "an index is negative"
     size = f" for size {needed.length}" if isinstance(needed.length, int) else ""
     return f"an index is {'' if needed.wraps else 'negative or '}out of range{size}"

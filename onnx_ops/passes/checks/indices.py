@@ -104,7 +104,7 @@ def _replace(
 def _emitted(root: Root, knowledge: Knowledge) -> _Check:
     first, known = root.markers[0], nodes.stored(root.value)
     index = leaf(root.value) if is_typed(root.value) else Tensor(root.value.dtype or INT64, (), value=root.value)
-    if known is not None and known.size:
+    if known is not None and known.size and not root.range.rows_that_wrap:
         index = constant([known.min(), known.max()], index.dtype)
     zero = guards.zero_if(root.range.holds_of(index), ranges.cause(root.range))
     with record.watched() as made:
@@ -164,7 +164,7 @@ class _Shield:
 def _clamped(value: ir.Value, checks: Sequence[_Check], before: ir.Node) -> ir.Value:
     index = leaf(value)
     for needed in (check.root.range for check in checks):
-        low, high = needed.limits(index)
+        low, high = needed.bounds(index)[0], needed.limits(index)[1]
         index = binary("Max", index, low) if needed.has_low else index
         index = binary("Min", index, as_tensor(_unless_empty(high, index), index.dtype)) if needed.has_high else index
     return editing.like(value, editing.emitted(index, before))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import dataclasses
+import functools
 from collections.abc import Hashable, Sequence
 
 from onnxscript import ir
@@ -36,7 +37,7 @@ def of(markers: Sequence[ir.Node], knowledge: Knowledge) -> list[Root]:
     roots = _united([Root(_before_views(inputs(x)[0]), sizes.range_of(x), (x,)) for x in markers])
     while (fewer := _united(_as_wholes(roots, knowledge))) != roots:
         roots = fewer
-    return roots
+    return _with_rows_together(roots, knowledge)
 
 
 def keeps_every_element(node: ir.Node) -> bool:
@@ -88,17 +89,40 @@ def _as_wholes(roots: Sequence[Root], knowledge: Knowledge) -> list[Root]:
     return list(map(lifted, roots))
 
 
+def _with_rows_together(roots: Sequence[Root], knowledge: Knowledge) -> list[Root]:
+    """The rows of a tensor also share a check if they differ only in whether they may be negative."""
+    rows: dict[Hashable, dict[int, Root]] = collections.defaultdict(dict)
+    parts = {root: part for root in roots if (part := _as_a_part(root.value, knowledge)) and part.axis == 0}
+    for root, part in parts.items():
+        rows[part.whole, root.range.length, root.range.count][part.place] = root
+    found = {root: root for root in roots}
+    for group in rows.values():
+        members = [group[place] for place in sorted(group)]
+        if len(members) == (part := parts[members[0]]).count > 1:
+            together = functools.reduce(_both, members)
+            wrapping = tuple(x.range.wraps for x in members) if any(x.range.wraps for x in members) else ()
+            whole = Root(
+                inputs(part.node)[0], dataclasses.replace(together.range, rows_that_wrap=wrapping), together.markers
+            )
+            found |= dict.fromkeys(members, whole)
+    return list(dict.fromkeys(found.values()))
+
+
 @dataclasses.dataclass(frozen=True)
 class _Part:
     node: ir.Node  # that cuts it out
     whole: Hashable  # the same for all parts that together make a tensor
+    axis: int | None  # along which each part has one position
     place: int
     count: int
 
 
 def _as_a_part(value: ir.Value, knowledge: Knowledge) -> _Part | None:
     if (node := made_by(value, "Split")) and is_typed(node.inputs[0]):
-        return _Part(node, node, node.outputs.index(value), len(node.outputs))
+        whole = inputs(node)[0]
+        axis = attribute(node, "axis", 0) % len(dims(whole))
+        is_by_single_positions = all(is_typed(x) and dims(x)[axis] == 1 for x in node.outputs)
+        return _Part(node, node, axis if is_by_single_positions else None, node.outputs.index(value), len(node.outputs))
     node = made_by(value, "Gather", "Slice")
     if node is None or not is_typed(*inputs(node), value):
         return None
@@ -107,7 +131,7 @@ def _as_a_part(value: ir.Value, knowledge: Knowledge) -> _Part | None:
     length = dims(whole)[axis]
     if not (isinstance(place, int) and isinstance(length, int) and -length <= place < length):
         return None
-    return _Part(node, (whole, axis % len(dims(whole))), place % length, length)
+    return _Part(node, (whole, axis % len(dims(whole))), axis % len(dims(whole)), place % length, length)
 
 
 def _single_position(node: ir.Node, knowledge: Knowledge) -> tuple[int, int | ir.Value] | None:
@@ -134,8 +158,8 @@ class _Measurer:
 
     def range_of(self, marker: ir.Node) -> Range:
         length, count = map(self._size, inputs(marker)[1:])
-        flags = {name: bool(attribute(marker, name)) for name in ("wraps", "has_low", "has_high")}
-        return Range(length, count=count, **flags)
+        wraps, has_low, has_high = (bool(attribute(marker, name)) for name in ("wraps", "has_low", "has_high"))
+        return Range(length, wraps, count, has_low, has_high)
 
     def _size(self, value: ir.Value) -> Dim:
         held = self._knowledge.contents(value)

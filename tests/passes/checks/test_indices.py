@@ -87,12 +87,23 @@ def test_layers_that_share_their_edges_check_them_once():
     assert len(check_names(export(program, runs, route="export"))) == 1
 
 
-def test_an_index_that_is_in_range_by_construction_is_not_checked():
-    def program(x, i):
-        picks = x[:, 0].argsort(), x[:, 0].topk(2).indices, (x[:, 0] > 0).nonzero()[:, 0], torch.arange(x.shape[0])
-        return [x.index_select(0, index) for index in (*picks, i.clamp(0, 2), i % x.shape[0])][:4]
+@pytest.mark.parametrize("runs", [[(X, T([[0, -5], [4, 0]]))], [(X, T([[0, -5], [4, 0]])), (X[:3], T([[2], [2]]))]])
+def test_the_rows_of_an_edge_list_share_a_check_and_keep_their_own_ranges(runs, provider):
+    def program(x, edges):
+        return x.index_add(0, edges[1], x[edges[0]])
 
-    model = export(program, [(X, GOOD), (X[:3], GOOD)], route="export")
+    assert_matches(model := export(program, runs, route="export"), program, runs, provider)
+    assert len(check_names(model)) == 1
+    for edges in ([[0, 1], [-1, 0]], [[0, -6], [1, 0]], [[5, 1], [1, 0]], [[0, 1], [1, 5]]):
+        assert_only_a_check_fails(model, (X, T(edges)), provider)
+
+
+def test_an_index_that_is_in_range_by_construction_is_not_checked():
+    def program(x):
+        picks = x[:, 0].argsort(), x[:, 0].topk(2).indices, (x[:, 0] > 0).nonzero()[:, 0], torch.arange(x.shape[0])
+        return [x.index_select(0, index) for index in picks]
+
+    model = export(program, [(X,), (X[:3],)], route="export")
     assert not [name for name in check_names(model) if "an index" in name]
 
 

@@ -120,8 +120,8 @@ def test_an_unpacked_index_is_read_where_it_lies(lengths, provider):
         return summed((x[source] - x[target]).relu(), target, x)
 
     runs = [(randn(7, 20), randint(7, (2, length))) for length in lengths]
-    model = export(program, runs, route="export", kernels=True, checks=False)
-    assert programs_in(model) and {"Slice", "Split", "Squeeze"}.isdisjoint(op_types(model))
+    model = export(program, runs, route="export", kernels=True)
+    assert programs_in(model) and {"Slice", "Split"}.isdisjoint(op_types(model))
     assert_matches_both_ways(model, program, runs, provider)
 
 
