@@ -1,4 +1,4 @@
-// Loads a model and the kernels' library through ONNX Runtime's C API, and runs it. docs/kernels.md has the commands.
+// Loads a model and the kernels' library through ONNX Runtime's C API, and runs it. docs/guides/kernels.md has the commands.
 // The model is that page's neighbour sum: 100 nodes of 64 features, and 500 weighted edges.
 #include <onnxruntime_c_api.h>
 #include <stdio.h>

@@ -59,19 +59,19 @@ from onnx_ops.aten.views import (
     aten_slice,
     aten_slice_scatter,
 )
-from onnx_ops.errors import TranslationError
+from onnx_ops.errors import ExportWarning, LimitedExportWarning, TranslationError
 from onnx_ops.kernels.library import kernels_path
-from onnx_ops.models.checking import check
+from onnx_ops.models.checking import Finding, check
 from onnx_ops.models.optimization import optimize
 from onnx_ops.models.session import session
-from onnx_ops.models.verification import verify
+from onnx_ops.models.verification import Mismatch, Report, verify
 
 if TYPE_CHECKING:
     from onnx_ops.exporter.export import dynamo_export as dynamo_export
     from onnx_ops.exporter.export import export as export
     from onnx_ops.exporter.translate.table import translation_table as translation_table
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 aten_narrow_copy = aten_narrow
 aten_unsafe_index = aten_index
@@ -79,6 +79,11 @@ aten_unsafe_index_put = aten_index_put
 
 # The names that need torch are left out, so that `import *` works without it.
 __all__ = [
+    "ExportWarning",
+    "Finding",
+    "LimitedExportWarning",
+    "Mismatch",
+    "Report",
     "TranslationError",
     "aten_argsort",
     "aten_as_strided",

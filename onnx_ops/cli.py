@@ -47,33 +47,36 @@ def _parser() -> argparse.ArgumentParser:
     )
     export.add_argument("program", type=Path, help="the .pt2 file")
     export.add_argument("--verify", action="store_true", help="compare with PyTorch on the saved example inputs")
-    optimize = commands.add_parser("optimize", help="mend and speed up the indexing of an .onnx file")
+    optimize = commands.add_parser("optimize", help="fix and speed up the indexing of an .onnx file")
     check = commands.add_parser(
         "check",
-        help="list the faults and costs of the indexing in an .onnx file",
-        description="List the faults and costs of the indexing in an .onnx file. A wrong answer exits with 1.",
+        help="find wrong or slow indexing in an .onnx file",
+        description="Find wrong or slow indexing in an .onnx file. Exits with 1 if a result can be wrong.",
     )
     for command in (optimize, check):
         command.add_argument("model", type=Path, help="the .onnx file, which is left as it is")
     for command in (export, optimize, check):
         command.add_argument(
-            "--target", choices=targets.TARGETS, default="portable", help="what to tune for (%(default)s)"
+            "--target",
+            choices=targets.TARGETS,
+            default="portable",
+            help="the runtime to tune for (default: %(default)s)",
         )
     for command in (export, optimize):
         command.add_argument("-o", "--output", required=True, help="the .onnx file; large weights go to OUTPUT.data")
-        command.add_argument("--kernels", action="store_true", help="use the nodes that the native kernels speed up")
-        command.add_argument("--no-checks", action="store_true", help="leave out the checks at run time")
+        command.add_argument("--kernels", action="store_true", help="use the custom ops, with fallback functions")
+        command.add_argument("--no-checks", action="store_true", help="leave out the run-time checks")
     check.add_argument(
-        "--provider", choices=runtime.PROVIDERS, help="where it will run (cuda for that target, else cpu)"
+        "--provider", choices=runtime.PROVIDERS, help="the execution provider (default: the target's own)"
     )
     check.add_argument("--json", action="store_true", help="print the findings as a JSON list")
     verify = commands.add_parser(
         "verify",
-        help="compare the answers and the times of two .onnx files",
-        description="Compare the answers and the times of two .onnx files. A difference exits with 1.",
+        help="compare the results and the speed of two .onnx files",
+        description="Compare the results and the speed of two .onnx files. Exits with 1 if the results differ.",
     )
     comparison.add_arguments(verify)
-    commands.add_parser("demo", help="time a graph network on the native kernels, beside PyTorch and its own export")
+    commands.add_parser("demo", help="time a graph network in PyTorch, in stock export and in onnx_ops")
     commands.add_parser("ops", help="list the supported overloads")
     return parser
 

@@ -10,11 +10,11 @@ class UnsupportedError(TranslationError):
 
 
 class ExportWarning(UserWarning):
-    """Something that a user must know about an exported model."""
+    """The category of `export`'s warnings, for use with `warnings.filterwarnings`."""
 
 
 class LimitedExportWarning(ExportWarning):
-    """An exported model holds for only some of the inputs that were declared."""
+    """The exported model is right for only some of the declared sizes, and fails on the others."""
 
 
 def root_cause(error: BaseException) -> BaseException:

@@ -97,7 +97,7 @@ def _webgpu_device() -> Any:
     for device in ort.get_ep_devices():
         if device.ep_name == plugin.get_ep_name():
             return device
-    raise RuntimeError("WebGPU finds no device: see docs/webgpu.md for one that needs no GPU")
+    raise RuntimeError("WebGPU finds no device: see docs/guides/webgpu.md for one that needs no GPU")
 
 
 def cuda_graph(model: onnx.ModelProto, feed: Feed) -> Answer:

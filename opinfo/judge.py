@@ -28,6 +28,8 @@ from opinfo.samples import Sample, samples
 MATCH, WRONG, ERROR, CRASH = "match", "wrong", "error", "crash"
 # Left out of the score: PyTorch cannot trace the sample, or we refuse it up front for a documented reason.
 UNTRACEABLE, REFUSED = "untraceable", "refused"
+# A CUDA graph cannot wait for a check, and these compilers cannot fail a run.
+_WITHOUT_CHECKS = ("cuda_graph", "tvm", "openvino")
 # What ONNX Runtime says of a bad index. Our own checks fail in the same way.
 _OUT_OF_RANGE = re.compile(
     r"out of data bounds|Out of range value in index|invalid indice|requested shape:\{2,2\}", re.IGNORECASE
@@ -77,9 +79,8 @@ class _Trial:
         self.job, self.sample = job, samples(job.op, job.dtype)[job.numbers[0]]
         self.models: list[onnx.ModelProto] = []
         self.remarks: list[str] = []
-        # A check of data waits for the device, which a CUDA graph cannot. An invalid sample runs on the CPU.
-        self.target = resolve(job.target, job.kernels, checks=job.provider != "cuda_graph")
-        if self.sample.source == "errors":
+        self.target = resolve(job.target, job.kernels, checks=job.provider not in _WITHOUT_CHECKS)
+        if self.sample.source == "errors":  # which runs on the CPU
             self.target = resolve(dataclasses.replace(self.target.target, can_fail=True), job.kernels)
 
     def run(self, model: onnx.ModelProto, feed: Feed) -> Any:

@@ -27,8 +27,9 @@ _UNIQUE = {"unique", "unique_consecutive"}
 _COMPLEX = _REDUCING | _MOVING
 _MOVING |= _ORDERING | _UNIQUE | {"searchsorted", "bucketize", "isin", "nonzero_static", "histc"}
 _MOVING |= {"repeat_interleave", "pad_sequence"}
-_REDUCING |= {"bincount", "segment_reduce", "embedding_bag", "_grouped_mm"}
-_OPINFO_NAMES = {"segment_reduce": "_segment_reduce", "embedding_bag": "nn.functional.embedding_bag"}
+_REDUCING |= {"bincount", "segment_reduce", "embedding", "embedding_bag", "_grouped_mm"}
+_EMBEDDINGS = ("embedding", "embedding_bag")
+_OPINFO_NAMES = {"segment_reduce": "_segment_reduce"} | {op: f"nn.functional.{op}" for op in _EMBEDDINGS}
 OPS = tuple(sorted(_REDUCING | _MOVING, key=lambda name: name.strip("_")))
 
 
@@ -120,7 +121,7 @@ def _sample(info: Any, source: str, given: Any) -> Sample:
     args = pytree.tree_map_only(torch.Tensor, lambda x: x.detach().contiguous().clone(), (given.input, *given.args))
     function = (lambda x, key: x[key]) if info.name == "__getitem__" else info.op
     op = next((op for op, name in _OPINFO_NAMES.items() if name == info.name), info.name)
-    if op == "embedding_bag":  # `max_norm` writes to the table
+    if op in _EMBEDDINGS:  # `max_norm` writes to the table
         return Sample(
             op, source, lambda table, *args, **kwargs: info.op(table.clone(), *args, **kwargs), args, dict(given.kwargs)
         )

@@ -34,7 +34,8 @@ def needs(module, extra):
 
 TENSORRT = needs("tensorrt_rtx_bindings", "tensorrt")
 WEBGPU = needs("onnxruntime_ep_webgpu", "webgpu")
-NATIVE = pytest.mark.skipif(not KERNELS, reason="needs the native kernels")
+NATIVE = pytest.mark.skipif(not KERNELS, reason="needs the custom-op library")
+TORCHVISION = pytest.mark.skipif(not importlib.util.find_spec("torchvision"), reason="needs torchvision")
 TVM, OPENVINO, MODELS = needs("tvm", "tvm"), needs("openvino", "openvino"), needs("transformers", "models")
 
 
@@ -93,7 +94,14 @@ def optimized(model, must_change=True, **options):
     return result
 
 
+def skip_without_library(kernels=True):
+    """A test that comes to need the library skips there, so that the summary shows it."""
+    if kernels and not KERNELS:
+        pytest.skip(NATIVE.kwargs["reason"])
+
+
 def run(model, inputs, provider="cpu", threads=4, kernels=False):
+    skip_without_library(kernels)
     feed = {f"input_{i}": to_array(x) for i, x in enumerate(inputs)}
     return [
         to_tensor(x)

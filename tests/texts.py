@@ -5,7 +5,7 @@ import onnx
 
 from onnx_ops import runtime
 from onnx_ops.graph.record import is_signed
-from tests.helpers import KERNELS, nodes, optimized
+from tests.helpers import nodes, optimized, skip_without_library
 
 
 def ramp(*shape):
@@ -17,6 +17,7 @@ def parse(text, opset=18, imports=""):
 
 
 def outputs(model, feed, kernels=False):
+    skip_without_library(kernels)
     return runtime.session(model.SerializeToString(), threads=1, kernels=kernels).run(None, feed)
 
 
@@ -24,7 +25,7 @@ def kept(model, *feeds, **options):
     """The optimized model, which must differ from this one and give its answers, with the library and without."""
     result = optimized(model, **options)
     for feed in feeds:
-        for kernels in {False, KERNELS and options.get("kernels", False)}:
+        for kernels in sorted({False, options.get("kernels", False)}):
             np.testing.assert_equal(outputs(result, feed, kernels), outputs(model, feed))
     return result
 

@@ -10,6 +10,7 @@ from collections.abc import Callable
 from typing import Any
 
 import onnx_ops
+from onnx_ops.targets import Target
 
 _SECTION = re.compile(r"^(\w[\w ]*):\n((?:(?: {4}.*)?\n?)+)", re.MULTILINE)
 
@@ -32,11 +33,23 @@ def _section(found: re.Match[str]) -> str:
 
 def functions(*names: str) -> str:
     def entry(name: str) -> str:
-        function = getattr(onnx_ops, name)
-        text = _SECTION.sub(_section, inspect.getdoc(function) or "").strip()
-        return f"### `{name}`\n\n`{_call(name, function)}`\n\n{text}"
+        public = getattr(onnx_ops, name)
+        heading = _class(public) if inspect.isclass(public) else _call(name, public)
+        return f"### `{name}`\n\n`{heading}`\n\n{_described(public)}"
 
     return "\n\n".join(map(entry, names))
+
+
+def fields() -> str:
+    return f"### `Target`\n\n{_described(Target)}"
+
+
+def _class(public: type) -> str:
+    return f"class {public.__name__}" + ("" if public.__base__ is object else f"({public.__bases__[0].__name__})")
+
+
+def _described(public: object) -> str:
+    return _SECTION.sub(_section, inspect.getdoc(public) or "").strip()
 
 
 def operators() -> str:

@@ -11,24 +11,24 @@ from typing import Any
 
 from opinfo.judge import MATCH, REFUSED, UNTRACEABLE
 from opinfo.report import FAILURES, fraction
-from opinfo.results import PLACE, THREADS
+from opinfo.results import PLACE
 from opinfo.samples import OPS, REAL_DTYPES
 from tools import reference, report
-from tools.measure import Figures
+from tools.measure import UNCHECKED, Figures
 from tools.report import markdown
 from tools.sweep import LIBRARIES, OK
 from tools.zoo.workarounds import WORKAROUNDS
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md")), ROOT / "results" / "opinfo.md"]
 _TABLE = re.compile(r"(<!-- table: (.*) -->\n)(?s:.*?)(<!-- end -->)")
 _DEVICES = ("cpu", "cuda")
 _TITLES = {
     "fused": "Message passing",
     "edge_layers": "Layers that compute on edges",
     "dense_layers": "Layers with a Linear on edges",
-    "models": "Four whole models",
-    "static": "18 indexing programs",
+    "models": "Four small models",
+    "networks": "Whole networks with MLPs on edges",
 }
 
 
@@ -46,7 +46,7 @@ def _figures(device: str, *variants: str) -> report.Table:
 
 
 def _contenders(table: report.Table) -> list[str]:
-    ours = ["portable", *_DEVICES, "kernels", "bodies", "opset_24", "optimized"]
+    ours = ["portable", *_DEVICES, "kernels", f"kernels{UNCHECKED}", "bodies", "opset_24", "optimized"]
     return [name for name in ours if any(name in row for row in table.values())]
 
 
@@ -87,37 +87,18 @@ def times(device: str, over: str, *variants: str) -> str:
 
 def headline(*variants: str) -> str:
     columns = {
-        "CPU, default": ("cpu", "portable"),
-        "CPU, kernels": ("cpu", "kernels"),
-        "CUDA, default": ("cuda", "portable"),
-        "CUDA, kernels": ("cuda", "kernels"),
+        "CPU, standard operators": ("cpu", "portable"),
+        "CPU, with the library": ("cpu", "kernels"),
+        "CUDA, standard operators": ("cuda", "portable"),
+        "CUDA, with the library": ("cuda", "kernels"),
     }
 
     def cell(device: str, contender: str, variant: str) -> str:
-        table = _figures(device, variant)
-        return " / ".join(report.mean_speedup(table, contender, over) for over in (report.ANCHOR, "torchlib"))
+        measured = variant if variant in _load(device) else f"{variant}_large"  # a GPU gets larger networks
+        return report.mean_speedup(_figures(device, measured), contender, report.ANCHOR)
 
     rows = [[_TITLES[variant], *(cell(*column, variant) for column in columns.values())] for variant in variants]
-    return markdown(["Speed over PyTorch / over stock export", *columns], rows)
-
-
-def times_and_memory(device: str, variant: str) -> str:
-    def cell(figures: Figures) -> str:
-        return f"{figures.ms:.0f} ms, {figures.peak_mb:.0f} MB"
-
-    columns = ["kernels", "eager", "compile"]
-    rows = [[name, *(cell(row[column]) for column in columns)] for name, row in _figures(device, variant).items()]
-    return markdown(["Time, peak memory", *columns], rows)
-
-
-def threads(variant: str) -> str:
-    cells: dict[str, dict[str, str]] = collections.defaultdict(dict)
-    for label, row in _figures("threads", variant).items():
-        name, count = label.split(THREADS)
-        cells[name][count] = report.timing(row, "kernels", "eager")
-    rows = [[name, *row.values()] for name, row in cells.items()]
-    place = "; ".join(_load("threads")[variant + PLACE].values())
-    return markdown(["ms (speed over eager), by threads", *cells[rows[0][0]]], rows) + f"\n\nMeasured on {place}."
+    return markdown(["Speed over PyTorch", *columns], rows)
 
 
 def _outcomes(run: str, ops: Iterable[str] = OPS, dtypes: Iterable[str] | None = None) -> collections.Counter[str]:
@@ -176,7 +157,7 @@ def sweep(*libraries: str) -> str:
     groups = collections.defaultdict(list)
     for name, row in outcomes.items():
         if row["ours"] == OK:
-            groups[row["stock"].split(":")[0]].append(f"{name} ({row['seconds']:.0f} s)")
+            groups[row["stock"].split(":")[0]].append(name)
     rows = [["; ".join(names), stock, OK, ""] for stock, names in groups.items()]
     rows += [
         [name, row["stock"].split(":")[0], _as_text(row["ours"]), WORKAROUNDS[name]]
@@ -196,14 +177,13 @@ _MAKERS: list[Callable[..., str]] = [
     means,
     times,
     headline,
-    times_and_memory,
-    threads,
     scores,
     engines,
     runs,
     exports,
     sweep,
     reference.functions,
+    reference.fields,
     reference.operators,
 ]
 

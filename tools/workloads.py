@@ -165,7 +165,7 @@ def index_add_rows(scale: float) -> Case:
 
 @workload
 def scatter_add_expanded_index(scale: float) -> Case:
-    """The same sum, spelled as PyTorch Geometric does."""
+    """The same sum, written as PyTorch Geometric does."""
     return (lambda x, i, v: x.scatter_add(0, i[:, None].expand_as(v), v)), _messages(scale)
 
 
@@ -175,7 +175,7 @@ def _aggregation(reduce: str) -> Callable[..., Tensor]:
 
 @workload
 def scatter_max_expanded_index(scale: float) -> Case:
-    """Max aggregation, spelled as PyTorch Geometric does."""
+    """Max aggregation, written as PyTorch Geometric does."""
     return _aggregation("amax"), _messages(scale)
 
 

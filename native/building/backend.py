@@ -1,6 +1,6 @@
 """The build backend. flit writes the metadata and the source archive, and this adds the compiled library.
 
-Its settings, which pip takes as `-C name=value`, are listed in docs/guides/kernels.md.
+Its settings, which pip takes as `-C name=value`, are listed in docs/guides/installing.md.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-// Join, as docs/nodes.md specifies it. Either input is seen as lines, which alternate in the result.
+// Join, as docs/reference/custom-ops.md specifies it. Either input is seen as lines, which alternate in the result.
 #pragma once
 
 #include <algorithm>

@@ -1,4 +1,4 @@
-// onnx_ops/kernels/families.py holds the same names, and a test runs every one of those here.
+// onnx_ops/formats/families.py holds the same names, and a test runs every one of those here.
 #include "kernels.h"
 
 #include <cstdio>

@@ -1,4 +1,4 @@
-// The list of kernels: one for each name in docs/nodes.md, on each device.
+// The list of kernels: one for each name in docs/reference/custom-ops.md, on each device.
 #pragma once
 
 #include "call.h"

@@ -1,4 +1,4 @@
-// Sort and Search, as docs/nodes.md specifies them: what both devices share.
+// Sort and Search, as docs/reference/custom-ops.md specifies them: what both devices share.
 #pragma once
 
 #include <type_traits>

@@ -1,4 +1,5 @@
-// The program of an EdgeProgram node, as docs/nodes.md specifies it. It is read and checked once, on loading.
+// The program of an EdgeProgram node, as docs/reference/custom-ops.md specifies it. It is read and checked once, on
+// loading.
 #pragma once
 
 #include "functions.h"

@@ -1,4 +1,4 @@
-// ReduceRows and ReduceGroups, as docs/nodes.md specifies them: what both devices share.
+// ReduceRows and ReduceGroups, as docs/reference/custom-ops.md specifies them: what both devices share.
 #pragma once
 
 #include "reduction.h"

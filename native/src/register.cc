@@ -1,4 +1,4 @@
-// The library's entry points. The main one offers ONNX Runtime a kernel for each name in docs/nodes.md.
+// The library's entry points. The main one offers ONNX Runtime a kernel for each name in docs/reference/custom-ops.md.
 #include <cstdio>
 
 #include "kernels.h"

@@ -1,4 +1,4 @@
-// RepeatRows, as docs/nodes.md specifies it: what both devices share.
+// RepeatRows, as docs/reference/custom-ops.md specifies it: what both devices share.
 #pragma once
 
 #include "runtime.h"

@@ -91,8 +91,8 @@ class Op:
                 sink = record.into_tracer() if traced and not before else record.into_host(values, before)
                 checks = tuple(zeros.values())
                 waiting = guards.threaded(results, checks, origin.recorded or ())
-                respell = webgpu.respelling([x.dtype for x in leaves(arguments) if isinstance(x, Tensor)])
-                made = record.record(self.name, [*markers, *results], waiting, sink, origin.recorded, respell)
+                rewrite = webgpu.rewriter([x.dtype for x in leaves(arguments) if isinstance(x, Tensor)])
+                made = record.record(self.name, [*markers, *results], waiting, sink, origin.recorded, rewrite)
                 outputs = made[len(markers) :]
             except TranslationError as error:
                 call = ", ".join(f"{name}={argument!r}" for name, argument in arguments.items())

@@ -26,7 +26,7 @@ def to_model(function: Callable[..., Any], *args: Any, target: Chosen = "portabl
         function: One of the `aten_` functions.
         *args, **kwargs: Its arguments. Give each tensor as an onnxscript type, such as `FLOAT["n", 4]`, or as an
             example array. It becomes an input named after its parameter: `indices_1` is the second of `indices`.
-        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It affects speed, and not results.
 
     Example:
         >>> from onnxscript import FLOAT, INT64

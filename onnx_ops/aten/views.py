@@ -244,7 +244,7 @@ def _slice(self: Tensor, dim: int, start: SymInt | None, end: SymInt | None, ste
 def _range(self: Tensor, dim: int, start: SymInt | None, end: SymInt | None, step: SymInt) -> Cut:
     axis, stride = _axis(self, dim), checks.integer(step)
     first, count = slices.bounds(self.shape[axis], checks.optional_integer(start), checks.optional_integer(end), stride)
-    return Cut(axis, first, count, stride, spelling=_spelling(start, end, step))
+    return Cut(axis, first, count, stride, as_written=_as_written(start, end, step))
 
 
 def _one_position(self: Tensor, dim: int, index: SymInt) -> Cut:
@@ -257,10 +257,10 @@ def _one_position(self: Tensor, dim: int, index: SymInt) -> Cut:
         position = checks.integer(ranges.checked(index, length, wraps=True))
     else:
         ranges.checked(constant(index), length, wraps=True)
-    return Cut(axis, position, drops_axis=True, spelling=_spelling(index))
+    return Cut(axis, position, drops_axis=True, as_written=_as_written(index))
 
 
-def _spelling(*bounds: SymInt | None) -> Hashable:
+def _as_written(*bounds: SymInt | None) -> Hashable:
     return tuple(x.value or x if isinstance(x, Tensor) else x for x in bounds)
 
 

@@ -25,6 +25,7 @@ from onnx_ops.exporter.torch_private import patches, pytree
 from onnx_ops.exporter.torchlib_fixes import precision
 from onnx_ops.exporter.translation import OptionalPathFailed, translated
 from onnx_ops.exporter.validation import Validation
+from onnx_ops.graph.nodes import attribute
 from onnx_ops.graph.record import OPSET
 from onnx_ops.lowering.choice import watched
 
@@ -42,15 +43,15 @@ def export(
     validate: bool = True,
     **options: Any,
 ) -> torch.onnx.ONNXProgram:
-    """`torch.onnx.export` with this library's translations, for programs that a table alone cannot mend.
+    """`torch.onnx.export` with our translations, data-dependent control flow, and a comparison with eager PyTorch.
 
     Args:
         model: A module, a function of tensors, or an `ExportedProgram`.
         args: Example arguments. As in `torch.onnx.export`, a dict at their end holds keywords.
         f: Where to save the model, if anywhere.
-        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
-        kernels: Whether to use the nodes that `kernels_path()` speeds up. The model still runs without that library.
-        checks: Whether the model checks, when it runs, all that its export assumed. A CUDA graph needs False.
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It affects speed, and not results.
+        kernels: Whether to use our custom ops. Each has a fallback function, so the model runs without the library.
+        checks: Whether to add run-time checks of indices and of what capture assumed. A CUDA graph needs False.
         validate: Whether to compare the result with eager PyTorch on the example, before anything is saved.
         **options: Those of `torch.onnx.export`. Entries in `custom_translation_table` win over ours.
 
@@ -60,7 +61,7 @@ def export(
             eager PyTorch on the example.
 
     Warns:
-        UserWarning: The model holds for only some of the declared sizes. It fails on the others.
+        LimitedExportWarning: The model holds for only some of the declared sizes. It fails on the others.
 
     Example:
         >>> def window(x, start):
@@ -86,9 +87,7 @@ def export(
         and not resolved.has_kernels
         and any(choice.lacks_kernel for choice in choices)
     ):
-        print(
-            "[onnx_ops] The native kernels would speed this up: pass kernels=True, and load it with onnx_ops.session."
-        )
+        print("[onnx_ops] Custom ops would speed this up: pass kernels=True, and load it with onnx_ops.session.")
     if f is not None:
         saving.save(program, f, options)
     return program
@@ -96,6 +95,9 @@ def export(
 
 def _lower_the_opset(program: torch.onnx.ONNXProgram, opset: int) -> None:
     """Last, as all our translations and passes are written for later ones."""
+    for node in program.model.graph.all_nodes():  # the converter would keep this default, which older opsets lack
+        if attribute(node, "noop_with_empty_axes") == 0:
+            del node.attributes["noop_with_empty_axes"]
     version_converter.convert_version(program.model, opset, fallback=True)
     if program.model.opset_imports[""] != opset:
         warnings.warn(
@@ -106,7 +108,7 @@ def _lower_the_opset(program: torch.onnx.ONNXProgram, opset: int) -> None:
 
 
 def dynamo_export(model: Model, /, *args: Any, export_options: Any = None, **kwargs: Any) -> torch.onnx.ONNXProgram:
-    """`export` in the call shape of the former `torch.onnx.dynamo_export`.
+    """`export` with the signature of the former `torch.onnx.dynamo_export`.
 
     Args:
         model: A module, a function of tensors, or an `ExportedProgram`.

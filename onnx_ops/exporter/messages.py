@@ -130,7 +130,9 @@ def of_a_check(assumption: Assumption, sizes: Sizes) -> str:
             filter(None, [f"the sizes must satisfy {sizes.described(assumption.condition)}", assumption.reason])
         )
     else:
-        text = assumption.reason or f"a size or a number from data must satisfy {sizes.described(assumption.condition)}"
+        text = (
+            assumption.reason or f"a data-dependent size or number must satisfy {sizes.described(assumption.condition)}"
+        )
     return f"{text}, because of {assumption.place}" if assumption.place else text
 
 
@@ -148,7 +150,7 @@ def cannot_fail(limits: Sequence[str], target: str) -> Exception:
     return Refusal(
         f"the model would hold for only some of the declared inputs, and target {target!r} cannot fail on others:"
         f"{_listed(limits)}\n"
-        "Declare just those sizes, as with Dim(min=..., max=...), or pass checks=False to vouch for them."
+        "Declare just those sizes, as with Dim(min=..., max=...), or pass checks=False if you use no others."
     )
 
 
@@ -169,8 +171,8 @@ def keeps_state(name: str, place: str) -> Exception:
 
 def too_many_paths(place: str, limit: int) -> Exception:
     return torch_private.CaptureError(
-        f"cannot capture the model: it loops on data, or has more than {limit} paths.\n  at {place}\n"
-        f"Write a loop on data with torch.while_loop. For a branch: {_REWRITE}\n"
+        f"cannot capture the model: it has a data-dependent loop, or more than {limit} paths.\n  at {place}\n"
+        f"Write such a loop with torch.while_loop. For a branch: {_REWRITE}\n"
         "A test that only skips empty work, such as `if mask.any():`, can simply go."
     )
 
@@ -184,7 +186,7 @@ def unlike_results(place: str, one: str, other: str) -> Exception:
 
 def lacking_if(place: str, target: str) -> Exception:
     return torch_private.CaptureError(
-        f"cannot capture the model: it branches on data, and target {target!r} has no If.\n  at {place}\n"
+        f"cannot capture the model: it has a data-dependent branch, and target {target!r} has no If.\n  at {place}\n"
         "Compute both sides and choose with torch.where. A test that only skips empty work can simply go."
     )
 
@@ -194,7 +196,7 @@ def missing_translations(found: Sequence[tuple[torch.fx.Node, str]]) -> Exceptio
         f"{node.target}{' of complex tensors' if 'complex' in reason else ''}{source_line(node)}"
         for node, reason in found
     )
-    advice = "Spell them with other ops, or give each an entry in custom_translation_table."
+    advice = "Write them with other ops, or give each an entry in custom_translation_table."
     return torch_private.ConversionError(
         "\n".join(["these ops have no ONNX translation:", *lines, advice, *_ways_round(list(lines))])
     )
@@ -203,8 +205,7 @@ def missing_translations(found: Sequence[tuple[torch.fx.Node, str]]) -> Exceptio
 def differs_on_the_example(what: str, difference: str) -> Exception:
     causes = "The model may take another path while it is traced, or a translation may be at fault."
     return torch.onnx.OnnxExporterError(
-        f"{what} differs from eager PyTorch on the example: {difference}.\n"
-        f"{causes} validate=False exports it all the same."
+        f"{what} differs from eager PyTorch on the example: {difference}.\n{causes} validate=False exports it anyway."
     )
 
 

@@ -1,4 +1,4 @@
-"""One record for each family of nodes in docs/nodes.md. Nothing else in Python builds or reads their names.
+"""A record for each family in docs/reference/custom-ops.md. Nothing else in Python builds or reads their names.
 
 A name never changes its meaning. Older runtimes tell functions apart by name alone, so it says all that a body
 depends on.

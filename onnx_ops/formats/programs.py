@@ -1,4 +1,4 @@
-"""What an EdgeProgram computes for each edge: as a tree of terms, and as the list of steps in docs/nodes.md."""
+"""What an EdgeProgram computes for each edge, as a tree of terms and as the steps of docs/reference/custom-ops.md."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ def trace(op: str, inputs: Sequence[ir.Value | None], attributes: dict[str, Any]
     node = (outputs if isinstance(outputs, ir.Value) else outputs[0]).producer()
     assert node is not None
     node.resize_outputs(output_count)  # the exporter gives a variadic output one value
-    # The exporter spells out defaults, and TensorRT refuses even reduction="none".
+    # The exporter writes out defaults, and TensorRT refuses even reduction="none".
     for name in set(node.attributes) - set(attributes):
         del node.attributes[name]
     return node

@@ -11,7 +11,7 @@ from onnxscript import ir
 RESHAPING = ("Reshape", "Squeeze", "Unsqueeze", "Flatten")
 SCATTERS = ("ScatterND", "ScatterElements", "TensorScatter")
 GATHERS = ("Gather", "GatherElements", "GatherND")
-BY_COORDINATES = ("GatherElements", "GatherND", "ScatterND", "ScatterElements")  # which may have a better spelling
+BY_COORDINATES = ("GatherElements", "GatherND", "ScatterND", "ScatterElements")  # which may have a better form
 ELEMENTWISE = (
     *("Add", "Sub", "Mul", "Div", "Mod", "Pow", "Sum", "Mean", "Max", "Min", "Clip", "Where", "Cast", "Identity"),
     *("Neg", "Abs", "Sign", "Floor", "Ceil", "Round", "Reciprocal", "Sqrt", "Exp", "Log", "Erf", "IsNaN", "IsInf"),

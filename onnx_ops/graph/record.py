@@ -20,7 +20,7 @@ from onnx_ops.graph.expression import BOOL, DOMAIN, INT32, INT64, Body, Branch, 
 
 OPSET = 18
 TARGET = "onnx_ops.target"  # a key of a model's metadata
-Respelling = Callable[[Tensor], Tensor | None]
+Rewrite = Callable[[Tensor], Tensor | None]
 
 _MIXING = frozenset({"Add", "Sub", "Mul", "Div", "Mod", "Min", "Max", "Where", "Concat", "Xor"})
 _MIXING |= {"Equal", "Less", "Greater", "GreaterOrEqual"}
@@ -147,14 +147,14 @@ def record(
     substitutes: Mapping[Tensor, Tensor],
     sink: Sink,
     recorded: dict[Tensor, ir.Value] | None = None,
-    respell: Respelling | None = None,
+    rewrite: Rewrite | None = None,
 ) -> list[ir.Value]:
     """A new value for each result. Nodes that a substitute does not need take it in place of its original.
 
     Tensors that are `recorded` already are not emitted again, and the new ones are added there.
-    `respell` may give any node another spelling, or None to keep it.
+    `rewrite` may give any node a replacement, or None to keep it.
     """
-    recorder = _Recorder(op, sink, itertools.count(), respell, values={} if recorded is None else recorded)
+    recorder = _Recorder(op, sink, itertools.count(), rewrite, values={} if recorded is None else recorded)
     for original, substitute in substitutes.items():
         recorder.values[original] = recorder.value(substitute)
     return recorder.outputs(results)
@@ -167,7 +167,7 @@ class _Recorder:
     op: str
     sink: Sink
     numbers: Iterator[int]
-    respell: Respelling | None
+    rewrite: Rewrite | None
     outer: _Recorder | None = None
     values: dict[Tensor, ir.Value] = dataclasses.field(default_factory=dict)
     nodes: dict[Hashable, Sequence[ir.Value]] = dataclasses.field(default_factory=dict)
@@ -181,7 +181,7 @@ class _Recorder:
         return self.values[result]
 
     def _emitted(self, tensor: Tensor) -> ir.Value:
-        if self.respell and (other := self.respell(tensor)) is not None:
+        if self.rewrite and (other := self.rewrite(tensor)) is not None:
             return self.value(other)
         inputs = tuple(self.values[x] if x is not None else None for x in tensor.inputs)
         return self._outputs(tensor, self._kept_on_device(tensor, inputs))[tensor.output]
@@ -250,7 +250,7 @@ class _Recorder:
 
     def _branch(self, branch: Branch) -> ir.Graph:
         graph, sink = self._subgraph("branch")
-        inner = _Recorder(self.op, sink, self.numbers, self.respell, enclosing=self)
+        inner = _Recorder(self.op, sink, self.numbers, self.rewrite, enclosing=self)
         graph.outputs.extend(inner.outputs(branch.results))
         return graph
 
@@ -261,7 +261,7 @@ class _Recorder:
         states = {x: annotate(ir.Value(name=f"{sink.prefix}state{i}"), x) for i, x in enumerate(body.states)}
         graph.inputs.extend([step, going, *states.values()])
         given = {body.step: step, **states}
-        inner = _Recorder(self.op, sink, self.numbers, self.respell, self, given, own=set(given.values()))
+        inner = _Recorder(self.op, sink, self.numbers, self.rewrite, self, given, own=set(given.values()))
         results = inner.outputs(body.results)
         for value in (*states.values(), *results) if body.carries_sequence else ():
             value.type, value.shape = ir.SequenceType(ir.TensorType(body.states[0].dtype)), None

@@ -112,7 +112,7 @@ def _ensure_in_range(index: Tensor, length: Dim, kind: str) -> None:
 
 @functools.singledispatch
 def _body(kernel: Kernel, inputs: Inputs) -> Tensor:
-    raise NotImplementedError(f"{kernel.name} has no body")
+    raise NotImplementedError(f"{kernel.name} has no fallback function")
 
 
 @_body.register

@@ -18,10 +18,10 @@ def is_installed() -> bool:
 
 
 def kernels_path() -> str:
-    """The path of the native kernels, for ONNX Runtime's `SessionOptions.register_custom_ops_library`.
+    """The path of the custom-op library, for ONNX Runtime's `SessionOptions.register_custom_ops_library`.
 
     Raises:
-        ModuleNotFoundError: They are not installed. The message has the command that installs them.
+        ModuleNotFoundError: It is not installed. The message has the command that installs it.
 
     Example:
         >>> import onnxruntime
@@ -35,11 +35,11 @@ def kernels_path() -> str:
 
 
 def lack(provider: str) -> str | None:
-    """Why there are no kernels for "cpu" or "cuda", and the command that mends it. None if there are."""
+    """Why there are no kernels for "cpu" or "cuda", and the command that provides them. None if there are."""
     if not is_installed():
-        cause = "the native kernels are not installed"
+        cause = "the custom-op library is not installed"
     elif provider == "cuda" and not hasattr(ctypes.CDLL(kernels_path()), "OnnxOpsHasCuda"):
-        cause = "the native kernels were built without CUDA"
+        cause = "the custom-op library was built without CUDA"
     else:
         return None
     return f"{cause}: in a clone of onnx_ops, run `{_COMMANDS[provider]}`"

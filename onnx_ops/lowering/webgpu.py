@@ -1,6 +1,6 @@
-"""Other spellings for the nodes that WebGPU would leave to the CPU.
+"""Substitutes for the nodes that WebGPU would leave to the CPU.
 
-A spelling reads its node's own inputs, and never what they were made from: a check may be waiting in any of them.
+A substitute reads its node's own inputs, and never what they were made from: a check may be waiting in any of them.
 """
 
 from __future__ import annotations
@@ -32,21 +32,21 @@ from onnx_ops.graph.expression import (
     product,
     vector,
 )
-from onnx_ops.graph.record import Respelling
+from onnx_ops.graph.record import Rewrite
 from onnx_ops.lowering.indexing.counts import compacted
 from onnx_ops.targets import gaps
 
 
-def respelling(types: Sequence[ir.DataType]) -> Respelling | None:
+def rewriter(types: Sequence[ir.DataType]) -> Rewrite | None:
     """For a call on tensors of these types, of which the first is the data's. None for any other target."""
     # An op on narrower integers may take its other arguments as int64 numbers, not as positions.
     has_int64_data = INT64 in types and types[0].is_integer()
     return (
-        functools.partial(_respelled, has_int64_data=has_int64_data) if targets.current().lacks_many_kernels else None
+        functools.partial(_substitute, has_int64_data=has_int64_data) if targets.current().lacks_many_kernels else None
     )
 
 
-def _respelled(node: Tensor, has_int64_data: bool) -> Tensor | None:
+def _substitute(node: Tensor, has_int64_data: bool) -> Tensor | None:
     """An equal tensor that is a step nearer to running on the GPU, or None if there is none.
 
     Positions and counts fit in 32 bits. The user's own int64 data may not, and so is never narrowed.
@@ -59,8 +59,8 @@ def _respelled(node: Tensor, has_int64_data: bool) -> Tensor | None:
     dtype = _data(node).dtype if node.inputs else None
     if not gaps.lacks("webgpu", node.op, "none", dtype):
         return None
-    if node.op in _SPELLINGS:
-        return _SPELLINGS[node.op](node)
+    if node.op in _SUBSTITUTES:
+        return _SUBSTITUTES[node.op](node)
     fits = dtype == BOOL or (dtype == INT64 and not (has_int64_data and _may_carry_an_argument(node)))
     return _in_int32(node) if fits and not gaps.lacks("webgpu", node.op, "none", INT32) else None
 
@@ -188,7 +188,7 @@ def _size(node: Tensor) -> Tensor:
     return emit.gather(Tensor(INT64, (1,), "Shape", node.inputs, {"start": -1}), 0, constant(0))
 
 
-_SPELLINGS: dict[str, Callable[[Tensor], Tensor | None]] = {
+_SUBSTITUTES: dict[str, Callable[[Tensor], Tensor | None]] = {
     "Or": lambda node: _true_count(node) > 0,
     "Xor": lambda node: _true_count(node).equals(1),
     "IsNaN": lambda node: ~(emit.unary("Abs", _data(node)) > -1),

@@ -33,7 +33,7 @@ def given_to_kernels(original: Original, graph: ir.Graph) -> list[ir.Node]:
 
 def reason_for_staying(node: ir.Node) -> str:
     if node.graph is None:
-        return "our own lowering of it has the same cost"
+        return "our own translation of it has the same cost"
     return rule.reason_for_leaving(node) or "no rule takes it there"
 
 

@@ -21,16 +21,24 @@ from onnx_ops.passes.rules.rule import Declined
 
 @dataclasses.dataclass(frozen=True)
 class Finding:
-    """`kind` is "race", "duplicates", "nan", "fails", "falls back", "refused", "copy" or "unknown" for a fault,
-    and "slow", "kernels" or "sharing" for a chance to gain speed.
+    """One thing that `check` found. `str()` of it is the line that `onnx-ops check` prints.
+
+    Attributes:
+        kind: "race", "duplicates", "nan", "fails", "falls back", "refused", "copy" or "unknown" for a fault,
+            and "slow", "kernels" or "sharing" for a chance to gain speed.
+        node: The node's name, or that of its first output.
+        op: The node's operator.
+        message: What was found, and why `optimize` leaves it if it does.
+        wrong: Whether it can make a result wrong even for finite inputs.
+        mended: Whether `optimize` fixes it, for the same target.
     """
 
     kind: str
-    node: str  # its name, or that of its first output
+    node: str
     op: str
     message: str
-    wrong: bool = False  # it can make an answer wrong, whatever the values are
-    mended: bool = False  # by `optimize`, for the same target
+    wrong: bool = False
+    mended: bool = False
 
     def __str__(self) -> str:
         return _line(self, 0)
@@ -43,21 +51,21 @@ def lines(findings: Sequence[Finding]) -> list[str]:
 
 
 def _line(finding: Finding, repeats: int) -> str:
-    verdict = "optimize mends it" if finding.mended else "optimize leaves it"
+    verdict = "optimize fixes it" if finding.mended else "optimize leaves it"
     remark = "" if finding.kind in ("kernels", "sharing") else f" ({'WRONG ANSWERS; ' * finding.wrong}{verdict})"
     return f"{finding.kind}: {finding.op} {finding.node!r}{account.and_more(repeats)}: {finding.message}{remark}"
 
 
 def check(model: files.Source, *, target: targets.Chosen = "portable", provider: str | None = None) -> list[Finding]:
-    """What is wrong or slow about a model's indexing, and which buffers it may share. It needs no PyTorch, and no run.
+    """Find wrong or slow indexing in a model, and buffers that it may share. It needs no PyTorch, and runs nothing.
 
     Args:
         model: A ModelProto, or the path of an .onnx file of opset 11 or later.
         target: "portable", "cpu", "cuda", "tensorrt" or "webgpu".
-        provider: "cpu" or "cuda", where ONNX Runtime will run it. The default goes by the target.
+        provider: "cpu" or "cuda", where ONNX Runtime will run it. The default is the target's own.
 
     Returns:
-        Findings, each with a `kind`, `node`, `op` and `message`, and whether it is `wrong` and `mended`.
+        A list of `Finding` objects.
 
     Example:
         >>> import onnx
@@ -102,11 +110,11 @@ def _judged(before: _Survey, after: _Survey) -> dict[tuple[ir.Node, str], Findin
 
 
 def _slow(original: account.Original, mended: set[ir.Node], spent: costs.Costs) -> list[Finding]:
-    """What was rewritten with no fault to mend was rewritten for speed."""
+    """What was rewritten with no fault to fix was rewritten for speed."""
     if not costs.removed_nodes_matter(spent):
         return []
     return [
-        Finding("slow", original[node], node.op_type, f"the rule {name!r} has a faster spelling", mended=True)
+        Finding("slow", original[node], node.op_type, f"the rule {name!r} has a faster replacement", mended=True)
         for node, name in account.rewritten(original).items()
         if node not in mended
     ]
@@ -124,7 +132,7 @@ def _for_kernels(model: ir.Model, settings: targets.Settings) -> list[Finding]:
         return []
     if not costs.removed_nodes_matter(spent):
         return []
-    advice = "the native kernels would speed it up: optimize with --kernels"
+    advice = "the custom-op library would speed it up: optimize with --kernels"
     return [
         Finding("kernels", original[node], node.op_type, advice, mended=settings.has_kernels)
         for node in account.given_to_kernels(original, model.graph)

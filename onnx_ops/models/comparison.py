@@ -21,19 +21,21 @@ _TIMED_RUNS = 7
 
 
 def add_arguments(command: argparse.ArgumentParser) -> None:
-    command.add_argument("reference", type=Path, help="the .onnx file to trust; it is run on one thread of the CPU")
+    command.add_argument("reference", type=Path, help="the .onnx file to compare with; it runs on one CPU thread")
     command.add_argument("model", type=Path, help="the .onnx file to test")
-    command.add_argument("--inputs", type=Path, metavar="NPZ", help="saved by numpy.savez; else they are drawn")
+    command.add_argument("--inputs", type=Path, metavar="NPZ", help="inputs saved by numpy.savez (default: random)")
     for flag, reader, form, meaning in (
-        ("--size", size, "NAME=N", f"a dynamic size, by its name ({feeds.DEFAULT_SIZE})"),
+        ("--size", size, "NAME=N", f"a dynamic size, by its name (default: {feeds.DEFAULT_SIZE})"),
         ("--shape", shape, "INPUT=A,B", "an input's whole shape"),
-        ("--range", interval, "INPUT=LOW:HIGH", "an input's values, short of HIGH (integers 0:2, floats normal)"),
+        ("--range", interval, "INPUT=LOW:HIGH", "an input's range, without HIGH (default: 0:2, or normal floats)"),
     ):
         command.add_argument(flag, type=reader, action="extend", nargs="+", default=[], metavar=form, help=meaning)
-    command.add_argument("--seed", type=int, default=0, help="for the drawn inputs (%(default)s)")
-    command.add_argument("--provider", choices=runtime.PROVIDERS, default="cpu", help="where to run (%(default)s)")
+    command.add_argument("--seed", type=int, default=0, help="for the random inputs (default: %(default)s)")
+    command.add_argument(
+        "--provider", choices=runtime.PROVIDERS, default="cpu", help="the execution provider (default: %(default)s)"
+    )
     for flag in ("--rtol", "--atol"):
-        command.add_argument(flag, type=float, help="for floating-point outputs (by their type and magnitude)")
+        command.add_argument(flag, type=float, help="for floating-point outputs (default: by dtype and magnitude)")
 
 
 # argparse names these three in its message, if they raise.

@@ -1,4 +1,4 @@
-"""Mending and speeding up the indexing of an ONNX model that already exists."""
+"""Fixing and speeding up the indexing of an ONNX model that already exists."""
 
 from __future__ import annotations
 
@@ -23,21 +23,21 @@ from onnx_ops.passes.analysis.inference import opset
 from onnx_ops.passes.finishing import opsets
 from onnx_ops.passes.rules.rule import Declined
 
-_MOST_ROUNDS = 4  # what one round leaves may be a spelling that the next can improve
+_MOST_ROUNDS = 4  # what one round leaves may be a pattern that the next can improve
 
 
 def optimize(
     model: files.Source, *, target: targets.Chosen = "portable", kernels: bool = False, checks: bool = True
 ) -> onnx.ModelProto:
-    """A new model that computes the same, with its indexing lowered as `export` would. It needs no PyTorch.
+    """A new model that computes the same, with its indexing written as `export` writes it. It needs no PyTorch.
 
-    A warning tells if the opset had to be raised, or if the model is left as it is because it cannot be.
+    It warns if the opset had to be raised, or if it cannot be raised and the model is returned unchanged.
 
     Args:
         model: A ModelProto, or the path of an .onnx file of opset 11 or later. A file's external data is loaded.
-        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
-        kernels: Whether to use the nodes that `kernels_path()` speeds up. The model still runs without that library.
-        checks: Whether the new nodes check their sizes and counts when the model runs. A CUDA graph needs False.
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It affects speed, and not results.
+        kernels: Whether to use our custom ops. Each has a fallback function, so the model runs without the library.
+        checks: Whether the new nodes get run-time checks of indices and sizes. A CUDA graph needs False.
 
     Example:
         >>> import onnx

@@ -33,15 +33,15 @@ def session(
     optimize: bool = False,
     provider_options: Mapping[str, Any] | None = None,
 ) -> Any:
-    """An ordinary `onnxruntime.InferenceSession`, with the native kernels registered. It needs no PyTorch.
+    """An ordinary `onnxruntime.InferenceSession`, with the custom-op library registered. It needs no PyTorch.
 
-    If the model has their nodes and they are missing, it runs all the same, and a warning tells how to get them.
+    If the model has custom ops and the library is missing, their fallback functions run, with a warning.
 
     Args:
         model: The path of an .onnx file, a ModelProto or an `ONNXProgram`. It is left as it is.
         provider: "cpu" or "cuda". One that cannot start is an error.
-        options: `onnxruntime.SessionOptions`, to which the kernels are added. They may be used again.
-        optimize: Whether to run `optimize` first, for this provider and with the kernels.
+        options: `onnxruntime.SessionOptions`, in which the library is registered. They can be used again.
+        optimize: Whether to run `optimize` first, for this provider and with `kernels=True`.
         provider_options: Those of the execution provider, such as `device_id` or `enable_cuda_graph`. On CUDA,
             `use_tf32` is off unless it is given here.
 

@@ -26,9 +26,14 @@ _Leaf = TypeVar("_Leaf")
 
 @dataclasses.dataclass(frozen=True)
 class Mismatch:
-    """One output that differs for one input tuple, both by position. `output` is None if the run failed.
+    """One difference that `verify` found.
 
-    Both are None for a fault that the graph shows by itself.
+    Attributes:
+        input: The position of the tuple in `inputs`. It is None for a fault that the graph shows without a run.
+        output: The position of the output. It is None if the run failed.
+        description: What differs, and by how much.
+        max_error: The largest absolute difference, or NaN if there is none to measure.
+        varies_between_runs: Whether the same input gave different results, which points to a race.
     """
 
     input: int | None
@@ -48,13 +53,21 @@ class Mismatch:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """True if every run matched."""
+    """The result of `verify`. It is true if every run matched, and it prints as a summary.
+
+    Attributes:
+        conditions: How many inputs and runs there were, on which provider and on how many threads.
+        mismatches: A `Mismatch` for each difference.
+        reference: What the model was compared with.
+        untaken: The branches of the model's If nodes that no input took, and that are thus untested.
+        untried: The sizes for which `vary_sizes` could make no valid input, each with the reason.
+    """
 
     conditions: str
     mismatches: tuple[Mismatch, ...]
     reference: str = "PyTorch"
-    untaken: tuple[str, ...] = ()  # the sides of the model's branches that no input took
-    untried: tuple[str, ...] = ()  # the sizes for which `vary_sizes` could make no valid input, each with the reason
+    untaken: tuple[str, ...] = ()
+    untried: tuple[str, ...] = ()
 
     def __bool__(self) -> bool:
         return not self.mismatches
@@ -80,7 +93,7 @@ def verify(
     in_place: Mapping[str, str] | None = None,
     vary_sizes: bool = False,
 ) -> Report:
-    """Run `exported` several times on each input, and compare every run with `model`. Neither changes, nor the inputs.
+    """Run `exported` several times on each input, and compare every run with `model`. It modifies none of them.
 
     Args:
         model: A module, a function or an `ExportedProgram`. Or the path of an .onnx file, which needs no PyTorch.
@@ -88,17 +101,15 @@ def verify(
         inputs: A list of argument tuples. As in `export`, a dict at a tuple's end holds keywords. So does a dict alone.
         provider: "cpu", "cuda" or the name of an ONNX Runtime provider.
         runs, threads: How often each input runs, and on how many threads. A race hides in a single run.
-        rtol, atol: The tolerances for floating-point outputs. By default `rtol` goes by the type, as 1e-4 for
+        rtol, atol: The tolerances for floating-point outputs. By default `rtol` depends on the dtype, as 1e-4 for
             float32, and `atol` is that share of the output's magnitude.
         kernels: Whether `exported` runs with the library of `kernels_path()`.
-        in_place: By an input's name, the output to bind to the same buffer. A pair that the graph does not make
+        in_place: For an input's name, the output to bind to the same buffer. A pair that the graph does not make
             safe is a mismatch, even if the runs happen to match.
         vary_sizes: Whether to try the first input at other dynamic sizes too: empty, tiny, larger and transposed.
 
     Returns:
-        A report that is true if every run matched, and otherwise prints each mismatch. Its `untaken` lists the sides
-        of branches that no input took, and that are thus unchecked. Its `untried` lists the sizes at which `model`
-        rejected the input that was made for it.
+        A `Report`, which is true if every run matched.
 
     Example:
         >>> model, args = torch.nn.Embedding(5, 2).eval(), (torch.tensor([4, 0]),)

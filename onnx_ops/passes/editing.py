@@ -21,8 +21,8 @@ def emitted(x: Tensor, before: ir.Node, op: str = DOMAIN) -> ir.Value:
 
 
 def all_emitted(results: Sequence[Tensor], before: ir.Node, op: str = DOMAIN) -> list[ir.Value]:
-    respell = webgpu.respelling([x.dtype for x in results])
-    return record.record(op, results, {}, record.into_host([], before), respell=respell)
+    rewrite = webgpu.rewriter([x.dtype for x in results])
+    return record.record(op, results, {}, record.into_host([], before), rewrite=rewrite)
 
 
 def values_in(x: Tensor) -> list[ir.Value]:

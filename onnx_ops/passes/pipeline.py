@@ -64,7 +64,7 @@ _INDEXING = [
 # They change the answer to PyTorch's, so only `export` may use them.
 _AS_IN_PYTORCH = [
     [Rule(empties.has_a_negative_axis, empties.count_axes_from_the_front)],
-    [Rule(empties.may_reduce_nothing, empties.mend_an_empty_reduction)],
+    [Rule(empties.may_reduce_nothing, empties.fix_an_empty_reduction)],
     [Rule(scales.scales_a_product, scales.keep_from_the_product)],
 ]
 _WORTH_FUSING = on("Gather", "GatherElements", "Softplus")
@@ -119,11 +119,11 @@ FINISHING: list[Pass] = [
     _only(Rule(fixed_shapes.is_reshaped_again, fixed_shapes.state_the_shape)),
     _put_reads_first,
     complete_kernels,
-    _only(Rule(on("Softplus"), activations.spell_softplus)),
+    _only(Rule(on("Softplus"), activations.expand_softplus)),
 ]
 AFTER_EXPORT: list[Pass] = [
     indices.complete,
     Rules(_AS_IN_PYTORCH, needs_shapes=False),
     *FINISHING,
-    _only(Rule(activations.has_its_tail_magnified, activations.spell_sigmoid), needs_shapes=False),
+    _only(Rule(activations.has_its_tail_magnified, activations.expand_sigmoid), needs_shapes=False),
 ]

@@ -85,7 +85,7 @@ def _require_open(node: ir.Node, knowledge: Knowledge) -> None:
     wants_another = targets.settings().has_kernels or not targets.current().has_reducing_scatter
     follows_the_target = reduction_of(node) != "none" or node.op_type == "TopK"
     is_for_another = follows_the_target and node.doc_string != record.signature()
-    decline_unless(not record.is_signed(node) or (wants_another and is_for_another), "it is our own lowering")
+    decline_unless(not record.is_signed(node) or (wants_another and is_for_another), "it is our own translation")
 
 
 def _lowered(values: Sequence[Tensor], lift: Lift, require_gain: Callable[..., None]) -> Tensor | tuple[Tensor, ...]:
@@ -103,7 +103,7 @@ class _Rewriter:
     policy: ranges.Policy
     replaced: dict[ir.Value, None] = dataclasses.field(default_factory=dict)
     renamed: set[ir.Value] = dataclasses.field(default_factory=set)
-    mends: set[ir.Node] = dataclasses.field(default_factory=set)
+    fixes: set[ir.Node] = dataclasses.field(default_factory=set)
     origins: dict[ir.Graph | None, arguments.Origin] = dataclasses.field(default_factory=dict)
 
     def visit(self, node: ir.Node, rewrite: Rewrite) -> None:
@@ -128,7 +128,7 @@ class _Rewriter:
     def _lower(self, node: ir.Node, lift: Lift, name: str) -> None:
         if is_op(node, "Slice", "Gather") and self._stays_as_a_view(node, lift):
             return
-        is_a_mend = self._is_a_mend(node)
+        is_a_fix = self._is_a_fix(node)
 
         def require_gain(*results: Tensor) -> None:
             recorded = self._origin(node).recorded or ()
@@ -137,9 +137,9 @@ class _Rewriter:
             )  # there it is spelt by one
             added = count_nodes(results, scatters, recorded.__contains__)
             removed = is_op(node, *SCATTERS) + lift.absorbed
-            decline_unless(is_a_mend or added <= removed, "its faster spelling has more scatters")
+            decline_unless(is_a_fix or added <= removed, "its faster replacement has more scatters")
 
-        settings = dataclasses.replace(targets.settings(), spares_scatters=not is_a_mend)
+        settings = dataclasses.replace(targets.settings(), spares_scatters=not is_a_fix)
         with rule.replacing(node, name) as made:
             call = {"values": list(lift.values), "lift": lift, "require_gain": require_gain}
             emitted = calls.Op(node.op_type, _lowered).emit(call, settings, self._origin(node), node)
@@ -147,19 +147,19 @@ class _Rewriter:
             if list(lift.order) != sorted(lift.order):
                 first = editing.emitted(emit.transpose(leaf(first), lift.order), node)
         self.knowledge.learn([new for new in made if new.graph is node.graph], first, settings.opset)
-        self.mends.update([node] * is_a_mend)
+        self.fixes.update([node] * is_a_fix)
         for old, new in zip(node.outputs, (first, *others), strict=False):
             self._replace(old, new)
         self._cancel_transposes(first)
 
-    def _is_a_mend(self, node: ir.Node) -> bool:
-        """Putting back a view belongs to the mend of the write to it, which it may take over."""
+    def _is_a_fix(self, node: ir.Node) -> bool:
+        """Putting back a view belongs to the fix of the write to it, which it may take over."""
         if faults.needs_mending(node, targets.current(), self.knowledge):
             return True
         view = (
             nodes.through(inputs(node)[-1], "Identity", "Transpose", *nodes.RESHAPING) if is_op(node, *SCATTERS) else ()
         )
-        return any((maker := x.producer()) and rule.origin(maker) in self.mends for x in view)
+        return any((maker := x.producer()) and rule.origin(maker) in self.fixes for x in view)
 
     def _origin(self, node: ir.Node) -> arguments.Origin:
         """One for each graph, in which the calls share what they emit."""

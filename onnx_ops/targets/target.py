@@ -19,45 +19,63 @@ class Target:
     """What a runtime supports, and what is fast on it. `TARGETS` holds one for each name that `target=` takes.
 
     Every field but the name is a keyword. To change one, use `dataclasses.replace`.
+
+    Attributes:
+        name: What messages call it.
+        providers: ONNX Runtime's execution providers that must run the graphs, with the likeliest first. Other
+            engines have none.
+        minds_cpu, minds_gpu: The devices whose speed counts. A GPU handles an index for each element in parallel,
+            and pays most for each further node. A CPU is fastest when whole rows are moved.
+        is_captured: Whether graphs with static shapes avoid nodes that wait for the device, as a CUDA graph needs.
+        tuning: The sizes at which one translation becomes faster than another.
+        widening: For each operator, the dtypes that it lacks and the wider ones to use instead.
+        missing_types: The dtypes that the runtime lacks altogether.
+        has_64_bits: Whether its integer arithmetic keeps all 64 bits.
+        size_limit: The most axes and the most elements of any tensor.
+        longest_sort: The longest axis that TopK can sort.
+        has_if, has_loop: Whether it has Loop, and an If whose branches may differ in their sizes.
+        can_fail: Whether a run can end with an error, which the run-time checks need.
+        has_nonzero: Whether it has NonZero, and other operators with data-dependent sizes.
+        has_reducing_scatter, has_negative_indices: Whether its scatters take a reduction, and its indices a sign.
+        has_long_scatter: Whether a scatter may have more indices along its axis than the data has elements.
+        has_short_index: Whether the index of GatherElements may be smaller than the data in the other axes.
+        has_tensor_scatter: Whether it has TensorScatter, from opset 24.
+        has_integer_sort: Whether TopK takes integers.
+        has_empty_product: Whether MatMul takes an empty shared axis.
+        has_safe_is_nan: Whether IsNaN leaves its operand alone. Without AVX-512, OpenVINO's may overwrite it.
+        lacks_many_kernels: Whether operators such as Or and Mod must be written with others, as on WebGPU.
     """
 
     name: str
     _: dataclasses.KW_ONLY
 
-    # ONNX Runtime's execution providers that must run the graphs, with the likeliest first. Other engines have none.
     providers: tuple[str, ...] = ("cpu", "cuda")
 
-    # The devices whose speed counts. A GPU handles an index for each element in parallel, and pays most for
-    # each further node. A CPU wants whole rows moved.
     minds_cpu: bool = True
     minds_gpu: bool = True
-    # With static shapes, no node may wait for the device, as that prevents the capture of a CUDA graph.
     is_captured: bool = False
     tuning: Tuning = dataclasses.field(default_factory=Tuning)
 
-    # Types and sizes.
     widening: Widening = dataclasses.field(default_factory=lambda: _KERNEL_GAPS)
     missing_types: frozenset[ir.DataType] = frozenset()
-    has_64_bits: bool = True  # in its arithmetic
-    size_limit: tuple[int, int] | None = None  # the most axes and the most elements of any tensor
+    has_64_bits: bool = True
+    size_limit: tuple[int, int] | None = None
     longest_sort: int | None = None
 
-    # Control flow.
-    has_if: bool = True  # whose branches may differ in their sizes
+    has_if: bool = True
     has_loop: bool = True
-    can_fail: bool = True  # a run, when a check does not hold
+    can_fail: bool = True
 
-    # Operators.
-    has_nonzero: bool = True  # or any other data-dependent size
+    has_nonzero: bool = True
     has_reducing_scatter: bool = True
     has_negative_indices: bool = True
-    has_long_scatter: bool = True  # more indices along the axis than the data has elements
-    has_short_index: bool = True  # an index of elements that is smaller than the data off its axis
-    has_tensor_scatter: bool = True  # from opset 24
+    has_long_scatter: bool = True
+    has_short_index: bool = True
+    has_tensor_scatter: bool = True
     has_integer_sort: bool = True
-    has_empty_product: bool = True  # a MatMul whose shared axis is empty
-    has_safe_is_nan: bool = True  # without AVX-512, OpenVINO's may overwrite an operand that later nodes read
-    lacks_many_kernels: bool = False  # so that lowering/webgpu.py must write them with other operators
+    has_empty_product: bool = True
+    has_safe_is_nan: bool = True
+    lacks_many_kernels: bool = False
 
     @property
     def is_onnx_runtime(self) -> bool:

@@ -1,4 +1,4 @@
-"""The functions with no exporter. docs/functions.md holds an example of each way, which test_docs runs."""
+"""The functions with no exporter. docs/guides/functions.md holds an example of each way, which test_docs runs."""
 
 import inspect
 

@@ -13,7 +13,7 @@ from torch import randint, randn
 import onnx_ops
 from onnx_ops import runtime
 from opinfo import backends
-from tests.helpers import KERNELS, NATIVE, assert_matches, export, op_types, python_without
+from tests.helpers import NATIVE, assert_matches, export, op_types, python_without
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
 from tests.native import nodes as kernel_nodes
 from tools.pipelines import FUSED, neighbour_sum
@@ -30,7 +30,7 @@ def test_slices_are_repeated_by_a_kernel(counts, provider):
     runs = [(randn(len(each), 3), torch.tensor(each)) for each in counts]
     model = export(program, runs, route="export", kernels=True)
     assert "RepeatRows_int64" in {function.name for function in model.functions}
-    for kernels in {False, KERNELS}:
+    for kernels in (False, True):
         assert_matches(model, program, runs, provider, kernels=kernels)
 
 

@@ -62,7 +62,7 @@ def eager(function, args, kwargs):
 
 
 def is_beyond_webgpu(function, kwargs, dice):
-    """As docs/webgpu.md lists them."""
+    """As docs/guides/webgpu.md lists them."""
     is_a_product = function is torch.ops.aten._grouped_mm.default
     return is_a_product or (function is torch.unique and "dim" in kwargs and dice.is_dynamic)
 
@@ -140,7 +140,7 @@ def test_every_family_matches_eager_and_every_strategy_is_taken(provider, subtes
 @seeded(EXAMPLES // 10)
 @given(seed=st.sampled_from(range(EXAMPLES // 10)))  # drawn integers would depend on which modules are loaded
 def test_other_engines_match_eager(family, engine, seed):
-    """Static shapes and finite float32 values, as docs/engines.md asks."""
+    """Static shapes and finite float32 values, as docs/guides/engines.md asks."""
 
     def run(model, feed):
         model = onnxscript.optimizer.optimize(model)

@@ -7,7 +7,7 @@ import torch_geometric
 
 import onnx_ops
 from onnx_ops.cli import main
-from tests.helpers import ALL, KERNELS, T, assert_matches, assign, export, op_types, optimized, scatter_count
+from tests.helpers import ALL, T, assert_matches, assign, export, op_types, optimized, scatter_count
 from tests.models.test_optimize import FLIPPED, parsed
 from tests.texts import parse
 from tools import caches
@@ -65,7 +65,7 @@ def test_the_commands_group_what_repeats(tmp_path, capsys):
     onnx.save(model, path := tmp_path / "model.onnx")
     assert main(["check", str(path)]) == 0 and main(["optimize", str(path), "-o", str(tmp_path / "new.onnx")]) == 0
     assert capsys.readouterr().out.splitlines()[:3] == [
-        "slow: GatherND 'read' and 2 more: the rule 'read by tuples' has a faster spelling (optimize mends it)",
+        "slow: GatherND 'read' and 2 more: the rule 'read by tuples' has a faster replacement (optimize fixes it)",
         "rewrote GatherND 'read' and 2 more, by the rule 'read by tuples'",
         "left GatherElements 'w', as its index differs from element to element",
     ]
@@ -88,7 +88,7 @@ def test_the_old_exporters_attention_gets_the_kernels(name, provider):
     assert ("kernels", False) in found and "unknown" not in {kind for kind, _ in found}
     result = optimized(model, kernels=True)
     assert any(node.domain == "onnx_ops" for node in result.graph.node) and not scatter_count(result)
-    assert_matches(result, layer, runs, provider, kernels=KERNELS)
+    assert_matches(result, layer, runs, provider, kernels=True)
 
 
 def windows(x):

@@ -13,7 +13,7 @@ from onnx_ops import runtime
 from onnx_ops.exporter.arrays import to_array
 from tests import families
 from tests.dice import Dice
-from tests.helpers import ALL, KERNELS, NEWEST_OPSET, assert_matches, export, optimized, run, scatter_count
+from tests.helpers import ALL, NEWEST_OPSET, assert_matches, export, optimized, run, scatter_count
 from tests.lowering.test_random_programs import seeded
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
 
@@ -78,7 +78,7 @@ def check_optimized(program, inputs, dice, provider):
     mends_a_fault = any(x.kind in ("race", "nan", "fails", "refused") and x.mended for x in (*before, *on_a_cpu))
     assert mends_a_fault or scatter_count(result) <= scatter_count(model)
     assume(provider == "cpu" or suits_cuda(result, inputs))
-    ours = run(result, inputs, provider, kernels=has_kernels and KERNELS)
+    ours = run(result, inputs, provider, kernels=has_kernels)
     note(f"{options} {dice.settings.target.name} {[node.op_type for node in model.graph.node]}")
     try:
         torch.testing.assert_close(ours, theirs, equal_nan=True)

@@ -1,4 +1,4 @@
-"""The target for WebGPU. The tests that run there need its extra and a device: see docs/webgpu.md."""
+"""The target for WebGPU. The tests that run there need its extra and a device: see docs/guides/webgpu.md."""
 
 import pytest
 import torch

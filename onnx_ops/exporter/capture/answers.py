@@ -178,7 +178,7 @@ class Answers(Ledger):
             for symbol in maxima.keys() & limits.keys():
                 condition, reason = (
                     (symbol >= 0) & (symbol <= _LARGEST_INDEX),
-                    "a size from data must be from 1 to 2**31",
+                    "a data-dependent size must be from 1 to 2**31",
                 )
                 self.assume(Assumption(condition, Kind.REQUIREMENT, frames.place(), reason))
                 self.entries.setdefault(symbols.canonical(symbol >= 0), self.entries[condition])
@@ -207,7 +207,7 @@ class Answers(Ledger):
         """Unless it is planned, a line gets the same answer as before. So a loop on data soon shows itself."""
         if self._planned:
             if self._planned[0].place != place:
-                self.raised(RuntimeError("given the same answers, it asks other questions"))
+                self.raised(RuntimeError("it took other branches when it was traced again"))
                 self.require_no_swallowed_error()
             return self._planned.pop(0)
         asker = frames.asker()
@@ -234,7 +234,7 @@ class Answers(Ledger):
         if self.idle_places and graphs.writes_to_padding(program):  # which Python may have skipped, and so not copied
             raise padding.NotIdle(self.idle_places[0])
         if self._planned:
-            return self.failure(RuntimeError("given the same answers, it asks fewer questions"))
+            return self.failure(RuntimeError("it took fewer branches when it was traced again"))
         leaves = [node.meta.get("val") for node in graphs.user_inputs(program)]
         self._variables = self._variables or self._declared.variables_in(leaves)
         variables = dict(self._variables)

@@ -391,7 +391,7 @@ def naming_new_constants_apart() -> Patch:
 
 
 def quiet_about_constant_results() -> Patch:
-    """The optimizer warns of each constant that a branch returns, though there is nothing to mend."""
+    """The optimizer warns of each constant that a branch returns, though there is nothing to fix."""
     return replaced(initializer_deduplication.logger, "handle", lambda *_: None)
 
 

@@ -44,7 +44,7 @@ def _storage_order(tensor: torch.Tensor) -> list[int] | None:
     order = [axis for axis in range(tensor.ndim) if axis not in remaining]
     stride = 1
     while remaining:
-        # Strides of dynamic tensors may be spelled with Max(1, size).
+        # Strides of dynamic tensors may be written with Max(1, size).
         matches = [
             axis
             for axis in remaining

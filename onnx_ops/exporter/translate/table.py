@@ -26,8 +26,8 @@ def translation_table(target: targets.Chosen = "portable", *, checks: bool = Tru
     """A new dict for the `custom_translation_table` argument of `torch.onnx.export`.
 
     Args:
-        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It changes the speed, never the answer.
-        checks: Whether the model checks its sizes and counts when it runs. A CUDA graph needs False.
+        target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It affects speed, and not results.
+        checks: Whether to add run-time checks of indices and sizes. A CUDA graph needs False.
 
     Example:
         >>> table = onnx_ops.translation_table("cpu")

@@ -17,7 +17,7 @@ Hidden = dict[ir.Value, ir.TensorProtocol]
 
 
 def of(program: ExportedProgram, model: ir.Model) -> list[ir.TensorProtocol]:
-    """The parameters, buffers and tensor attributes. A tensor that the model's code spells out is no weight."""
+    """The parameters, buffers and tensor attributes. A tensor that is a literal in the model's code is no weight."""
     names = {
         name
         for node, (name, _) in graphs.held_tensors(program).items()

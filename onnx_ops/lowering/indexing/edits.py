@@ -34,13 +34,13 @@ class Cut:
     step: Dim = 1
     drops_axis: bool = False
     # The arguments that it was made from. They tell equal cuts where the bounds are known only at run time.
-    spelling: Hashable = None
+    as_written: Hashable = None
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, Cut) or (self.axis, self.drops_axis) != (other.axis, other.drops_axis):
             return False
         same_bounds = (self.first, self.count, self.step) == (other.first, other.count, other.step)
-        return same_bounds or (self.spelling is not None and self.spelling == other.spelling)
+        return same_bounds or (self.as_written is not None and self.as_written == other.as_written)
 
     @functools.cached_property
     def box(self) -> dict[int, range]:

@@ -1,6 +1,6 @@
 """Reading a view, and writing one back, with an eye on the reads and writes before it.
 
-PyTorch spells a write through a view as three ops: take the view, write to it, and put it back. Each would copy.
+PyTorch traces a write through a view as three ops: take the view, write to it, and put it back. Each would copy.
 """
 
 from __future__ import annotations

@@ -121,7 +121,7 @@ def _stable(x: Tensor, descending: bool = False) -> Tensor:
     flat = emit.flatten(ordered)
     is_tie = flat.equals(counts.previous(flat))
     rank = emit.reshape(emit.running_total(~is_tie), x.shape)
-    mended = emit.gather_elements(origin, axis, _top(rank * (8 * length) + tie_break)[1])
+    reordered = emit.gather_elements(origin, axis, _top(rank * (8 * length) + tie_break)[1])
 
     def level_first() -> Tensor:
         """WebGPU's TopK takes no integers, but it keeps ties in order."""
@@ -136,13 +136,13 @@ def _stable(x: Tensor, descending: bool = False) -> Tensor:
             rows = emit.reshape(emit.strided(product(x.shape[:-1]), 8 * length), (*x.shape[:-1], 1))
             numbers = emit.flatten(tie_break + rows)
         disordered = emit.any_set(is_tie & (numbers < counts.previous(numbers)))
-        return control.branch(disordered, mended, origin, (is_tie, tie_break, origin))
+        return control.branch(disordered, reordered, origin, (is_tie, tie_break, origin))
 
     look_pays = targets.current().minds_cpu and not at_most(x.numel, tuning().few_sorted)
     return cheapest(
         Way(Strategy.TIES_BY_A_FIRST_SORT, level_first, not targets.current().has_integer_sort),
         Way(Strategy.TIES_AFTER_A_LOOK, after_a_look, fast=look_pays),
-        Way(Strategy.TIES_BY_A_SECOND_SORT, lambda: mended),
+        Way(Strategy.TIES_BY_A_SECOND_SORT, lambda: reordered),
     )
 
 

@@ -62,9 +62,9 @@ class Reduction:
         # These may drop a NaN, and on CUDA they stop short of infinity. The sum of 1024 / |x|
         # is NaN only if an element is, and zero only if all are infinite.
         probe = emit.reduced("ReduceSum", emit.unary("Abs", constant(1024, x.dtype) / x), axis)
-        mended = result * emit.where(probe > 0, 1, emit.unary("Reciprocal", probe))
+        corrected = result * emit.where(probe > 0, 1, emit.unary("Reciprocal", probe))
         total = emit.grand_total(x)  # finite only if every element is
-        return control.branch(emit.unary("IsNaN", total - total, BOOL), mended, result, (x,))
+        return control.branch(emit.unary("IsNaN", total - total, BOOL), corrected, result, (x,))
 
     def finish(self, old: Tensor, total: Tensor, count: Tensor) -> Tensor:
         """The new value of elements that held `old` and received `count` values, reduced to `total`."""

@@ -47,7 +47,7 @@ class Indexing:
 
     @property
     def is_plain(self) -> bool:
-        """Whether the node spells it directly: with no Transpose, and no index that only counts along its axis."""
+        """Whether the node does it directly: with no Transpose, and no index that only counts along its axis."""
         return self.order == sorted(self.order) and not self.kept
 
     @property

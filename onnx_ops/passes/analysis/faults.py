@@ -72,7 +72,7 @@ def _loses_duplicates(node: ir.Node, setting: Setting) -> str | None:
         return None
     source = "index_put(accumulate=True)" if node.op_type == "ScatterND" else "scatter_add before opset 16"
     return (
-        f"it writes into zeros that are then added, as the old exporter spells {source}, "
+        f"it writes into zeros that are then added, as the TorchScript exporter does for {source}, "
         "and so keeps one update where an index repeats: export the model again with onnx_ops"
     )
 

@@ -48,21 +48,21 @@ def _since(node: ir.Node) -> int:
 
 
 def raise_to(model: ir.Model, version: int, old: set[ir.Node]) -> None:
-    """Respell the `old` nodes of the graph, and all those of the functions, so that they keep their meaning.
+    """Convert the `old` nodes of the graph, and all those of the functions, so that they keep their meaning.
 
     Raises:
-        Declined: Some node has no spelling in that opset. The model is then left half done.
+        Declined: Some node has no equivalent in that opset. The model is then left half done.
     """
     hosts = [(model.opset_imports, [node for node in nodes.all_nodes(model.graph) if node in old])]
     for function in model.functions.values():
         hosts.append((function.opset_imports, nodes.all_nodes(function)))
     if version == 13 and any(_is_flat_softmax(node) for _, found in hosts for node in found):
         version = 14  # whose Reshape can restore a size of 0
-    respelling = _Respelling(model)
+    conversion = _Conversion(model)
     for imports, found in hosts:
         for domain in [domain for domain in ("", "ai.onnx") if imports.get(domain, version) < version]:
             for node in filter(is_standard, found):
-                respelling.apply(node, range(imports[domain] + 1, version + 1))
+                conversion.apply(node, range(imports[domain] + 1, version + 1))
             imports[domain] = version
     model.ir_version = max(model.ir_version, 7 if version < 15 else 8)
 
@@ -75,7 +75,7 @@ def _is_flat_softmax(node: ir.Node) -> bool:
     return attribute(node, "axis", 1) not in (-1, -1 if shape is None else len(shape) - 1)
 
 
-class _Respelling:
+class _Conversion:
     def __init__(self, model: ir.Model) -> None:
         self._model, self._numbers = model, itertools.count()
 

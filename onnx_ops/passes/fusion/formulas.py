@@ -40,7 +40,7 @@ def _clip(_: ir.Node, x: Term, low: Term | None = None, high: Term | None = None
 
 
 def _pow(node: ir.Node, x: Term, exponent: Term) -> Term:
-    """PyTorch spells these exponents out too."""
+    """PyTorch has special cases for these exponents too."""
     known = stored(node.inputs[1])
     number = known.item() if known is not None and known.size == 1 else None
     if number in (2, 3):

@@ -95,6 +95,6 @@ def _condition(paths: list[_Read], depth: int) -> Result:
     """What a path takes for granted about a size holds from that size's birth on, so even before the decision."""
     versions = {path.results[path.turns[depth].condition] for path in paths}
     general = [path.results[path.turns[depth].condition] for path in paths if path.turns[depth].is_general]
-    cause = "each side of a branch takes something for granted about the sizes that decide it, at"
+    cause = "each side of a branch assumes something about the sizes that decide it, at"
     require_support(len(versions) == 1 or general, f"{cause} {paths[0].turns[depth].place}")
     return general[0] if general else versions.pop()

@@ -1,1 +1,1 @@
-"""One small rule for each spelling. A rule that does not apply says why."""
+"""One small rule for each pattern. A rule that does not apply says why."""

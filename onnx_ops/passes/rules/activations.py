@@ -49,11 +49,11 @@ def has_its_tail_magnified(node: ir.Node) -> bool:
     return False
 
 
-def spell_sigmoid(node: ir.Node, _: Knowledge) -> Lift:
+def expand_sigmoid(node: ir.Node, _: Knowledge) -> Lift:
     return Lift.to(sigmoid(leaf(inputs(node)[0])))
 
 
-def spell_softplus(node: ir.Node, _: Knowledge) -> Lift:
+def expand_softplus(node: ir.Node, _: Knowledge) -> Lift:
     decline_unless(is_typed(*node.inputs), "a type or a rank is unknown")
     x, target = leaf(inputs(node)[0]), targets.current()
     decline_unless(x.dtype in _THRESHOLDS, f"we translate no {x.dtype}")

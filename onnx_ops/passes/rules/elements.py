@@ -60,7 +60,7 @@ def read_whole_rows(node: ir.Node, _: Knowledge) -> Lift:
 
 
 def write_one_slice(node: ir.Node, knowledge: Knowledge) -> Lift:
-    """A ScatterElements of a single position, as exporters spell `select_scatter`."""
+    """A ScatterElements of a single position, as exporters write `select_scatter`."""
     (data, _, updates), index = inputs(node), _ScatterIndex.of(node)
     axis, single = index.axis, index.spread.source
     decline_unless(_reset_to(node) is None, "it belongs to the reduction that follows")
@@ -96,7 +96,7 @@ def write_elements(node: ir.Node, _: Knowledge) -> Lift:
 
 
 def reduce_elements(node: ir.Node, _: Knowledge) -> Lift:
-    """A reducing ScatterElements, with the one before it that spells `include_self=False`."""
+    """A reducing ScatterElements, with the one before it that implements `include_self=False`."""
     data, index, target = inputs(node)[0], _ScatterIndex.of(node), targets.current()
     decline_unless(_reset_to(node) is None, "it belongs to the reduction that follows")
     reduction = Reduction(REDUCTIONS[reduction_of(node)], leaf(data).dtype)
@@ -137,7 +137,7 @@ def _limited(result: Tensor, data: Tensor, start: float, reduction: Reduction) -
 
 
 def _reset_to(node: ir.Node) -> float | None:
-    """If this scatter only resets the destinations of the next, as exporters spell `include_self=False`: to what."""
+    """If this scatter only resets the destinations of the next, as exporters write `include_self=False`: to what."""
     following = _reduction_that_follows(node)
     if following is None:
         return None

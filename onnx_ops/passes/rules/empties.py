@@ -43,7 +43,7 @@ def may_reduce_nothing(node: ir.Node) -> bool:
     return not all(isinstance(dim, int) and dim for dim in reduced)
 
 
-def mend_an_empty_reduction(node: ir.Node, _: Knowledge) -> Lift:
+def fix_an_empty_reduction(node: ir.Node, _: Knowledge) -> Lift:
     """The mean of nothing is NaN, where ReduceMean gives 0. `any` and `all` become extremes, which have none."""
     result, data = _keeping_its_axes(node), inputs(node)[0]
     if node.op_type == "ReduceSum":

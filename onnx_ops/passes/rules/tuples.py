@@ -56,7 +56,7 @@ def write_a_box(node: ir.Node, knowledge: Knowledge) -> Lift:
 
 
 def _box_written(data: Tensor, cuts: Sequence[tuple[object, ...]], values: Tensor) -> Tensor:
-    """As PyTorch spells it: take each view in turn, and put each back."""
+    """As PyTorch traces it: take each view in turn, and put each back."""
     if not cuts:
         return emit.expand(fitted(values, data.shape), data.shape)
     view = _box_written(aten("slice.Tensor", data, *cuts[0]), cuts[1:], values)

@@ -9,7 +9,7 @@ import torch
 from torch import nn, randint, randn
 
 import onnx_ops
-from tests.helpers import KERNELS, NAN, T, assert_matches, check, export, nodes, op_types, run
+from tests.helpers import NAN, T, assert_matches, check, export, nodes, op_types, run
 
 SIGNS = [(T([a, b, c, 2.0]),) for a, b, c in itertools.product((1.0, -1.0), repeat=3)]
 W = torch.linspace(-1, 1, 64).view(4, 4, 4)
@@ -83,7 +83,7 @@ def test_weights_are_stored_once_and_the_kernels_work_within_a_branch(provider):
         "EdgeProgram_float_0" in op_types(model)
         and model.SerializeToString().count(layer.linear.weight.detach().numpy().tobytes()) == 1
     )
-    for kernels in {False, KERNELS}:
+    for kernels in (False, True):
         assert_matches(model, layer, runs, provider, kernels=kernels)
 
 
@@ -189,9 +189,11 @@ def test_a_check_within_one_side_binds_only_that_side_and_comes_before_the_work(
             return table[label]
         return table
 
-    model = check(program, [(randn(3, 2), T(x)) for x in ([1, 2], [0, 9])], route="export")
+    model = check(program, [(randn(5, 2), T(x)) for x in ([1, 2], [0, 9])], route="export")
     with pytest.raises(Exception, match=line_of(program, 2)):
-        run(model, (randn(3, 2), T([1, 9])))
+        run(model, (randn(5, 2), T([1, 4])))
+    with pytest.raises(Exception, match=f"{line_of(program, 2)}|an index is out of range"):  # and not the Gather
+        run(model, (randn(5, 2), T([1, 9])))
 
 
 def test_a_path_that_cannot_be_captured_warns_unless_the_example_takes_it():

@@ -181,7 +181,8 @@ def test_tracing_gradients():
 
     with patches.tracing_gradients():
         found = targets_in(captured(program, X))
-    assert aten.sigmoid.default in found and aten.silu_backward.default not in found
+    assert found & {aten.sigmoid.default, aten.exp.default}  # torch 2.11 decomposes the sigmoid too
+    assert aten.silu_backward.default not in found
 
 
 def test_silent_unless_it_succeeds(capsys):

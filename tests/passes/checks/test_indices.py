@@ -11,7 +11,7 @@ from torch import randn
 
 import onnx_ops
 from onnx_ops.graph.nodes import CHECK
-from tests.helpers import KERNELS, T, assert_matches, assign, check_names, export, op_types, run
+from tests.helpers import T, assert_matches, assign, check_names, export, op_types, run
 
 X, GOOD = randn(5, 4), T([0, 3, 1])
 
@@ -55,7 +55,7 @@ def test_a_bad_index_fails_with_the_cause(name, kernels, provider):
     model = export(program, [(X, GOOD)], route="export", kernels=kernels)
     assert_matches(model, program, [(X, GOOD), *[(X, T([0, -1, 2]))] * (name in WRAPPING)], provider)
     for bad in (5, -6, 2**40, *[-1] * (name in STRICT)):
-        assert_only_a_check_fails(model, (X, T([0, bad, 2])), provider, kernels and KERNELS)
+        assert_only_a_check_fails(model, (X, T([0, bad, 2])), provider, kernels)
 
 
 @pytest.mark.parametrize("route, target", [("table", "portable"), ("table", "cuda"), ("export", "cuda")])

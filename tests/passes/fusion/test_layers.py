@@ -10,7 +10,7 @@ from torch.utils import _pytree as pytree
 
 from opinfo import backends
 from tests.conftest import needs_cuda
-from tests.helpers import INF, KERNELS, MODELS, NAN, NATIVE, assert_matches, export, op_types, optimized
+from tests.helpers import INF, MODELS, NAN, NATIVE, assert_matches, export, op_types, optimized
 from tests.passes.fusion.test_products import graphs, largest_result, spread, summed
 
 
@@ -82,7 +82,7 @@ def programs_in(model):
 
 
 def assert_matches_both_ways(model, program, runs, provider="cpu"):
-    for kernels in {False, KERNELS}:
+    for kernels in (False, True):
         assert_matches(model, program, runs, provider, kernels=kernels)
 
 
@@ -92,7 +92,7 @@ def test_a_layer_stores_no_wide_row_for_each_edge(name, provider):
     model = export(program, runs[:2], route="export", kernels=True)
     assert len(programs_in(model)) == count
     assert_matches_both_ways(model, program, runs, provider)
-    assert not KERNELS or name == "candidates" or largest_result(model, runs[0]) <= 90 * 3
+    assert name == "candidates" or largest_result(model, runs[0]) <= 90 * 3
 
 
 @pytest.mark.long

@@ -8,7 +8,7 @@ from torch import rand, randint, randn
 
 from onnx_ops.exporter.arrays import to_array
 from opinfo import backends
-from tests.helpers import KERNELS, MODELS, NATIVE, assert_matches, export, optimized
+from tests.helpers import MODELS, NATIVE, assert_matches, export, optimized
 from tests.texts import kept, outputs, parse, ramp
 from tools.pipelines import FUSED
 
@@ -91,9 +91,8 @@ def test_message_passing_is_fused_however_it_is_spelled(spelling, provider):
     model = export(program, runs, route="export", kernels=True)
     assert [function.name for function in model.functions] in ([name], [PROGRAM])
     assert_matches(model, program, runs, provider)
-    if KERNELS:
-        assert_matches(model, program, runs, provider, kernels=True)
-        assert largest_result(model, runs[0]) < 90 * 12
+    assert_matches(model, program, runs, provider, kernels=True)
+    assert largest_result(model, runs[0]) < 90 * 12
 
 
 @pytest.mark.parametrize("spelling", ["by head", "scatter_add", "index_put", "amax", "a batch"])
@@ -101,8 +100,8 @@ def test_a_stock_file_gets_the_kernels(spelling):
     (program, name), runs = SPELLINGS[spelling], graphs((7, 90), (5, 61))
     model = optimized(export(program, runs, route="stock"), kernels=True)
     assert {function.name for function in model.functions} & {name, PROGRAM}
-    assert_matches(model, program, runs, kernels=KERNELS)
-    assert not KERNELS or largest_result(model, runs[0]) < 90 * 12
+    assert_matches(model, program, runs, kernels=True)
+    assert largest_result(model, runs[0]) < 90 * 12
 
 
 @pytest.mark.parametrize("factor", [(9, 1, 1), (9, 3, 1), (9, 3, 4), (3, 1), ()])
@@ -113,7 +112,7 @@ def test_a_factor_that_is_given_needs_no_program(factor):
     runs = [(randn(5, 3, 4), randint(5, (9,)), randint(5, (9,)), randn(factor))]
     model = export(program, runs, route="export", kernels=True)
     assert [function.name for function in model.functions] == [SUM]
-    assert_matches(model, program, runs, kernels=KERNELS)
+    assert_matches(model, program, runs, kernels=True)
 
 
 @pytest.mark.parametrize("target, joins", [("portable", {"Join_last_int64", "Join_first_float"}), ("cpu", set())])
@@ -126,7 +125,7 @@ def test_self_loops_are_joined_by_a_kernel_where_a_gpu_may_run(target, joins, pr
     runs = graphs((7, 90), (5, 0), (3, 3))
     model = export(program, runs, target, "export", kernels=True)
     assert {function.name for function in model.functions} == {SUM, *joins}
-    for kernels in {False, KERNELS}:
+    for kernels in (False, True):
         assert_matches(model, program, runs, provider, kernels=kernels)
 
 
@@ -135,7 +134,7 @@ def test_a_factor_that_widens_the_rows_is_left_outside():
         return summed(x[s][:, :1] * w, t, x), summed(x[:, None][s] * w[:, :3, None], t, x)
 
     runs = graphs((7, 30), (5, 11))
-    assert_matches(export(program, runs, route="export", kernels=True), program, runs, kernels=KERNELS)
+    assert_matches(export(program, runs, route="export", kernels=True), program, runs, kernels=True)
 
 
 def test_other_types_and_the_default_keep_to_standard_operators():
@@ -194,4 +193,4 @@ def test_a_width_that_is_known_only_at_run_time_broadcasts_as_written():
         messages("m = Mul(r, a)", (4, "K", 4)), *(feed(ramp(2, 4), ramp(2, k), width=4) for k in (1, 4)), kernels=True
     )
     with pytest.raises(Exception, match="ONNXRuntimeError"):  # two columns are not taken for heads
-        outputs(model, feed(ramp(2, 4), ramp(2, 2), width=4), KERNELS)
+        outputs(model, feed(ramp(2, 4), ramp(2, 2), width=4), kernels=True)

@@ -7,7 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.helpers import KERNELS, optimized
+from tests.helpers import optimized
 from tests.texts import outputs, parse
 
 GRAPHS = 15 * int(os.environ.get("ONNX_OPS_FILES", 2))
@@ -62,6 +62,6 @@ def test_the_file_loads_and_keeps_its_answers(seed):
         feed = {name: numbers.uniform(1, 2, (edges, 3, 4)).astype("f") for name in "ab"}
         feed |= {"near": numbers.integers(nodes, size=(edges, 3)), "at": numbers.integers(nodes, size=(edges, 1))}
         feed["x"] = numbers.uniform(1, 2, (nodes, 4)).astype("f")
-        for kernels in {False, KERNELS and options["kernels"]}:
+        for kernels in sorted({False, options["kernels"]}):
             for got, want in zip(outputs(result, feed, kernels), outputs(model, feed), strict=True):
                 np.testing.assert_allclose(got, want, rtol=1e-4)

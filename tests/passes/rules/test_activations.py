@@ -4,7 +4,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
-from tests.helpers import INF, KERNELS, NAN, export, op_types, run
+from tests.helpers import INF, NAN, export, op_types, run
 
 
 @pytest.mark.parametrize("kernels", [False, True])
@@ -15,7 +15,7 @@ def test_softplus_keeps_its_digits_everywhere(dtype, kernels, provider):
     assert "Softplus" not in op_types(model) and ("Where" in op_types(model)) == (
         dtype == torch.float64 and not kernels
     )
-    (got,) = run(model, [x], provider, kernels=kernels and KERNELS)
+    (got,) = run(model, [x], provider, kernels=kernels)
     limits = torch.finfo(dtype)
     torch.testing.assert_close(got, F.softplus(x), rtol=4 * limits.eps, atol=limits.tiny, equal_nan=True)
 
@@ -27,4 +27,4 @@ def test_a_low_threshold_and_a_slope_are_kept(kernels):
 
     x = torch.linspace(-9, 9, 5000).view(2, 5, 500)
     model = export(program, [(x,)], route="export", kernels=kernels)
-    torch.testing.assert_close(run(model, [x], kernels=kernels and KERNELS), list(program(x)))
+    torch.testing.assert_close(run(model, [x], kernels=kernels), list(program(x)))

@@ -6,7 +6,7 @@ from torch import nn, randint, randn
 
 from onnx_ops.exporter.arrays import to_array
 from opinfo import backends
-from tests.helpers import KERNELS, assert_matches, export, op_types, optimized
+from tests.helpers import assert_matches, export, op_types, optimized
 
 
 class Layer(nn.Module):
@@ -62,7 +62,7 @@ def test_a_dynamic_size_never_makes_it_a_loss(kernels, provider):
     layer, runs = Layer(joined, 68), [graph(50, 4000), graph(9000, 10), graph(3, 0), graph(1, 1)]
     model = export(layer, runs[:2], route="export", kernels=kernels)
     assert [multiplications(model, inputs) for inputs in runs[:2]] == [32 * (50 * 64 + 4000 * 4), 32 * 10 * 68]
-    assert_matches(model, layer, runs, provider, kernels=kernels and KERNELS)
+    assert_matches(model, layer, runs, provider, kernels=kernels)
     with pytest.raises(Exception, match="ONNXRuntimeError"):  # which a sum would broadcast
         assert_matches(model, lambda *_: (), [(*runs[0][:3], randn(1, 4))])
 
