@@ -64,7 +64,7 @@ def with_zig(system: System, library: Path, scratch: Path) -> None:
 
 
 def with_sanitizers(library: Path, scratch: Path) -> None:
-    commands, chains = _on_the_host(["-O1", *_SANITIZERS]), SOURCES / "chain.cc"
+    commands, chains = _on_the_host(["-O1", *_SANITIZERS]), SOURCES / "cpu" / "chain.cc"
     objects = _compiled(commands | {chains: [*commands[chains], *_NOT_FOR_CHAINS]}, scratch)
     _run([_host_compiler(), "-shared", *_SANITIZERS, *objects, "-ldl", "-o", library])
 
@@ -75,7 +75,7 @@ def with_nvcc(nvcc: Path, architectures: str, library: Path, scratch: Path) -> N
     on_the_device = [*command, "-std=c++17", "-O3", "-fmad=false", "-Xcompiler=-fPIC,-fvisibility=hidden"]
     commands = dict.fromkeys(_sources("*.cu"), on_the_device) | _on_the_host(["-DONNX_OPS_CUDA"])
     # PyPI's packages keep the static runtime in lib, where nvcc looks in lib64.
-    _run([*command, "-shared", *_compiled(commands, scratch), f"-L{nvcc.parent.parent / 'lib'}", "-o", library])
+    _run([*command, "-shared", *_compiled(commands, scratch), f"-L{nvcc.parent.parent / 'lib'}", "-ldl", "-o", library])
 
 
 def _code_for(architectures: str) -> list[str]:
@@ -98,14 +98,14 @@ def _on_the_host(flags: Sequence[str]) -> dict[Path, Command]:
 
 
 def _sources(pattern: str) -> list[Path]:
-    return sorted(SOURCES.glob(pattern))
+    return sorted(SOURCES.rglob(pattern))
 
 
 def _compiled(commands: dict[Path, Command], scratch: Path) -> list[Path]:
     """An object file for each source, made by its command. All cores work at once."""
-    objects = {source: scratch / f"{source.stem}.o" for source in commands}
+    objects = {source: scratch / f"{source.parent.name}_{source.stem}.o" for source in commands}
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(_run, ([*command, "-c", source, "-o", objects[source]] for source, command in commands.items())))
+        list(pool.map(_run, ([*command, f"-I{SOURCES}", "-c", source, "-o", objects[source]] for source, command in commands.items())))
     return list(objects.values())
 
 

@@ -1,4 +1,4 @@
-"""Each step of an EdgeProgram in standard operators. native/src/functions.h has the same for the library.
+"""Each step of an EdgeProgram in standard operators. native/src/program/functions.h has the same for the library.
 
 The tensors here carry no shapes, as a body must serve inputs of every size.
 """

@@ -1,9 +1,9 @@
-// This compiles only if native/src/ort_api.h agrees with ONNX Runtime's own header. test_loading.py compiles it.
+// This compiles only if native/src/ort/ort_api.h agrees with ONNX Runtime's own header. test_loading.py compiles it.
 #include <onnxruntime_c_api.h>
 
 #include <type_traits>
 
-#include "../../native/src/runtime.h"
+#include "../../native/src/ort/runtime.h"
 
 namespace onnx_ops::ort {
 

@@ -1,3 +1,0 @@
-#include "absorb_loops.h"
-
-template struct onnx_ops::Absorber<float, float>;

@@ -1,0 +1,3 @@
+#include "cpu/absorb_loops.h"
+
+template struct onnx_ops::Absorber<float, float>;

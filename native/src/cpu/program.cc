@@ -1,0 +1,126 @@
+// EdgeProgram on the CPU: sharing its edges among the threads.
+#include "cpu/machine.h"
+
+namespace onnx_ops {
+namespace {
+
+constexpr int64_t kMostStoringTasks = 32;
+// Results stay whole, with a copy for each task, if the work is this many times their size. They must fit in a cache.
+constexpr int64_t kWorkForCopies = 64, kWholeBytes = 1 << 19;
+
+template <class T>
+constexpr Plan::Habits kOnCpu = {kLanes<T>, false, kLanes<T>};
+
+template <class T>
+void store(const Call& call, Context& context) {
+  const Plan plan(call, call.results, kOnCpu<T>);
+  const int64_t share = std::max(divided_up(4 * kSmallestTask, plan.work()), divided_up(plan.edges, kMostStoringTasks));
+  in_parallel(context, divided_up(plan.edges, share), [&](int64_t task) {
+    const int64_t first = task * share, last = std::min(first + share, plan.edges);
+    Machine<T>(context, plan, last - first, nullptr).run(first, last);
+  });
+}
+
+// For each lookup, in the records that are dealt out.
+int64_t dealt_room(const Plan& plan) { return plan.edges + kEdgesPast; }
+
+template <class T>
+struct Reducer {
+  static void accumulate(const void* self, const Task& task, const Totals<T>* totals) {
+    const auto& [context, plan, dealt] = *static_cast<const Reducer*>(self);
+    if (task.first == task.last) return;
+    Machine<T> machine(context, plan, task.last - task.first, totals);
+    dealt ? machine.run({dealt + task.first, dealt_room(plan)}, task.first, task.last)
+          : machine.run(task.first, task.last);
+  }
+
+  Context& context;
+  const Plan& plan;
+  uint32_t* dealt;
+};
+
+struct Sizes {
+  explicit Sizes(const Plan& plan) {
+    for (const Reduction& result : plan.results) length = std::max(length, result.length), width += result.width;
+  }
+  int64_t length = 0, width = 0;
+};
+
+template <class T>
+bool stays_whole(const Plan& plan) {
+  const Sizes sizes(plan);
+  const double elements = double(sizes.length) * sizes.width, work = double(plan.edges) * plan.work();
+  return work < 4 * kSmallestTask || (elements * sizeof(T) <= kWholeBytes && elements * kWorkForCopies <= work);
+}
+
+// The records of all edges, in the order of their blocks.
+void deal(const Plan& plan, const Schedule& schedule, Indices destinations, uint32_t* dealt, Context& context) {
+  const int64_t fields = plan.lookups.size(), room = dealt_room(plan);
+  for (int64_t field = 0; field < fields; ++field) std::fill_n(dealt + field * room + plan.edges, kEdgesPast, 0);
+  schedule.deal(context, destinations, plan.edges, [&](int64_t first, int64_t count, const int64_t* places) {
+    uint32_t positions[Schedule::kMostDealt];
+    for (int64_t field = 0; field < fields; ++field) {
+      uint32_t* const column = dealt + field * room;
+      write_positions(context, plan.lookups[field], first, count, positions);
+      for (int64_t at = 0; at < count; ++at) {
+        uint32_t* const entry = column + places[at];
+        __builtin_prefetch(entry + kLineBytes / sizeof *entry, 1);
+        *entry = positions[at];
+      }
+    }
+  });
+}
+
+// Unless the results stay whole, they must share their destinations.
+template <class T>
+void reduce(const Plan& plan, bool whole, Context& context) {
+  const Sizes sizes(plan);
+  const Indices destinations = plan.lookups[plan.instructions.back().lookup].indices;
+  const int64_t fields = plan.lookups.size();
+  Schedule schedule(sizes.length, sizes.width * sizeof(T), whole);
+  const bool needs_dealing = schedule.count(context, destinations, plan.edges);
+  const Scratch<uint32_t> dealt(context, plan.results[0].device, needs_dealing * dealt_room(plan) * fields);
+  if (context.has_failed()) return;
+  if (needs_dealing) deal(plan, schedule, destinations, dealt.data(), context);
+  schedule.cut(plan.work(), sizes.width);
+  const Reducer<T> reducer = {context, plan, dealt.data()};
+  run_tasks<T>(context, schedule, plan.results, reducer.accumulate, &reducer);
+}
+
+bool share_destinations(const Call& call, int one, int other) {
+  const Value &ours = call.operand(one, 1), &theirs = call.operand(other, 1);
+  if (call.edges(one) != call.edges(other) || call.values[one].result.length != call.values[other].result.length)
+    return false;
+  const size_t bytes = call.edges(one) * (ours.type == kInt64 ? 8 : 4);
+  return ours.type == theirs.type && (!bytes || ours.data == theirs.data || !memcmp(ours.data, theirs.data, bytes));
+}
+
+template <class T>
+void run_as(const Call& call, Context& context) {
+  if (call.steps[call.results[0]].verb == Verb::kStore) return store<T>(call, context);
+  if (passes(call, [&](int one, int other) { return call.edges(one) == call.edges(other); }).size() == 1) {
+    const Plan plan(call, call.results, kOnCpu<T>);
+    if (stays_whole<T>(plan)) return reduce<T>(plan, true, context);
+  }
+  for (const auto& results : passes(call, [&](int one, int other) { return share_destinations(call, one, other); })) {
+    const Plan plan(call, results, kOnCpu<T>);
+    reduce<T>(plan, stays_whole<T>(plan), context);
+  }
+}
+
+// An index is checked as each edge uses it. A single one may serve no edge at all.
+void check_single_indices(const Call& call, Context& context) {
+  for (size_t step = 0; step < call.steps.size(); ++step) {
+    if (call.steps[step].verb != Verb::kGather || call.values[step].extent.count() != 1) continue;
+    checked(context, "index", call.operand(step, 1).indices()[0], call.operand(step, 0).extent.count());
+  }
+}
+
+}  // namespace
+
+void run_on_cpu(const Call& call, Context& context) {
+  check_single_indices(call, context);
+  call.type == kDouble ? run_as<double>(call, context) : run_as<float>(call, context);
+}
+
+}  // namespace onnx_ops

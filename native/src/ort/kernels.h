@@ -1,0 +1,47 @@
+// The list of kernels: one for each name in docs/reference/custom-ops.md, on each device.
+#pragma once
+
+#include "program/call.h"
+#include "ops/join.h"
+#include "ops/order.h"
+#include "ops/reduce.h"
+#include "ops/repeat.h"
+
+namespace onnx_ops {
+
+constexpr char kCuda[] = "CUDAExecutionProvider";
+#ifdef ONNX_OPS_CUDA
+constexpr bool kHasCuda = true;
+#else
+constexpr bool kHasCuda = false;
+#endif
+
+struct Device {
+  const char* provider;
+  void (*reduce)(const Problem&, Context&);
+  void (*sort)(const Lines&, Context&);
+  void (*search)(const Lines&, Context&);
+  void (*repeat)(const Repeats&, Context&);
+  void (*join)(const Parts&, Context&);
+  void (*run)(const Call&, Context&);
+};
+
+struct Kernel {
+  char name[64];
+  const Device* device;
+  std::vector<Type> inputs;
+  Type output;
+  bool takes_shape;  // as its first input, which then stays on the host
+  void (*compute)(const Kernel&, Context&);
+
+  // What its name says: the traits of a reduction, or the second of another family's two ways.
+  Traits traits;
+  bool is_second_way;
+
+  bool has_program = false;  // and then any number of further inputs and outputs
+  Program program = {};      // of the node in hand
+};
+
+std::vector<Kernel> all_kernels();
+
+}  // namespace onnx_ops

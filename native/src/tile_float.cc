@@ -1,3 +1,0 @@
-#include "tile_loops.h"
-
-template struct onnx_ops::Loops<float>;
