@@ -105,7 +105,15 @@ def _compiled(commands: dict[Path, Command], scratch: Path) -> list[Path]:
     """An object file for each source, made by its command. All cores work at once."""
     objects = {source: scratch / f"{source.parent.name}_{source.stem}.o" for source in commands}
     with concurrent.futures.ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(pool.map(_run, ([*command, f"-I{SOURCES}", "-c", source, "-o", objects[source]] for source, command in commands.items())))
+        list(
+            pool.map(
+                _run,
+                (
+                    [*command, f"-I{SOURCES}", "-c", source, "-o", objects[source]]
+                    for source, command in commands.items()
+                ),
+            )
+        )
     return list(objects.values())
 
 

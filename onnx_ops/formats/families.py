@@ -172,21 +172,43 @@ class Join(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
-class Edges(Kernel):
-    """EdgeProgram. Its inputs and results are those of its program, and its number only tells bodies apart."""
+class Scan(Kernel):
+    inputs = ("terms",)
 
+    @classmethod
+    def members(cls) -> Iterator[Kernel]:
+        return map(cls, cls.types)
+
+    @property
+    def name(self) -> str:
+        return f"CumSum_{_TYPE_NAMES[self.dtype]}"
+
+    def result_shape(self, shapes: dict[str, Shape]) -> Shape:
+        return shapes["terms"]
+
+
+@dataclasses.dataclass(frozen=True)
+class Edges(Kernel):
+    """EdgeProgram. Its inputs and results are those of its program, and its number only tells bodies apart.
+
+    The name carries the format that the program needs, so that an older library leaves it to its fallback function.
+    """
+
+    format: int
     number: int
     types = (FLOAT, DOUBLE)
     inputs = ()
+    FORMATS: ClassVar[tuple[int, ...]] = (2, 3)
     COUNT: ClassVar[int] = 64
 
     @classmethod
     def members(cls) -> Iterator[Kernel]:
-        return itertools.starmap(cls, itertools.product(cls.types, range(cls.COUNT)))
+        return itertools.starmap(cls, itertools.product(cls.types, cls.FORMATS, range(cls.COUNT)))
 
     @property
     def name(self) -> str:
-        return f"EdgeProgram_{_TYPE_NAMES[self.dtype]}_{self.number}"
+        version = f"V{self.format}" if self.format > self.FORMATS[0] else ""
+        return f"EdgeProgram{version}_{_TYPE_NAMES[self.dtype]}_{self.number}"
 
     def result_shape(self, shapes: dict[str, Shape]) -> Shape:
         raise KeyError("only its program tells")
@@ -194,7 +216,7 @@ class Edges(Kernel):
 
 @functools.cache
 def by_name() -> dict[str, Kernel]:
-    all_families = Reduce, Sort, Search, Repeat, Join, Edges
+    all_families = Reduce, Sort, Search, Repeat, Join, Scan, Edges
     return {kernel.name: kernel for family in all_families for kernel in family.members()}
 
 

@@ -3,16 +3,17 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from onnxscript import ir
 
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import BOOL, INT64, OWN, Shape, Tensor, broadcast, constant
+from onnx_ops.graph.expression import BOOL, INT64, OWN, Shape, Tensor, constant, structure
 
 MOST_STEPS, MOST_RESULTS, MOST_AXES = 128, 8, 5
 LARGEST_NUMBER = 2**31 - 1
 ATTRIBUTE = "program"
+INPUTS = ("input", "index", "indices")  # the steps that each take an input of the node
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -23,8 +24,9 @@ class Term:
     operands: tuple[Term, ...] = ()
     numbers: tuple[int, ...] = ()
     row: Shape = ()  # its shape for one edge
-    source: Tensor | float | None = None  # of "input", "index" and "shape"
+    source: Tensor | float | None = None  # of "input", "index", "indices" and "shape"
     is_short: bool = False  # it may have a single row, where the value that it stands for repeats that
+    origin: Hashable = None  # of an input that holds a value just as a program would store it
 
 
 def given(x: Tensor) -> Term:
@@ -41,6 +43,11 @@ def index(positions: Tensor, row: int | None = None) -> Term:
     return Term("index", numbers=() if row is None else (row,), source=positions)
 
 
+def indices(positions: Tensor) -> Term:
+    """A matrix, with a row of positions for each edge."""
+    return Term("indices", row=positions.shape[1:], source=positions)
+
+
 def listed(index: Term) -> Tensor:
     """The positions of an index, as a tensor of their own."""
     assert isinstance(index.source, Tensor)
@@ -48,12 +55,7 @@ def listed(index: Term) -> Tensor:
 
 
 def gathered(table: Tensor, positions: Term) -> Term:
-    return Term("gather", (given(table), positions), row=table.shape[1:])
-
-
-def applied(function: str, *operands: Term | float) -> Term:
-    terms = tuple(x if isinstance(x, Term) else number(x) for x in operands)
-    return Term(function, terms, row=broadcast(*(term.row for term in terms)))
+    return Term("gather", (given(table), positions), row=(*positions.row, *table.shape[1:]))
 
 
 def unshaped(term: Term) -> Term:
@@ -102,13 +104,25 @@ class Program:
 
     @staticmethod
     def of(results: Sequence[Term], dtype: ir.DataType) -> Program:
-        terms = list(in_order(results))
-        places = {term: place for place, term in enumerate(terms)}
-        steps = (Step(term.word, tuple(places[x] for x in term.operands), term.numbers) for term in terms)
+        """Terms that compute the same become one step."""
+        places: dict[Term, int] = {}
+        distinct: dict[Hashable, tuple[int, Step, Term]] = {}
+        for term in in_order(results):
+            step = Step(term.word, tuple(places[x] for x in term.operands), term.numbers)
+            key = term if step.is_result else (step, term.source is not None and structure(_source(term, dtype)))
+            places[term] = distinct.setdefault(key, (len(distinct), step, term))[0]
+        _, steps, terms = zip(*distinct.values(), strict=True)
         shapes = [_source(term, dtype) for term in terms if term.word == "shape"]
         sizes = emit.concat(shapes, 0) if shapes else constant([0], INT64)
-        others = (_source(term, dtype) for term in terms if term.word in ("input", "index"))
-        return Program(dtype, tuple(steps), (sizes, *others))
+        return Program(dtype, steps, (sizes, *(_source(term, dtype) for term in terms if term.word in INPUTS)))
+
+    @property
+    def ranks(self) -> list[int]:
+        """Of each step's value, with the axis of the edges."""
+        found: list[int] = []
+        for step in self.steps:
+            found.append(_rank(step, [found[operand] for operand in step.operands]))
+        return found
 
     @property
     def text(self) -> str:
@@ -118,6 +132,24 @@ class Program:
         """The results of a node of this name, which have these shapes."""
         node = Tensor(BOOL, (), OWN + name, self.inputs, {ATTRIBUTE: self.text})
         return emit.outputs(node, [Tensor(self.dtype, shape) for shape in shapes])
+
+
+def _rank(step: Step, operands: Sequence[int]) -> int:
+    if step.word in ("input", "shape"):
+        return step.numbers[0]
+    if step.word in ("reshape", "expand"):
+        return len(step.numbers) + 1
+    if step.word == "gather":
+        return sum(operands) - 1
+    if not operands:
+        return 2 if step.word == "indices" else 1
+    return (
+        operands[0]
+        if step.word == "matmul" or step.is_result
+        else operands[2]
+        if step.word == "sample"
+        else max(operands)
+    )
 
 
 def _source(term: Term, dtype: ir.DataType) -> Tensor:

@@ -179,6 +179,11 @@ def moved(x: Tensor, source: int, destination: int) -> Tensor:
     """`x` with one axis in another place. Passing only unit axes copies nothing."""
     order = [axis for axis in range(x.rank) if axis != source]
     order.insert(destination, source)
+    return permuted(x, order)
+
+
+def permuted(x: Tensor, order: Sequence[int]) -> Tensor:
+    """A transpose, or a reshape if only unit axes move."""
     long = [axis for axis in order if x.shape[axis] != 1]
     return reshape(x, [x.shape[axis] for axis in order]) if long == sorted(long) else transpose(x, order)
 

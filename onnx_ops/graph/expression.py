@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import itertools
 import math
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NoReturn, TypeAlias
 
 import numpy as np
@@ -249,6 +249,15 @@ def ancestors(results: Iterable[Tensor], enter: Callable[[Tensor], bool] = lambd
             seen.add(tensor)
             pending.append((tensor, True))
             pending += [(x, False) for x in reversed(tensor.operands) if x is not None] if enter(tensor) else []
+
+
+def structure(x: Tensor | None) -> Hashable:
+    """It is equal for two tensors that the same nodes compute from the same values."""
+    if x is None or x.value is not None:
+        return None if x is None else x.value
+    settings = [(k, (v.shape, v.tobytes()) if isinstance(v, np.ndarray) else repr(v)) for k, v in x.attributes.items()]
+    has_subgraphs = any(isinstance(inner, Body | Branch) for inner in x.attributes.values())
+    return x if has_subgraphs else (x.op, x.dtype, x.output, *settings, *map(structure, x.inputs))
 
 
 def count_nodes(results: Iterable[Tensor], operators: Container[str], is_made: Callable[[Tensor], bool]) -> int:

@@ -44,6 +44,13 @@ def is_a_wait(node: ir.Node) -> bool:
     return node.doc_string == WAIT and node.op_type == "Squeeze"
 
 
+def is_pointwise_convolution(node: ir.Node) -> bool:
+    """Of a Conv whose weight has a shape."""
+    is_dense = set(attribute(node, "strides", ())) <= {1} and not any(attribute(node, "pads", ()))
+    weight = inputs(node)[1].shape
+    return is_dense and weight is not None and all(dim == 1 for dim in weight[2:])
+
+
 def made_by(value: ir.Value | None, *operators: str) -> ir.Node | None:
     node = value.producer() if value else None
     return node if is_op(node, *operators) else None

@@ -14,7 +14,7 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.formats import programs
-from onnx_ops.formats.families import FLOAT, Join, Kernel, Reduce, Repeat, Search, Sort
+from onnx_ops.formats.families import FLOAT, Join, Kernel, Reduce, Repeat, Scan, Search, Sort
 from onnx_ops.formats.programs import Program, Step
 from onnx_ops.graph import control, emit, guards, record
 from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Size, Tensor, cast, constant, larger, measure, vector
@@ -35,7 +35,7 @@ def function(kernel: Kernel, settings: targets.Settings, opset: int) -> ir.Funct
 
 
 def of_program(name: str, program: Program, settings: targets.Settings, opset: int) -> ir.Function:
-    names = [f"{step.word}_{place}" for place, step in enumerate(program.steps) if step.word in ("input", "index")]
+    names = [f"{step.word}_{place}" for place, step in enumerate(program.steps) if step.word in programs.INPUTS]
     made = _function(name, ["sizes", *names], functools.partial(_results, program), settings, opset)
     made.attributes[programs.ATTRIBUTE] = ir.Attr(programs.ATTRIBUTE, ir.AttributeType.STRING, None)
     return made
@@ -68,12 +68,12 @@ def _results(program: Program, inputs: Inputs) -> list[Tensor]:
     shapes = iter(emit.split(sizes, 0, constant(ranks)) if len(ranks) > 1 else [sizes])
     found: list[Tensor] = []
     results = []
-    for place, step in enumerate(program.steps):
+    for place, (step, rank) in enumerate(zip(program.steps, program.ranks, strict=True)):
         operands = [found[operand] for operand in step.operands]
         if step.word == "input":
             found.append(cast(inputs[f"input_{place}"], program.dtype))
-        elif step.word == "index":
-            given = inputs[f"index_{place}"]
+        elif step.word in programs.INPUTS:
+            given = inputs[f"{step.word}_{place}"]
             found.append(
                 Tensor(given.dtype, (), "Gather", (given, constant(step.numbers[0]))) if step.numbers else given
             )
@@ -83,7 +83,7 @@ def _results(program: Program, inputs: Inputs) -> list[Tensor]:
             found.append(operands[0] if step.word == "store" else _reduction_step(step, program.dtype, *operands))
             results.append(found[-1])
         else:
-            found.append(steps.computed(step, operands))
+            found.append(steps.computed(step, operands, rank))
     return results
 
 
@@ -125,6 +125,11 @@ def _searched(kernel: Search, inputs: Inputs) -> Tensor:
     keys, values = _sized(inputs["keys"], kernel.dtype, 2), _sized(inputs["values"], kernel.dtype, 2)
     guards.ensure_equal(keys.shape[:1], values.shape[:1], "the inputs must have equally many lines")
     return search.first_place(keys, values, kernel.right)
+
+
+@_body.register
+def _scanned(kernel: Scan, inputs: Inputs) -> Tensor:
+    return Tensor(kernel.dtype, (), "CumSum", (inputs["terms"], constant(1)))
 
 
 @_body.register

@@ -22,6 +22,7 @@ from onnx_ops.passes.rewriting import Rules, for_indexing
 from onnx_ops.passes.rules import (
     activations,
     detours,
+    einsums,
     elements,
     empties,
     fixed_shapes,
@@ -30,6 +31,7 @@ from onnx_ops.passes.rules import (
     masks,
     reshapes,
     scales,
+    scans,
     sorts,
     tuples,
     views,
@@ -67,7 +69,7 @@ _AS_IN_PYTORCH = [
     [Rule(empties.may_reduce_nothing, empties.fix_an_empty_reduction)],
     [Rule(scales.scales_a_product, scales.keep_from_the_product)],
 ]
-_WORTH_FUSING = on("Gather", "GatherElements", "Softplus")
+_WORTH_FUSING = on("Gather", "GatherElements", "GridSample", "Softplus")
 
 
 def _only(rule: Rule, needs_shapes: bool = True) -> Pass:
@@ -114,10 +116,12 @@ LOWERING: list[Pass] = [Rules([_DETOURS, _UPDATES, _INDEXING])]
 LOWERING_FOREIGN_NODES: list[Pass] = [Rules([_DETOURS, _UPDATES, _INDEXING], marks_indices=True)]
 FINISHING: list[Pass] = [
     _only(Rule(reshapes.may_restore_an_inputs_shape, reshapes.write_to_the_input)),
+    _only(Rule(on("Einsum"), einsums.write_out)),
     _only(Rule(linears.may_read_gathered_rows, linears.move_to_the_nodes)),
     _only(Rule(activations.may_be_a_threshold, activations.drop_the_threshold)),
     _only(Rule(fixed_shapes.is_reshaped_again, fixed_shapes.state_the_shape)),
     _put_reads_first,
+    _only(Rule(scans.may_gain, scans.scan_by_kernel)),
     complete_kernels,
     _only(Rule(on("Softplus"), activations.expand_softplus)),
 ]

@@ -109,7 +109,7 @@ TARGETS = {
     target.name: target
     for target in (
         Target("portable", has_short_index=False, has_safe_is_nan=False),
-        Target("cpu", minds_gpu=False, tuning=Tuning(splice_share=64)),
+        Target("cpu", minds_gpu=False, tuning=Tuning(splice_share=64, widest_fused_product=128)),
         Target("cuda", providers=("cuda", "cpu"), minds_cpu=False, is_captured=True, tuning=Tuning(count_width=64)),
         Target(
             "tensorrt",

@@ -63,6 +63,10 @@ class Tuning:
 
     # A longer Concat is worth a kernel on a GPU. Shapes, which the host should keep, are far shorter.
     short_join: int = 1024
+    # So is a longer CumSum.
+    short_scan: int = 1024
+    # A program takes in a product with a matrix of K by N if K * N / (K + N) is at most this.
+    widest_fused_product: int = 64
 
     # Reading a whole line anew beats scattering into it where at least one position in this many is written.
     origins_share: int = 5

@@ -19,7 +19,7 @@ HEADERS = f"-I{C_API}/include/onnxruntime/core/session"
 
 @needs_c_api
 def test_our_declarations_agree_with_the_real_header():
-    command = ["c++", "-std=c++17", "-fsyntax-only", "-Wno-ignored-attributes", HEADERS]
+    command = ["c++", "-std=c++17", "-fsyntax-only", "-Wno-ignored-attributes", HEADERS, f"-I{ROOT}/native/src"]
     subprocess.run([*command, ROOT / "tests/native/declarations.cc"], check=True)
 
 

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cpu/chain.h"
+#include "cpu/dense.h"
 #include "cpu/tile.h"
 #include "cpu/vectors.h"
 
@@ -53,6 +54,20 @@ inline int64_t longest_tile(int64_t bytes_for_an_edge) {
   return std::clamp(kRegisterBytes / bytes_for_an_edge, shortest, kLongestTile);
 }
 
+// A product takes blocks of up to 8 rows.
+inline int64_t whole_tile(int64_t longest, int64_t edges) {
+  const int64_t tile = std::min(edges, longest >= kShortestTile ? longest / 8 * 8 : longest);
+  return divided_up(tile, kAbreast) * kAbreast;
+}
+
+inline int64_t most_gathered_rows(const Plan& plan) {
+  int64_t most = 0;
+  for (const Instruction& step : plan.instructions) {
+    if (step.action == Action::kGather) most = std::max<int64_t>(most, step.count);
+  }
+  return most;
+}
+
 // The registers of one task.
 template <class T>
 class Machine {
@@ -61,16 +76,18 @@ class Machine {
       : context_(context),
         plan_(plan),
         totals_(totals),
-        tile_(divided_up(std::min(edges, longest_tile(plan.footprint() * sizeof(T))), kAbreast) * kAbreast),
+        tile_(whole_tile(longest_tile(plan.footprint() * sizeof(T)), edges)),
         places_(plan.places(tile_, kSlack<T>)),
-        registers_(context, plan.results[0].device, places_.back()),
-        starts_(context, plan.results[0].device, (places_.size() + plan.instructions.size()) * (tile_ + kEdgesPast)) {
+        registers_(context, plan.device, places_.back()),
+        starts_(context, plan.device, (places_.size() + plan.instructions.size()) * (tile_ + kEdgesPast)),
+        gathered_(context, plan.device, tile_ * most_gathered_rows(plan) + kEdgesPast) {
     if (context.has_failed()) return;
     std::fill_n(registers_.data(), places_.back(), T(0));  // the slack is computed on too, and some numbers are slow
     for (const Instruction& step : plan.instructions) {
       if (step.slot < 0) continue;
       const T** const starts = starts_of(step);
-      for (int64_t edge = 0; edge < tile_; ++edge) starts[edge] = filled_by(step) + edge * step.width;
+      const int64_t apart = plan.has_one_row(step) ? 0 : step.width;
+      for (int64_t edge = 0; edge < tile_; ++edge) starts[edge] = filled_by(step) + edge * apart;
       if (step.action == Action::kNumber)
         std::fill_n(filled_by(step), kLanes<T>, number_at<T>(step.data, step.type, 0));
     }
@@ -92,7 +109,11 @@ class Machine {
   // The records start with that of `first`, and go on for `kEdgesPast` past `last`.
   void run(Records records, int64_t first, int64_t last) {
     for (records_ = records; first < last && !context_.has_failed(); first += tile_) {
-      for (const Instruction& step : plan_.instructions) execute(step, first, std::min(tile_, last - first));
+      for (const Instruction& step : plan_.instructions) {
+        if (step.is_invariant && has_invariants_) continue;
+        execute(step, first, step.slot >= 0 && plan_.has_one_row(step) ? 1 : std::min(tile_, last - first));
+      }
+      has_invariants_ = true;
       records_.first += tile_;
     }
   }
@@ -102,28 +123,28 @@ class Machine {
 
   Positions positions_of(const Instruction& step) const { return records_.of(step.lookup); }
 
-  // Each register has its own, and so has each load that leaves its rows in place.
   const T** starts_of(const Instruction& step) const {
-    const int64_t number = step.slot < 0 ? places_.size() + (&step - plan_.instructions.data()) : step.slot;
-    return starts_.data() + number * (tile_ + kEdgesPast);
+    return step.slot < 0 ? starts_in_place(step) : starts_.data() + step.slot * (tile_ + kEdgesPast);
   }
 
-  // Whether every edge has the same row.
-  bool is_shared(const Instruction& step) const {
-    return step.action == Action::kNumber || (step.action == Action::kLoad && !plan_.lookups[step.lookup].step);
+  // Of the rows that an instruction reads where they lie.
+  const T** starts_in_place(const Instruction& step) const {
+    return starts_.data() + (places_.size() + (&step - plan_.instructions.data())) * (tile_ + kEdgesPast);
   }
+
+  // Whether its tile can be taken as one long row.
+  bool is_flat(const Instruction& step) const { return step.slot >= 0 && !plan_.has_one_row(step); }
 
   Rows<T> rows_of(const Instruction& step) const {
     const T* const* const starts = starts_of(step);
-    const bool is_scattered = step.slot < 0 && !is_shared(step);
+    const bool is_scattered = step.slot < 0 && !step.is_invariant;
     return {starts, starts + is_scattered * kEdgesAhead, step.action == Action::kNumber ? 0 : -1};
   }
 
-  void find_rows(const Instruction& step, int64_t edges) const {
-    const T** __restrict const starts = starts_of(step);
+  void find_rows(const Instruction& step, uint32_t width, int64_t edges) const {
+    const T** __restrict const starts = starts_in_place(step);
     const T* const table = static_cast<const T*>(step.data);
     const Positions positions = positions_of(step);
-    const uint32_t width = step.width;
     const int64_t count = edges + kEdgesPast;
     with_widest_vectors([=]() INLINED {
 #pragma omp simd
@@ -132,36 +153,66 @@ class Machine {
   }
 
   void execute(const Instruction& step, int64_t first, int64_t edges) const {
-    if (!step.width || step.is_held) return;
-    if (step.action == Action::kReduce) count_terms(positions_of(step), totals_[step.result], edges);
+    if (step.action == Action::kGather) find_neighbours(step, edges);  // an index is checked even if its rows are empty
+    if (!step.width || step.is_held || context_.has_failed()) return;
+    if (step.action == Action::kReduce) count_terms(positions_of(step), totals_[step.reduction], edges);
     if (ends_a_chain(step)) return run_chain(step, first, edges);
     Rows<T> operands[3];
-    bool is_flat = true;  // the tile can be taken as one long row
+    bool is_flat = true;
     for (int place = 0; place < 3 && step.operands[place] >= 0; ++place) {
       const Instruction& operand = plan_.instructions[step.operands[place]];
-      operands[place] = rows_of(operand), is_flat &= operand.slot >= 0;
+      operands[place] = rows_of(operand), is_flat &= this->is_flat(operand);
     }
     switch (step.action) {
       case Action::kNumber:
         return;
       case Action::kLoad:
-        if (step.slot < 0) return find_rows(step, edges);
+        if (step.slot < 0) return find_rows(step, step.width, edges);
         return Loops<T>::load(step, positions_of(step), filled_by(step), edges);
       case Action::kApply:
         return Loops<T>::apply(step, operands, is_flat, filled_by(step), edges);
       case Action::kSpread:
         return Loops<T>::spread(step, operands[0], is_flat, filled_by(step), edges);
-      case Action::kSum:
-        return Loops<T>::sum(step, operands, is_flat, filled_by(step), edges);
+      case Action::kGather:
+        return Loops<T>::gather(step, gathered_.data(), filled_by(step), edges);
+      case Action::kSample:
+        return sample(step, operands[0], positions_of(step), filled_by(step), edges);
+      case Action::kMatMul:
+        return multiply_by_matrix(step, operands, edges);
+      case Action::kSwap:
+        return Loops<T>::swap(step, operands[0], filled_by(step), edges);
+      case Action::kFold:
+        return Loops<T>::fold(step, operands, is_flat, filled_by(step), edges);
       case Action::kSlice:
       case Action::kJoin:
         return cut_or_join(step, operands, edges);
       case Action::kStore:
-        return store(operands[0], is_flat, first, edges);
+        return store(step, operands[0], is_flat, first, edges);
       case Action::kReduce:
-        return Loops<T>::reduce(step, plan_.results[step.result].op, operands, positions_of(step), totals_[step.result],
+        return Loops<T>::reduce(step, plan_.reductions[step.reduction].op, operands, positions_of(step), totals_[step.reduction],
                                 edges);
     }
+  }
+
+  void find_neighbours(const Instruction& step, int64_t edges) const {
+    const Positions rows = positions_of(step);
+    const int64_t count = step.count;
+    for (int64_t edge = 0; edge < edges;) {
+      int64_t end = edge + 1;
+      while (end < edges && rows[end] == rows[end - 1] + 1) ++end;
+      write_positions(context_, step.among, rows[edge] * count, (end - edge) * count, gathered_.data() + edge * count);
+      edge = end;
+    }
+    std::fill_n(gathered_.data() + edges * count, kEdgesPast, 0);
+  }
+
+  void multiply_by_matrix(const Instruction& step, const Rows<T>* operands, int64_t edges) const {
+    if (step.operands[1] >= 0) {
+      const bool is_shared = plan_.instructions[step.operands[1]].is_invariant;
+      return multiply(step, operands[0], operands[1].starts, is_shared, filled_by(step), edges);
+    }
+    find_rows(step, step.count * step.inner, edges);
+    multiply(step, operands[0], starts_in_place(step), !plan_.lookups[step.lookup].step, filled_by(step), edges);
   }
 
   static void count_terms(Positions destinations, Totals<T> totals, int64_t edges) {
@@ -173,7 +224,7 @@ class Machine {
     for (const int number : step.operands) {
       if (number < 0) break;
       const Instruction& operand = plan_.instructions[number];
-      if (operand.is_held || (operand.slot < 0 && step.action == Action::kApply && is_link(step.function))) return true;
+      if (operand.is_held || (!is_flat(operand) && step.action == Action::kApply && is_link(step.function))) return true;
     }
     return false;
   }
@@ -188,7 +239,7 @@ class Machine {
     if (step.action != Action::kApply) return source;
     const Form with_rows = goes_on_with_first ? Form::kHeldThenRows : Form::kRowsThenHeld;
     const Form with_shared = goes_on_with_first ? Form::kHeldThenShared : Form::kSharedThenHeld;
-    const Form form = &other == &held ? Form::kHeldAlone : is_shared(other) ? with_shared : with_rows;
+    const Form form = &other == &held ? Form::kHeldAlone : other.is_invariant ? with_shared : with_rows;
     links_.push_back({code_of(step.function, form), rows_of(other)});
     return source;
   }
@@ -196,30 +247,38 @@ class Machine {
   void run_chain(const Instruction& step, int64_t first, int64_t edges) const {
     links_.clear();
     const Chain<T> chain = {add_links(step), links_.data(), links_.data() + links_.size()};
-    if (step.action == Action::kSum) return chain.sum(step, filled_by(step), edges);
+    if (step.action == Action::kFold) return chain.sum(step, filled_by(step), edges);
     if (step.action == Action::kReduce)
-      return chain.reduce(step, plan_.results[step.result].op, positions_of(step), totals_[step.result], edges);
-    T* const stored = static_cast<T*>(plan_.results[0].result);
+      return chain.reduce(step, plan_.reductions[step.reduction].op, positions_of(step), totals_[step.reduction], edges);
+    T* const stored = static_cast<T*>(step.stored);
     chain.fill(step, step.action == Action::kStore ? stored + first * step.width : filled_by(step), edges);
   }
 
   void cut_or_join(const Instruction& step, const Rows<T>* operands, int64_t edges) const {
     const int64_t length = step.width / step.outer;
+    if (step.action == Action::kSlice) return copy_parts(step, 0, operands[0], step.count, step.inner, length, 0, edges);
+    copy_parts(step, 0, operands[0], step.count, 0, step.count, 0, edges);
+    copy_parts(step, 1, operands[1], step.inner, 0, step.inner, step.count, edges);
+  }
+
+  // An operand has `outer` runs for each edge. Of each, `length` elements go `from` one column `to` another.
+  void copy_parts(const Instruction& step, int place, Rows<T> rows, int64_t run, int64_t from, int64_t length, int64_t to,
+                  int64_t edges) const {
+    T* const lines = filled_by(step) + to;
+    const int64_t apart = step.width / step.outer;
+    if (is_flat(plan_.instructions[step.operands[place]])) {
+      return Loops<T>::copy(rows[0] + from, run, length, lines, apart, edges * step.outer);
+    }
     for (int64_t part = 0; part < step.outer; ++part) {
-      T* const lines = filled_by(step) + part * length;
-      if (step.action == Action::kSlice) {
-        Loops<T>::copy(operands[0], part * step.count + step.inner, length, lines, step.width, edges);
-      } else {
-        Loops<T>::copy(operands[0], part * step.count, step.count, lines, step.width, edges);
-        Loops<T>::copy(operands[1], part * step.inner, step.inner, lines + step.count, step.width, edges);
-      }
+      Loops<T>::copy(rows, part * run + from, length, lines + part * apart, step.width, edges);
     }
   }
 
-  void store(Rows<T> rows, bool is_flat, int64_t first, int64_t edges) const {
-    const int64_t width = plan_.results[0].width;
-    T* const lines = static_cast<T*>(plan_.results[0].result) + first * width;
-    Loops<T>::copy(rows, 0, width * (is_flat ? edges : 1), lines, width, is_flat ? 1 : edges);
+  void store(const Instruction& step, Rows<T> rows, bool is_flat, int64_t first, int64_t edges) const {
+    const int64_t width = step.width;
+    T* const stored = static_cast<T*>(step.stored);
+    if (step.lookup >= 0) return Loops<T>::scatter(rows, width, stored, positions_of(step), edges);
+    Loops<T>::copy(rows, 0, width * (is_flat ? edges : 1), stored + first * width, width, is_flat ? 1 : edges);
   }
 
   Context& context_;
@@ -229,6 +288,8 @@ class Machine {
   const std::vector<int64_t> places_;
   const Scratch<T> registers_;
   const Scratch<const T*> starts_;      // of the rows of a tile
+  const Scratch<uint32_t> gathered_;  // the positions of a tile's neighbours
+  bool has_invariants_ = false;
   mutable std::vector<Link<T>> links_;  // of the chain in hand
   Records records_ = {};                // of the tile in hand
 };

@@ -15,9 +15,6 @@ constexpr int kSlack = 4 * kLanes<T>;  // at the end of a register, which a loop
 // Rows come in random order, which no processor foresees. So each is asked for this many edges before its turn.
 constexpr int kEdgesAhead = 8;
 
-// The edges that a chain takes at a time.
-constexpr int kAbreast = 4;
-
 // The edges past the end of a tile whose rows a loop may look up.
 constexpr int kEdgesPast = kEdgesAhead + kAbreast;
 
@@ -44,14 +41,22 @@ template <class T>
 struct Loops {
   // Each fills the `width` elements that the instruction has for each edge.
   static void load(const Instruction& step, Positions positions, T* filled, int64_t edges);
+  static void gather(const Instruction& step, Positions positions, T* filled, int64_t edges);
+  static void swap(const Instruction& step, Rows<T> source, T* filled, int64_t edges);
   static void spread(const Instruction& step, Rows<T> source, bool is_flat, T* filled, int64_t edges);
 
   // The operands are flat if all are in registers. Rows that are not have at least `kLanes` elements.
   static void apply(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges);
-  static void sum(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges);
+  static void fold(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges);
 
   // Part of each row, to lines that are `step` apart.
   static void copy(Rows<T> source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges);
+
+  // The same for rows that lie `apart` in one register.
+  static void copy(const T* source, int64_t apart, int64_t length, T* lines, int64_t step, int64_t rows);
+
+  // To the rows of a tensor at these positions.
+  static void scatter(Rows<T> source, int64_t width, T* tensor, Positions positions, int64_t edges);
 
   static void reduce(const Instruction& step, Operator op, const Rows<T>* operands, Positions destinations,
                      Totals<T> totals, int64_t edges);

@@ -58,9 +58,19 @@ ON_BOTH void reduce_piece(const T* __restrict terms, T factor, T* __restrict tot
   for (int at = 0; at < length; ++at) totals[at] = combined<op>(totals[at], is_scaled ? terms[at] * factor : terms[at]);
 }
 
+// Like Rows, for those that are evenly spaced.
+template <class T>
+struct Strided {
+  T* first;
+  int64_t step;
+
+  ON_BOTH T* operator[](int64_t row) const { return first + row * step; }
+  ON_BOTH T* coming(int64_t row) const { return (*this)[row]; }
+};
+
 // In pieces, of which the last overlaps the one before it.
-template <class T, class Source>
-void copy_rows(Source source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges) {
+template <class T, class Source, class Lines>
+void copy_rows(Source source, int64_t column, int64_t length, Lines lines, int64_t edges) {
   if (!length) return;
   with_piece<kLanes<T>>(length, [&](auto piece) INLINED {
     with_widest_vectors([=]() INLINED {
@@ -68,7 +78,7 @@ void copy_rows(Source source, int64_t column, int64_t length, T* lines, int64_t 
       for (int64_t edge = 0; edge < edges; ++edge) {
         const auto* const row = source[edge] + column;
         const auto* const coming = source.coming(edge) + column;
-        T* const line = lines + edge * step;
+        T* const line = lines[edge];
         auto copy_from = [&](int64_t first) INLINED { copy_piece<decltype(piece)::value>(row + first, line + first); };
         if (piece > 4) __builtin_prefetch(coming);
         copy_from(0);
@@ -85,18 +95,23 @@ void copy_rows(Source source, int64_t column, int64_t length, T* lines, int64_t 
 
 template <class T>
 void Loops<T>::copy(Rows<T> source, int64_t column, int64_t length, T* lines, int64_t step, int64_t edges) {
-  copy_rows(source, column, length, lines, step, edges);
+  copy_rows<T>(source, column, length, Strided<T>{lines, step}, edges);
+}
+
+template <class T>
+void Loops<T>::copy(const T* source, int64_t apart, int64_t length, T* lines, int64_t step, int64_t rows) {
+  copy_rows<T>(Strided<const T>{source, apart}, 0, length, Strided<T>{lines, step}, rows);
 }
 
 // Like Rows, for an input of any type.
 template <class Stored>
 struct Table {
-  const Stored* first;
+  Stored* first;
   Positions positions;
   int64_t width;
 
-  ON_BOTH const Stored* operator[](int64_t edge) const { return first + int64_t(positions[edge]) * width; }
-  ON_BOTH const Stored* coming(int64_t edge) const { return (*this)[edge + kEdgesAhead]; }
+  ON_BOTH Stored* operator[](int64_t edge) const { return first + int64_t(positions[edge]) * width; }
+  ON_BOTH Stored* coming(int64_t edge) const { return (*this)[edge + kEdgesAhead]; }
 };
 
 // Of a short row, what one vector can take.
@@ -118,13 +133,44 @@ void Loops<T>::load(const Instruction& step, Positions positions, T* filled, int
   auto load_as = [&](auto* first) {
     with_short_length(step.width, [&](auto known) {
       if constexpr (known != 0) return load_short_rows<known>(first, positions, filled, edges);
-      const Table<std::decay_t<decltype(*first)>> table = {first, positions, step.width};
-      copy_rows(table, 0, step.width, filled, step.width, edges);
+      const Table<std::remove_pointer_t<decltype(first)>> table = {first, positions, step.width};
+      copy_rows<T>(table, 0, step.width, Strided<T>{filled, step.width}, edges);
     });
   };
   if (step.type == kHalf) return load_as(static_cast<const Half*>(step.data));
   if (step.type == kBool) return load_as(static_cast<const Flag*>(step.data));
   load_as(static_cast<const T*>(step.data));
+}
+
+template <class T>
+void Loops<T>::gather(const Instruction& step, Positions positions, T* filled, int64_t edges) {
+  Instruction of_one_row = step;
+  of_one_row.width = step.inner;
+  load(of_one_row, positions, filled, edges * step.count);
+}
+
+template <class T>
+void Loops<T>::scatter(Rows<T> source, int64_t width, T* tensor, Positions positions, int64_t edges) {
+  copy_rows<T>(source, 0, width, Table<T>{tensor, positions, width}, edges);
+}
+
+template <class T>
+void Loops<T>::swap(const Instruction& step, Rows<T> source, T* filled, int64_t edges) {
+  const int64_t count = step.count, across = step.across, inner = step.inner;
+  for (int64_t edge = 0; edge < edges; ++edge) {
+    for (int64_t block = 0; block < step.outer; ++block) {
+      const T* const matrix = source[edge] + block * count * across * inner;
+      for (int64_t column = 0; column < across; ++column) {
+        if (inner == 1) {
+          FOUR_AT_A_TIME
+          for (int64_t row = 0; row < count; ++row) filled[row] = matrix[row * across + column];
+        } else {
+          copy(matrix + column * inner, across * inner, inner, filled, inner, count);
+        }
+        filled += count * inner;
+      }
+    }
+  }
 }
 
 // The registers of a whole tile, as one long row. A number stays where it is.
@@ -199,6 +245,25 @@ void fill_runs(Rows<T> source, int64_t runs, int64_t count, T* filled, int64_t e
   });
 }
 
+// The last piece of a run overlaps the one before it.
+template <int piece, class T>
+void repeat_runs(Rows<T> source, int64_t runs, int64_t count, int64_t length, T* filled, int64_t edges) {
+  with_widest_vectors([=]() INLINED {
+    T* lines = filled;
+    for (int64_t edge = 0; edge < edges; ++edge) {
+      for (int64_t run = 0; run < runs; ++run, lines += count * length) {
+        ONE_AT_A_TIME
+        for (int64_t done = 0; done < length; done += piece) {
+          const int64_t first = std::min(done, length - piece);
+          const T* const repeated = source[edge] + run * length + first;
+          FOUR_AT_A_TIME
+          for (int64_t turn = 0; turn < count; ++turn) copy_piece<piece>(repeated, lines + turn * length + first);
+        }
+      }
+    }
+  });
+}
+
 template <class T>
 void Loops<T>::spread(const Instruction& step, Rows<T> source, bool is_flat, T* filled, int64_t edges) {
   const int64_t outer = step.outer, count = step.count, inner = step.inner;
@@ -206,8 +271,7 @@ void Loops<T>::spread(const Instruction& step, Rows<T> source, bool is_flat, T* 
     const auto fill = count <= 4 ? fill_runs<4, T> : fill_runs<kLanes<T>, T>;
     return fill(source, outer * (is_flat ? edges : 1), count, filled, is_flat ? 1 : edges);
   }
-  for (int64_t run = 0; run < outer * count; ++run)
-    copy(source, run / count * inner, inner, filled + run * inner, step.width, edges);
+  with_piece<kLanes<T>>(inner, [&](auto piece) { repeat_runs<piece>(source, outer, count, inner, filled, edges); });
 }
 
 template <Summand summand, int count, class T>
@@ -289,25 +353,74 @@ void sum_runs(Rows<T> a, Rows<T> b, int64_t runs, int64_t count, T* filled, int6
   });
 }
 
+// Along an axis that is not the last. A piece of the result stays in vector registers.
+template <Operator op, int piece, class T>
+void fold_lines(Rows<T> source, int64_t runs, int64_t count, int64_t length, T* filled, int64_t edges) {
+  with_widest_vectors([=]() INLINED {
+    T* line = filled;
+    for (int64_t edge = 0; edge < edges; ++edge) {
+      for (int64_t run = 0; run < runs; ++run, line += length) {
+        ONE_AT_A_TIME
+        for (int64_t done = 0; done < length; done += piece) {
+          const int64_t first = std::min(done, length - piece);
+          const T* const terms = source[edge] + run * count * length + first;
+          T totals[piece];
+#pragma omp simd
+          for (int at = 0; at < piece; ++at) totals[at] = terms[at];
+          ONE_AT_A_TIME
+          for (int64_t term = 1; term < count; ++term) reduce_piece<op, false, piece>(terms + term * length, T(), totals);
+          copy_piece<piece>(totals, line + first);
+        }
+      }
+    }
+  });
+}
+
+template <Operator op, int count, class T>
+ON_BOTH T folded_by_halves(T* terms) {
+  if constexpr (count > 1) {
+    reduce_piece<op, false, count / 2>(terms + count / 2, T(), terms);
+    return folded_by_halves<op, count / 2>(terms);
+  }
+  return *terms;
+}
+
+// Of each run along the last axis. To meet a number twice, where pieces overlap, changes no extreme.
+template <Operator op, int piece, class T>
+void extremes_of_runs(Rows<T> source, int64_t runs, int64_t count, T* filled, int64_t edges) {
+  with_widest_vectors([=]() INLINED {
+    T* extreme = filled;
+    for (int64_t edge = 0; edge < edges; ++edge) {
+      for (int64_t run = 0; run < runs; ++run) {
+        const T* const terms = source[edge] + run * count;
+        T extremes[piece];
+        copy_piece<piece>(terms + count - piece, extremes);
+        ONE_AT_A_TIME
+        for (int64_t first = 0; first + piece < count; first += piece) reduce_piece<op, false, piece>(terms + first, T(), extremes);
+        *extreme++ = folded_by_halves<op, piece>(extremes);
+      }
+    }
+  });
+}
+
 template <class T>
-void Loops<T>::sum(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges) {
+void Loops<T>::fold(const Instruction& step, const Rows<T>* operands, bool is_flat, T* filled, int64_t edges) {
   const int64_t outer = step.outer, count = step.count, inner = step.inner;
-  if (inner == 1) {
+  if (inner == 1 && step.op == Operator::kSum) {
     constexpr decltype(&sum_runs<Summand::kFirst, T>) kLoops[] = {
         sum_runs<Summand::kFirst>, sum_runs<Summand::kProduct>, sum_runs<Summand::kSquaredDifference>,
         sum_runs<Summand::kAbsoluteDifference>};
     const int64_t runs = outer * (is_flat ? edges : 1), lines = is_flat ? 1 : edges;
     return kLoops[static_cast<int>(step.summand)](operands[0], operands[1], runs, count, filled, lines);
   }
-  const Rows<T> source = operands[0];
-  std::fill_n(filled, edges * step.width, T(0));
-  with_widest_vectors([=]() INLINED {
-    for (int64_t line = 0; line < edges * outer; ++line) {
-      const T* term = source[line / outer] + line % outer * count * inner;
-      for (int64_t number = 0; number < count; ++number, term += inner) {
-#pragma omp simd
-        for (int64_t at = 0; at < inner; ++at) filled[line * inner + at] += term[at];
-      }
+  with_operator(step.op, [&](auto by) {
+    constexpr Operator kOp = decltype(by)::kOp;
+    if (!count) {
+      std::fill_n(filled, edges * step.width, identity<kOp, T>());
+    } else if (inner > 1) {
+      with_piece<kLanes<T>>(inner, [&](auto piece) { fold_lines<kOp, piece>(operands[0], outer, count, inner, filled, edges); });
+    } else if constexpr (kOp != Operator::kSum) {
+      with_piece<kLanes<T>>(count, [&](auto piece) { extremes_of_runs<kOp, piece>(operands[0], outer, count, filled, edges); });
     }
   });
 }

@@ -30,7 +30,7 @@ struct Lines {
   template <class Run>
   void typed(Run run) const {
     if (!lines || !count) return;
-    type == kFloat ? run(0.0f) : type == kDouble ? run(0.0) : type == kInt32 ? run(int32_t(0)) : run(int64_t(0));
+    with_type(type, run);
   }
 };
 

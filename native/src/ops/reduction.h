@@ -7,7 +7,25 @@
 
 namespace onnx_ops {
 
+// clang-format off
+ALSO_AS_TEXT(kOperatorText,
 enum class Operator { kSum, kMax, kMin };
+
+template <Operator op, class T>
+ON_BOTH T identity() {
+  return op == Operator::kSum ? 0 : op == Operator::kMax ? -INFINITY : INFINITY;
+}
+
+// NaN wins from either side, as in PyTorch.
+template <Operator op, class T>
+ON_BOTH T combined(T total, T term) {
+  if (op == Operator::kSum) return total + term;
+  const T extreme = (op == Operator::kMax ? term > total : term < total) ? term : total;
+  return term != term ? T() + NAN : extreme;  // choosing `term` here would be compiled to a masked store, which is slow
+}
+)
+// clang-format on
+
 enum class Start { kZeros, kOnto, kOver, kIdentity };  // groups start from the identity
 
 struct Manner {
@@ -46,6 +64,8 @@ struct Indices {
 
 void read_indices(Context& context, size_t position, Indices* indices, int64_t* count);
 
+// clang-format off
+ALSO_AS_TEXT(kReadingText,
 // A position counted from the front. It is negative if the position is out of range.
 ON_BOTH int64_t from_front(int64_t position, int64_t length) {
   position += position < 0 ? length : 0;
@@ -63,6 +83,8 @@ struct Half {
     return bits_as<float>((exponent ? normal : tiny) | (bits & 0x8000u) << 16);
   }
 };
+)
+// clang-format on
 
 // One result of a node.
 struct Reduction : Manner {
@@ -81,19 +103,6 @@ struct Reduction : Manner {
     return is_mean ? total / static_cast<T>(count + (start == Start::kOnto)) : total;
   }
 };
-
-template <Operator op, class T>
-ON_BOTH T identity() {
-  return op == Operator::kSum ? 0 : op == Operator::kMax ? -INFINITY : INFINITY;
-}
-
-// NaN wins from either side, as in PyTorch.
-template <Operator op, class T>
-ON_BOTH T combined(T total, T term) {
-  if (op == Operator::kSum) return total + term;
-  const T extreme = (op == Operator::kMax ? term > total : term < total) ? term : total;
-  return term != term ? T() + NAN : extreme;  // choosing `term` here would be compiled to a masked store, which is slow
-}
 
 template <Operator op>
 struct By {

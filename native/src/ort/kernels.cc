@@ -7,9 +7,9 @@ namespace onnx_ops {
 namespace {
 
 constexpr Device kDevices[] = {
-    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu, join_on_cpu, run_on_cpu},
+    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu, join_on_cpu, scan_on_cpu, run_on_cpu},
 #ifdef ONNX_OPS_CUDA
-    {kCuda, reduce_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda, join_on_cuda, run_on_cuda},
+    {kCuda, reduce_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda, join_on_cuda, scan_on_cuda, run_on_cuda},
 #endif
 };
 
@@ -34,6 +34,7 @@ void search(const Kernel& k, Context& context) {
 }
 void repeat(const Kernel& k, Context& context) { run(k.device->repeat, Repeats(context), context); }
 void join(const Kernel& k, Context& context) { run(k.device->join, Parts(context, k.is_second_way), context); }
+void scan(const Kernel& k, Context& context) { run(k.device->scan, Scan(context), context); }
 void run_program(const Kernel& k, Context& context) { run(k.device->run, Call(context, k.program, k.output), context); }
 
 Kernel reduction(const Device& device, const char* operation, const char* start, const Traits& traits) {
@@ -58,9 +59,13 @@ void add_reductions(std::vector<Kernel>& kernels, const Device& device) {
 }
 
 void add_programs(std::vector<Kernel>& kernels, const Device& device, Word<Type> word) {
-  for (int number = 0; number < kProgramNames; ++number) {
-    kernels.push_back({"", &device, {kInt64, kAny}, word.meaning, true, run_program, {}, false, true});
-    snprintf(kernels.back().name, sizeof Kernel::name, "EdgeProgram_%s_%d", word.text, number);
+  for (int format = kOldestFormat; format <= kNewestFormat; ++format) {
+    char version[8] = "";
+    if (format > kOldestFormat) snprintf(version, sizeof version, "V%d", format);
+    for (int number = 0; number < kProgramNames; ++number) {
+      kernels.push_back({"", &device, {kInt64, kAny}, word.meaning, true, run_program, {}, false, format});
+      snprintf(kernels.back().name, sizeof Kernel::name, "EdgeProgram%s_%s_%d", version, word.text, number);
+    }
   }
 }
 
@@ -71,6 +76,7 @@ void add_others(std::vector<Kernel>& kernels, const Device& device, Word<Type> w
   };
   const Type type = word.meaning;
   add("RepeatRows", {"", &device, {kInt64, kInt64, type}, type, true, repeat, {}, false});
+  add("CumSum", {"", &device, {type}, type, false, scan, {}, false});
   for (bool second : {false, true}) {
     add(second ? "Join_last" : "Join_first", {"", &device, {type, type}, type, false, join, {}, second});
     add(second ? "Sort_descending" : "Sort_ascending", {"", &device, {type}, kInt64, false, sort, {}, second});

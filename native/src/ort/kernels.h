@@ -6,6 +6,7 @@
 #include "ops/order.h"
 #include "ops/reduce.h"
 #include "ops/repeat.h"
+#include "ops/scan.h"
 
 namespace onnx_ops {
 
@@ -23,6 +24,7 @@ struct Device {
   void (*search)(const Lines&, Context&);
   void (*repeat)(const Repeats&, Context&);
   void (*join)(const Parts&, Context&);
+  void (*scan)(const Scan&, Context&);
   void (*run)(const Call&, Context&);
 };
 
@@ -38,8 +40,11 @@ struct Kernel {
   Traits traits;
   bool is_second_way;
 
-  bool has_program = false;  // and then any number of further inputs and outputs
-  Program program = {};      // of the node in hand
+  int format = 0;  // of its program, if it has one
+  Program program = {};  // of the node in hand
+
+  // It then takes any number of further inputs and outputs.
+  bool has_program() const { return format; }
 };
 
 std::vector<Kernel> all_kernels();

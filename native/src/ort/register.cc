@@ -29,7 +29,7 @@ OrtStatus* read_program(const OrtKernelInfo* node, Kernel& kernel) {
   if (size <= kLongestText) {
     std::vector<char> text(size);
     RETURN_IF_FAILED(ort::KernelInfoGetAttribute_string(node, "program", text.data(), &size));
-    fault = kernel.program.read(text.data(), size - 1);
+    fault = kernel.program.read(text.data(), size - 1, kernel.format);
   }
   if (!fault) return nullptr;
   char message[200];
@@ -52,9 +52,9 @@ struct Offer : ort::CustomOp {
     GetOutputTypeCount = [](Self) { return size_t(1); };
     GetOutputType = [](Self op, size_t) { return of(op).output; };
     GetInputCharacteristic = [](Self op, size_t position) {
-      return of(op).has_program && position ? ort::kVariadic : ort::kRequired;
+      return of(op).has_program() && position ? ort::kVariadic : ort::kRequired;
     };
-    GetOutputCharacteristic = [](Self op, size_t) { return of(op).has_program ? ort::kVariadic : ort::kRequired; };
+    GetOutputCharacteristic = [](Self op, size_t) { return of(op).has_program() ? ort::kVariadic : ort::kRequired; };
     GetVariadicInputMinArity = GetVariadicOutputMinArity = GetVariadicOutputHomogeneity = [](Self) { return 1; };
     GetVariadicInputHomogeneity = [](Self) { return 0; };
     GetStartVersion = GetEndVersion = [](Self) { return 1; };
@@ -70,7 +70,7 @@ struct Offer : ort::CustomOp {
       return ort::CreateStatus(ort::kFail, "the CUDA kernels of onnx_ops need onnxruntime-gpu 1.30 or later");
     }
     Kernel made = of(op);
-    if (made.has_program) RETURN_IF_FAILED(read_program(node, made));
+    if (made.has_program()) RETURN_IF_FAILED(read_program(node, made));
     *state = new Kernel(std::move(made));
     return nullptr;
   }

@@ -19,6 +19,11 @@
 #define ON_DEVICE inline __attribute__((always_inline))
 #endif
 
+// Code that the kernels which are compiled at run time need too. It may use no header and no directive.
+#define ALSO_AS_TEXT(name, ...) \
+  __VA_ARGS__                   \
+  constexpr char name[] = #__VA_ARGS__;
+
 // Unless the condition holds, fails the run of `context` and leaves the function.
 #define REQUIRE(condition, cause) \
   do {                            \
@@ -35,6 +40,15 @@ constexpr Type kAny = 0, kFloat = 1, kInt32 = 6, kInt64 = 7, kBool = 9, kHalf = 
 
 // Of the types that are only moved, these have 8 bytes and the others 4.
 inline bool has_wide_elements(Type type) { return type == kDouble || type == kInt64; }
+
+// Calls `visit` with a zero of float, double, int32 or int64.
+template <class Visit>
+void with_type(Type type, Visit visit) {
+  if (type == kFloat) return visit(float());
+  if (type == kDouble) return visit(double());
+  if (type == kInt32) return visit(int32_t());
+  visit(int64_t());
+}
 
 ON_BOTH int64_t divided_up(int64_t count, int64_t step) { return (count + step - 1) / step; }
 

@@ -30,6 +30,12 @@ void broadcast(Context& context, Extent& whole, const Extent& other) {
   }
 }
 
+void broadcast_edges(Context& context, Extent& extent, const Extent& other) {
+  Extent edges = {1, {extent.count()}};
+  broadcast(context, edges, {1, {other.count()}});
+  extent.sizes[0] = edges.count();
+}
+
 void reshape(Context& context, Extent& extent, const Step& step) {
   const Extent before = extent;
   extent.rank = step.number_count + 1;
@@ -56,6 +62,28 @@ void join(Context& context, Extent& extent, const Extent& back, int axis) {
   extent.sizes[axis] += back.sizes[axis];
 }
 
+void gather(Context& context, Extent& extent, const Extent& index) {
+  REQUIRE(extent.count() || !(index.count() && index.width()), "a source is out of data bounds: there are no rows");
+  const Extent table = extent;
+  REQUIRE(index.rank + table.rank - 1 <= kMostAxes, "a gather's result has too many axes");
+  extent = index;
+  for (int axis = 1; axis < table.rank; ++axis) extent.sizes[extent.rank++] = table.sizes[axis];
+}
+
+void transpose(Context& context, Extent& extent, const Step& step) {
+  const Extent before = extent;
+  REQUIRE(step.number_count == before.rank - 1, "a transpose must list every axis of a row");
+  for (int axis = 1; axis < extent.rank; ++axis) extent.sizes[axis] = before.sizes[step.numbers[axis - 1]];
+}
+
+void multiply(Context& context, Extent& extent, const Extent& matrix) {
+  REQUIRE(extent.rank >= 2 && matrix.rank == 3, "a product needs rows with an axis, and a matrix");
+  int64_t& last = extent.sizes[extent.rank - 1];
+  REQUIRE(last == matrix.sizes[1], "the operands of a product must agree in their shared axis");
+  last = matrix.sizes[2];
+  broadcast_edges(context, extent, matrix);
+}
+
 }  // namespace
 
 Call::Call(Context& context, const Program& program, Type type)
@@ -78,7 +106,7 @@ void Call::read_sources(Context& context) {
     Value& value = values[step];
     if (steps[step].verb == Verb::kInput) {
       read_input(context, position++, step);
-    } else if (steps[step].verb == Verb::kIndex) {
+    } else if (steps[step].is_index()) {
       read_index(context, position++, step);
     } else if (steps[step].verb == Verb::kShape) {
       value.extent.rank = steps[step].numbers[0];
@@ -100,31 +128,29 @@ void Call::read_input(Context& context, size_t position, int step) {
   std::copy(given.shape.begin(), given.shape.end(), value.extent.sizes);
 }
 
-// A list of positions, or one row of a matrix of them.
+// A list of positions, one row of a matrix of them, or a matrix with a row for each edge.
 void Call::read_index(Context& context, size_t position, int step) {
   const Input given(context, position);
   const bool is_a_row = steps[step].number_count;
   const int64_t row = steps[step].numbers[0];
-  REQUIRE(given.shape.size() == size_t(1 + is_a_row), "indices must be 1-d, or 2-d where a step takes one row");
+  const bool is_a_matrix = steps[step].verb == Verb::kIndices;
+  REQUIRE(given.shape.size() == size_t(1 + (is_a_row || is_a_matrix)), "indices must have the rank that the program says");
   REQUIRE(given.type == kInt32 || given.type == kInt64, "indices must be int32 or int64");
   REQUIRE(!is_a_row || row < given.shape[0], "a row of indices is out of data bounds");
   Value& value = values[step];
-  value.type = given.type, value.extent.rank = 1, value.extent.sizes[0] = given.shape.back();
+  value.type = given.type, value.extent = is_a_matrix ? Extent{2, {given.shape[0], given.shape[1]}} : Extent{1, {given.shape.back()}};
   value.data = static_cast<const char*>(given.data) + row * given.shape.back() * (given.type == kInt64 ? 8 : 4);
 }
 
 void Call::work_out(Context& context, int number) {
   const Step& step = steps[number];
   Extent& extent = values[number].extent = operand(number, 0).extent;
-  const bool has_axis = step.verb == Verb::kSlice || step.verb == Verb::kJoin || step.verb == Verb::kSum;
+  const bool has_axis = step.verb == Verb::kSlice || step.verb == Verb::kJoin || step.verb == Verb::kFold;
   const int64_t axis = has_axis ? step.numbers[0] : 0;
   REQUIRE(step.verb == Verb::kApply || axis < extent.rank, "a step needs an axis that its operand lacks");
   switch (step.verb) {
     case Verb::kGather:
-      extent.sizes[0] = operand(number, 1).extent.count();
-      REQUIRE(operand(number, 0).extent.count() || !extent.count(),
-              "a source is out of data bounds: there are no rows");
-      return;
+      return gather(context, extent, operand(number, 1).extent);
     case Verb::kReshape:
       return reshape(context, extent, step);
     case Verb::kExpand:
@@ -135,7 +161,13 @@ void Call::work_out(Context& context, int number) {
       return;
     case Verb::kJoin:
       return join(context, extent, operand(number, 1).extent, axis);
-    case Verb::kSum:
+    case Verb::kTranspose:
+      return transpose(context, extent, step);
+    case Verb::kMatMul:
+      return multiply(context, extent, operand(number, 1).extent);
+    case Verb::kSample:
+      return check_sampling(context, number);
+    case Verb::kFold:
       extent.sizes[axis] = 1;
       return;
     case Verb::kReduce:
@@ -144,6 +176,17 @@ void Call::work_out(Context& context, int number) {
       for (int place = 1; place < step.operand_count; ++place)
         broadcast(context, extent, operand(number, place).extent);
   }
+}
+
+void Call::check_sampling(Context& context, int step) {
+  const Value& maps = operand(step, 0);
+  const Extent& chosen = operand(step, 1).extent;
+  Extent& extent = values[step].extent = operand(step, 2).extent;
+  REQUIRE(maps.extent.rank == 4 && maps.type == type, "the maps must be 4-d, and of the program's type");
+  REQUIRE(extent.rank >= 2 && extent.sizes[extent.rank - 1] == 2, "each point must have two coordinates");
+  REQUIRE(extent.count() == chosen.count(), "there must be a map and a row of points for each edge");
+  REQUIRE(maps.extent.product(0, 3) || !extent.count(), "a source is out of data bounds: the maps have no pixels");
+  extent.sizes[extent.rank - 1] = maps.extent.sizes[3];
 }
 
 void Call::check_reduction(Context& context, int step) {

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "program/program.h"
+#include "program/sampling.h"
 
 namespace onnx_ops {
 
@@ -41,6 +42,13 @@ class Call {
   // How many edges a result is computed for.
   int64_t edges(int result) const { return operand(result, steps[result].verb == Verb::kReduce).extent.count(); }
 
+  bool stores(int result) const { return steps[result].verb == Verb::kStore; }
+
+  Sampling sampling(int step) const {
+    const Extent& maps = operand(step, 0).extent;
+    return {int(maps.sizes[1]), int(maps.sizes[2]), steps[step].numbers[0] != 0, steps[step].numbers[1] != 0};
+  }
+
   const std::vector<Step>& steps;
   const Type type;
   std::vector<Value> values;  // one for each step
@@ -51,6 +59,7 @@ class Call {
   void read_input(Context& context, size_t position, int step);
   void read_index(Context& context, size_t position, int step);
   void work_out(Context& context, int step);
+  void check_sampling(Context& context, int step);
   void check_reduction(Context& context, int step);
   void allocate(Context& context);
 };

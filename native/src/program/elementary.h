@@ -43,22 +43,31 @@ ON_BOTH T with_sign_of(T positive, T x) {
   return bits_as<T>(bits_of(positive) | (bits_of(x) & Format<T>::kSign));
 }
 
+// clang-format off
+ALSO_AS_TEXT(kHalfText,
 // Adding a number whose last place is that of a float16 does the rounding.
 ON_BOTH float rounded_to_half(float x) {
   const float size = magnitude(x), normal = size < 0x1p-14f ? 0x1p-14f : size;
   const float coarse = bits_as<float>((bits_of(normal) & 0x7f800000u) + (13u << 23));
   return with_sign_of(size >= 65520.f ? INFINITY : size + coarse - coarse, x);
 }
+)
+// clang-format on
+
+// clang-format off
+#define ONNX_OPS_FROM_CUDAS_LIBRARY \
+  template <class T> ON_BOTH T exponential(T x) { return exp(x); } \
+  template <class T> ON_BOTH T one_plus_exponential(T x) { return 1 + exp(x); } \
+  template <class T> ON_BOTH T exponential_less_one(T x) { return expm1(x); } \
+  template <class T> ON_BOTH T logarithm(T x) { return log(x); } \
+  template <class T> ON_BOTH T logarithm_of_one_plus(T x) { return log1p(x); } \
+  template <class T> ON_BOTH T error_function(T x) { return erf(x); } \
+  template <class T> ON_BOTH T sine(T x) { return sin(x); } \
+  template <class T> ON_BOTH T cosine(T x) { return cos(x); }
+// clang-format on
 
 #ifdef __CUDA_ARCH__
-// clang-format off
-template <class T> ON_BOTH T exponential(T x) { return exp(x); }
-template <class T> ON_BOTH T one_plus_exponential(T x) { return 1 + exp(x); }
-template <class T> ON_BOTH T exponential_less_one(T x) { return expm1(x); }
-template <class T> ON_BOTH T logarithm(T x) { return log(x); }
-template <class T> ON_BOTH T logarithm_of_one_plus(T x) { return log1p(x); }
-template <class T> ON_BOTH T error_function(T x) { return erf(x); }
-// clang-format on
+ONNX_OPS_FROM_CUDAS_LIBRARY
 #else
 
 // A constant, as a number or in every place of a vector.
@@ -93,6 +102,9 @@ struct FittedToTwiceTheExponential {  // for the least relative error, 1e-7, whe
 };
 struct OfAreaTangent {  // atanh(s) / s, in s^2
   static constexpr double coefficient(int n) { return 1. / (2 * n + 1); }
+};
+struct OfSine {  // sin(x) / x, in x^2
+  static constexpr double coefficient(int n) { return (n % 2 ? -1 : 1) / factorial(2 * n + 1); }
 };
 struct OfErrorFunction {  // erf(x) / x, in x^2
   static constexpr double coefficient(int n) {
@@ -214,12 +226,35 @@ ON_BOTH float error_function(float x) {
 }
 
 ON_BOTH double error_function(double x) { return std::erf(x); }
+
+// Beyond this, `sine` and `cosine` of a float lose digits, and their caller must take the C library's.
+constexpr float kLargestAngle = 1 << 20;
+
+// sin(x + half_turns * pi). The first part of pi has so few digits that its multiples are exact.
+ON_BOTH float shifted_sine(float x, double half_turns) {
+  constexpr double kPiHead = 3.1415926534682512, kPiTail = 1.2154201013012384e-10;
+  constexpr double kRounder = 1.5 * Format<double>::kWhole;
+  const double shifted = x * 0.3183098861837907 + half_turns + kRounder;
+  const double removed = shifted - kRounder - half_turns;
+  const float small = x - removed * kPiHead - removed * kPiTail;
+  const float size = small * series<OfSine, 7>(small * small);
+  return bits_as<float>(bits_of(size) ^ uint32_t(bits_of(shifted)) << 31);
+}
+
+ON_BOTH float sine(float x) { return shifted_sine(x, 0); }
+ON_BOTH float cosine(float x) { return shifted_sine(x, 0.5); }
+ON_BOTH double sine(double x) { return std::sin(x); }
+ON_BOTH double cosine(double x) { return std::cos(x); }
 #endif
 
+// clang-format off
+ALSO_AS_TEXT(kTangentText,
 template <class T>
 ON_BOTH T hyperbolic_tangent(T x) {
   const T below_one = magnitude(exponential_less_one(-2 * magnitude(x)));
   return with_sign_of(below_one / (2 - below_one), x);
 }
+)
+// clang-format on
 
 }  // namespace onnx_ops

@@ -7,26 +7,34 @@ namespace {
 
 struct Grammar {
   const char* word;
+  int format;  // that added it
   Verb verb;
   int operands, fewest_numbers, most_numbers;
+  Operator op = {};
   Function function = {};
 };
 
-constexpr Grammar kGrammar[] = {{"input", Verb::kInput, 0, 1, 1},
-                                {"index", Verb::kIndex, 0, 0, 1},
-                                {"shape", Verb::kShape, 0, 1, 1},
-                                {"gather", Verb::kGather, 2, 0, 0},
-                                {"reshape", Verb::kReshape, 1, 0, kMostAxes - 1},
-                                {"expand", Verb::kExpand, 1, 1, kMostAxes - 1},
-                                {"slice", Verb::kSlice, 1, 3, 3},
-                                {"join", Verb::kJoin, 2, 1, 1},
-                                {"sum", Verb::kSum, 1, 1, 1},
-                                {"store", Verb::kStore, 1, 0, 0},
-#define ONNX_OPS_ENTRY(name, operands, ...) {#name, Verb::kApply, operands, 0, 0, Function::name},
+constexpr Grammar kGrammar[] = {{"input", 2, Verb::kInput, 0, 1, 1},
+                                {"index", 2, Verb::kIndex, 0, 0, 1},
+                                {"indices", 3, Verb::kIndices, 0, 0, 0},
+                                {"shape", 2, Verb::kShape, 0, 1, 1},
+                                {"gather", 2, Verb::kGather, 2, 0, 0},
+                                {"sample", 3, Verb::kSample, 3, 2, 2},
+                                {"reshape", 2, Verb::kReshape, 1, 0, kMostAxes - 1},
+                                {"expand", 2, Verb::kExpand, 1, 1, kMostAxes - 1},
+                                {"transpose", 3, Verb::kTranspose, 1, 1, kMostAxes - 1},
+                                {"slice", 2, Verb::kSlice, 1, 3, 3},
+                                {"join", 2, Verb::kJoin, 2, 1, 1},
+                                {"sum", 2, Verb::kFold, 1, 1, 1, Operator::kSum},
+                                {"amax", 3, Verb::kFold, 1, 1, 1, Operator::kMax},
+                                {"amin", 3, Verb::kFold, 1, 1, 1, Operator::kMin},
+                                {"matmul", 3, Verb::kMatMul, 2, 0, 0},
+                                {"store", 2, Verb::kStore, 1, 0, 0},
+#define ONNX_OPS_ENTRY(name, operands, format, ...) {#name, format, Verb::kApply, operands, 0, 0, {}, Function::name},
                                 ONNX_OPS_FOR_EACH_FUNCTION(ONNX_OPS_ENTRY)
 #undef ONNX_OPS_ENTRY
 };
-constexpr Grammar kReducing = {"", Verb::kReduce, 3, 0, 0};
+constexpr Grammar kReducing = {"", 2, Verb::kReduce, 3, 0, 0};
 constexpr int64_t kLargestNumber = (int64_t(1) << 31) - 1;
 
 // One line of the text. Single spaces part its words.
@@ -62,7 +70,9 @@ class Line {
 
 const Grammar* read_word(Line& line, Step& step) {
   for (const Grammar& entry : kGrammar) {
-    if (line.takes(entry.word)) return &entry;
+    if (!line.takes(entry.word)) continue;
+    step.manner.op = entry.op;
+    return &entry;
   }
   for (const NamedManner& named : manners()) {
     if (named.manner.has_groups() || !line.takes(named.reduction, named.start)) continue;
@@ -72,9 +82,9 @@ const Grammar* read_word(Line& line, Step& step) {
   return nullptr;
 }
 
-const char* read_step(Line line, int64_t earlier, Step& step) {
+const char* read_step(Line line, int64_t earlier, int format, Step& step) {
   const Grammar* const grammar = read_word(line, step);
-  if (!grammar) return "its word is unknown";
+  if (!grammar || grammar->format > format) return "its word is unknown";
   step.verb = grammar->verb, step.function = grammar->function;
   for (int64_t number; step.operand_count < grammar->operands; step.operands[step.operand_count++] = number) {
     if (!line.takes_number(&number) || number < 0 || number >= earlier) return "an operand is no earlier step";
@@ -98,6 +108,12 @@ bool has_valid_numbers(const Step& step) {
       return numbers[0] >= 1 && numbers[0] <= kMostAxes;
     case Verb::kReshape:
       return all([](int64_t size) { return size && size > -kMostAxes; });
+    case Verb::kSample:
+      return all([](int64_t flag) { return flag == 0 || flag == 1; });
+    case Verb::kTranspose:
+      return all([&](int64_t axis) {
+        return axis >= 1 && axis <= step.number_count && std::count(numbers, numbers + step.number_count, axis) == 1;
+      });
     case Verb::kSlice:
       return numbers[0] >= 1 && numbers[1] >= 0 && numbers[2] >= numbers[1];
     default:
@@ -108,9 +124,11 @@ bool has_valid_numbers(const Step& step) {
 bool has_valid_operands(const Step& step, const std::vector<Step>& steps) {
   auto verb = [&](int place) { return steps[step.operands[place]].verb; };
   auto holds_numbers = [&](int place) {
-    return verb(place) != Verb::kIndex && verb(place) != Verb::kShape && !steps[step.operands[place]].is_result();
+    const Step& operand = steps[step.operands[place]];
+    return !operand.is_index() && operand.verb != Verb::kShape && !operand.is_result();
   };
-  if (step.verb == Verb::kGather) return verb(0) == Verb::kInput && verb(1) == Verb::kIndex;
+  if (step.verb == Verb::kGather) return verb(0) == Verb::kInput && steps[step.operands[1]].is_index();
+  if (step.verb == Verb::kSample) return verb(0) == Verb::kInput && verb(1) == Verb::kIndex && holds_numbers(2);
   if (step.verb == Verb::kReduce) {
     const Verb start = step.manner.start == Start::kZeros ? Verb::kShape : Verb::kInput;
     return verb(0) == start && verb(1) == Verb::kIndex && holds_numbers(2);
@@ -121,7 +139,7 @@ bool has_valid_operands(const Step& step, const std::vector<Step>& steps) {
   return true;
 }
 
-const char* fault_of_the_whole(const std::vector<Step>& steps) {
+const char* fault_of_the_whole(const std::vector<Step>& steps, int format) {
   bool is_used[kMostSteps] = {};
   int results = 0, stores = 0;
   for (size_t number = steps.size(); number--;) {
@@ -130,24 +148,24 @@ const char* fault_of_the_whole(const std::vector<Step>& steps) {
     for (int place = 0; place < step.operand_count; ++place) is_used[step.operands[place]] = true;
     results += step.is_result(), stores += step.verb == Verb::kStore;
   }
-  const bool is_valid = stores ? results == 1 : results >= 1 && results <= kMostResults;
-  return is_valid ? nullptr : "it must end in one store, or in 1 to 8 reductions";
+  if (format == 2 && stores && results > 1) return "in this format, a store must be the only result";
+  return results >= 1 && results <= kMostResults ? nullptr : "it must have 1 to 8 results";
 }
 
 }  // namespace
 
-const char* Program::read(const char* text, size_t length) {
+const char* Program::read(const char* text, size_t length, int format) {
   for (const char *at = text, *const end = text + length; at < end;) {
     if (steps.size() == kMostSteps) return "a program may have only 128 steps";
     const char* const line_end = std::find(at, end, '\n');
     Step step = {};
-    if (const char* fault = read_step(Line(at, line_end), steps.size(), step)) return fault;
+    if (const char* fault = read_step(Line(at, line_end), steps.size(), format, step)) return fault;
     if (!has_valid_numbers(step)) return "a number is out of range";
     if (!has_valid_operands(step, steps)) return "an operand is of the wrong kind";
     steps.push_back(step);
     at = line_end + (line_end < end);
   }
-  return fault_of_the_whole(steps);
+  return fault_of_the_whole(steps, format);
 }
 
 }  // namespace onnx_ops

@@ -96,7 +96,7 @@ def _without_stale_numbers(declared: ir.Shape | None, certain: ir.Shape | None) 
 
 class Knowledge:
     def __init__(self, opset: int, believes_numbers: bool) -> None:
-        self._opset, self._believes_numbers = opset, believes_numbers
+        self.opset, self._believes_numbers = opset, believes_numbers
         self._schemas, self._serial = Schemas(), itertools.count()
         self._names: dict[str, str] = {}  # by how a size is computed from others
         self._contents: dict[ir.Value, contents.Contents] = {}
@@ -164,7 +164,7 @@ class Knowledge:
         for node in graph:
             declarations = [_remember(value) for value in node.outputs]
             self._sweep_subgraphs(node)
-            results = itertools.chain(self._outputs(node, self._opset), itertools.repeat(Found()))
+            results = itertools.chain(self._outputs(node, self.opset), itertools.repeat(Found()))
             for value, declared, found in zip(node.outputs, declarations, results, strict=False):
                 self._take(value, self._with_declared(node, found, declared))
                 self._note_if_misdeclared(value, declared, node)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -283,3 +284,28 @@ def filling(value: ir.Value) -> NDArray[Any] | None:
     if node := made_by(value, "ConstantOfShape"):
         return attribute(node, "value").numpy() if "value" in node.attributes else np.zeros(1)
     return stored(value)
+
+
+def reduced_axes(reduction: ir.Node, knowledge: Knowledge) -> list[int]:
+    """In order, and counted from the front. It is empty unless the node lists them."""
+    asked = knowledge.integers(reduction.inputs[1]) if len(reduction.inputs) > 1 else attribute(reduction, "axes")
+    return sorted({axis % len(dims(inputs(reduction)[0])) for axis in asked or ()})
+
+
+def extreme_that_keeps_nan(node: ir.Node, knowledge: Knowledge) -> ir.Value | None:
+    """The ReduceMax or ReduceMin in `where(isnan(sum(abs(x))), nan, extreme(x))`, which is how `export` writes one."""
+    if node.op_type != "Where":
+        return None
+    test, filler, extreme = (
+        made_by(node.inputs[0], "IsNaN"),
+        stored(node.inputs[1]),
+        made_by(node.inputs[2], "ReduceMax", "ReduceMin"),
+    )
+    total = made_by(test.inputs[0], "ReduceSum") if test else None
+    sizes = made_by(total.inputs[0], "Abs") if total else None
+    if not (extreme and total and sizes) or filler is None or filler.ndim or not math.isnan(filler):
+        return None
+    if sizes.inputs[0] is not extreme.inputs[0] or not is_typed(*sizes.inputs, *sizes.outputs):
+        return None
+    ours, theirs = ((reduced_axes(x, knowledge), attribute(x, "keepdims", 1)) for x in (total, extreme))
+    return extreme.outputs[0] if ours == theirs and ours[0] else None

@@ -90,6 +90,17 @@ def _sliced(call: Operation) -> Partial | None:
     return [None if axis in cut else dim for axis, dim in enumerate(data.shape)]
 
 
+def _convolved(call: Operation) -> Partial | None:
+    data, weight = call.operand(0), call.operand(1)
+    return (data.shape[0], weight.shape[0], *data.shape[2:]) if nodes.is_pointwise_convolution(call.node) else None
+
+
+def _sampled(call: Operation) -> Partial:
+    """The runtime requires a grid for each map."""
+    maps, grid = call.operand(0), call.operand(1)
+    return grid.shape[0], maps.shape[1], *grid.shape[1:-1]
+
+
 def _filled(call: Operation) -> Partial | None:
     return call.asked(0)
 
@@ -149,6 +160,8 @@ _RULES: dict[str, Callable[[Operation], Partial | None]] = {
     "GatherElements": _as_the_index,
     "Transpose": _transposed,
     "Slice": _sliced,
+    "Conv": _convolved,
+    "GridSample": _sampled,
     "ConstantOfShape": _filled,
     "Expand": _expanded,
 }

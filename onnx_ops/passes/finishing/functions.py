@@ -10,7 +10,7 @@ from onnx_ops.formats.programs import Program
 from onnx_ops.graph import nodes
 from onnx_ops.graph.expression import DOMAIN
 from onnx_ops.graph.record import OPSET
-from onnx_ops.kernels import bodies
+from onnx_ops.kernels import bodies, steps
 from onnx_ops.passes.analysis.inference import opset
 from onnx_ops.passes.rules.rule import decline
 
@@ -27,7 +27,7 @@ class Functions:
     def name_of(self, program: Program) -> str:
         """Each distinct program needs a name of its own."""
         if program not in self._names:
-            names = (kernel.name for kernel in Edges.members() if kernel.dtype == program.dtype)
+            names = (Edges(program.dtype, steps.format_of(program), number).name for number in range(Edges.COUNT))
             if (name := next((name for name in names if name not in self._taken), None)) is None:
                 decline(f"the model has {Edges.COUNT} programs already")
             self._names[program] = name

@@ -1,5 +1,10 @@
-"""Drawing the work on a graph's edges into the kernels' nodes, so that no row is stored for each edge.
+"""Drawing the work on a graph's edges into custom ops, so that no row is stored for each edge.
 
-keeping.py decides which values are stored all the same. tracing.py follows the nodes between those, and turns them
-into terms. jobs.py says what each new node is to compute, and fuse.py puts those nodes in.
+An edge is whatever a program computes one row for: an edge of a graph, or a node with all its neighbours.
+
+- keeping.py decides which values are stored all the same.
+- tracing.py follows the nodes between those, and the rules in operators/ turn each into terms.
+- storing.py chooses the axes that count the edges of a stored value.
+- teams.py puts the results that share work into one program.
+- jobs.py says what each new node is to compute, and fuse.py puts those nodes in.
 """

@@ -1,33 +1,29 @@
-"""Planning the new nodes of a model, and then putting them all in. The arithmetic stays as it was written."""
+"""Planning the new nodes of a model, and then putting them all in."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 
 from onnxscript import ir
 
-from onnx_ops.formats import programs
 from onnx_ops.formats.families import DOUBLE, FLOAT, Reduce, is_bare_reduction, kernel_of
-from onnx_ops.formats.programs import Term
 from onnx_ops.graph import nodes
-from onnx_ops.graph.expression import BOOL, Shape, Tensor, ancestors
+from onnx_ops.graph.expression import Tensor, ancestors
 from onnx_ops.graph.nodes import RESHAPING, inputs, is_op, is_typed
 from onnx_ops.passes import editing
-from onnx_ops.passes.analysis import costs, sharing
-from onnx_ops.passes.analysis.inference import Knowledge, dims, leaf
-from onnx_ops.passes.fusion import jobs, keeping, teams
-from onnx_ops.passes.fusion.jobs import Namer, Replacements, TracedReduction
-from onnx_ops.passes.fusion.tracing import Tracer, looks_up
+from onnx_ops.passes.analysis import sharing
+from onnx_ops.passes.analysis.inference import Knowledge, dims
+from onnx_ops.passes.fusion import boundaries, jobs, keeping, operators, storing, teams
+from onnx_ops.passes.fusion.jobs import Job, Namer, Replacements, TracedReduction
+from onnx_ops.passes.fusion.operators.lookups import looks_up
+from onnx_ops.passes.fusion.tracing import Tracer
 from onnx_ops.passes.fusion.views import EdgeView
 from onnx_ops.passes.rules import rule
 from onnx_ops.passes.rules.rule import Declined, decline, decline_unless
 
-_FIRST_AXIS = EdgeView(0, 1)
-_DEEPEST_GRID = 3  # axes that count edges
-_WIDEST_STORED = 2**14  # beyond this a row is rather an image, of which there are too few to share among threads
-_FREE = ("input", "index", "gather", "reshape")  # the steps that are no work to save
+_FIRST_AXIS = EdgeView((0,))
 _VIEWING = ("Identity", "Cast", "Transpose", *RESHAPING)
 
 
@@ -56,23 +52,59 @@ class _Planner:
         self._keeping = keeping.keeping(graph)
         # Buffers stay safe to share only through standard operators.
         self._readers = {node for source, _, _ in sharing.updates(graph) for node in sharing.reach(source).readers}
-        self._tracers = {dtype: Tracer(dtype, knowledge, self._is_open) for dtype in (FLOAT, DOUBLE)}
+        self._tracers = {dtype: self._tracer(dtype, self._is_open) for dtype in (FLOAT, DOUBLE)}
+        self._jobs: dict[ir.Value, Job] = {}
+        self._planned: dict[ir.Node, Replacements] = {}
 
     def plan(self) -> dict[ir.Node, Replacements]:
         """Each stands with the node before which it can be computed."""
-        planned = self._reductions()
-        replaced = {value for replacements in planned.values() for value in replacements}
+        for node in filter(is_bare_reduction, self._graph):
+            with rule.attempt(node, "fuse"):
+                self._plan_reduction(node)
+        exposed = self._plan_stores()
+        in_order = [self._jobs[x] for node in self._graph for x in node.outputs if x in self._jobs]
+        replaced = {value: new for replacements in self._planned.values() for value, new in replacements.items()}
+        for members in teams.teams(in_order, exposed, replaced):
+            with rule.attempt(members[-1].node, "fuse"):
+                self._planned.setdefault(members[-1].node, {}).update(self._node_for(members))
+                boundaries.note(members)
+        return {node: self._planned[node] for node in self._graph if self._planned.get(node)}
+
+    def _tracer(self, dtype: ir.DataType, is_open: Callable[[ir.Value], bool]) -> Tracer:
+        return Tracer(dtype, self._knowledge, operators.RULES, is_open)
+
+    def _plan_reduction(self, node: ir.Node) -> None:
+        member = self._traced(node)
+        if member.kernel.start:
+            self._add(member)
+        else:
+            self._planned[node] = self._in_groups(member)
+
+    def _add(self, *of_one_node: Job) -> None:
+        jobs.program_of(of_one_node)  # which declines if they do not fit into one
+        self._jobs |= {job.result: job for job in of_one_node}
+
+    def _plan_stores(self) -> set[ir.Value]:
+        """From the outputs back, as far as values are still needed. It returns those that no program alone reads."""
         after_readers = _with_descendants(self._graph, self._readers)
-        needed = set(self._graph.outputs)
+        exposed, read_by_programs = set(self._graph.outputs), set()
         for node in reversed(self._graph):
-            wanted = [value for value in node.outputs if value in needed and value not in replaced]
-            if len(wanted) == 1 and wanted[0] in self._keeping.cones and node not in after_readers:
+            wanted = [value for value in node.outputs if value in exposed or value in read_by_programs]
+            if wanted and wanted[0] in self._keeping.cones and node not in after_readers:
                 with rule.attempt(node, "store"):
-                    planned[node], wanted = self._store(wanted[0]), []
-            needed.update(_values_read(planned.get(node, {}).values()))
-            if wanted and not is_op(node, "Shape"):
-                needed.update(x for member in (node, *nodes.within(node)) for x in inputs(member))
-        return planned
+                    self._add(*map(self._store, wanted))
+            if own := [self._jobs[x] for x in node.outputs if x in self._jobs]:
+                read_by_programs.update(_values_read(jobs.tensors_read(own)))
+            elif self._planned.get(node):
+                exposed.update(_values_read(self._planned[node].values()))
+            elif wanted and not is_op(node, "Shape"):
+                exposed.update(x for member in (node, *nodes.within(node)) for x in inputs(member))
+        return exposed
+
+    def _store(self, value: ir.Value) -> Job:
+        """A shared tracer may hold terms whose sizes are measured on later values, which need this one."""
+        tracer = self._tracer(DOUBLE if value.dtype == DOUBLE else FLOAT, self._is_open)
+        return storing.store(value, self._keeping.cones[value], tracer)
 
     def _is_open(self, value: ir.Value) -> bool:
         """A gather is always made again: its table is nearer than its result."""
@@ -80,17 +112,6 @@ class _Planner:
         if node is None or value not in self._keeping.cones or node in self._readers:
             return False
         return value not in self._keeping.kept or looks_up(node)
-
-    def _reductions(self) -> dict[ir.Node, Replacements]:
-        traced = {}
-        for node in filter(is_bare_reduction, self._graph):
-            with rule.attempt(node, "fuse"):
-                traced[node] = self._traced(node)
-        planned = {}
-        for members in teams.teams(self._graph, traced):
-            with rule.attempt(members[-1].node, "fuse"):
-                planned[members[-1].node] = self._reduced(members)
-        return {node: replacements for node, replacements in planned.items() if replacements}
 
     def _traced(self, node: ir.Node, tracer: Tracer | None = None) -> TracedReduction:
         kernel = kernel_of(node)
@@ -101,13 +122,11 @@ class _Planner:
         tracer = tracer or self._tracers[kernel.dtype]
         return TracedReduction(node, kernel, tracer.index(keys, _FIRST_AXIS), tracer.term(rows, _FIRST_AXIS))
 
-    def _reduced(self, members: list[TracedReduction]) -> Replacements:
-        if len(members) == 1:
+    def _node_for(self, members: Sequence[Job]) -> Replacements:
+        if len(members) == 1 and isinstance(members[0], TracedReduction):
             with contextlib.suppress(Declined):
                 return jobs.without_a_program(members[0])
-        if members[0].kernel.start:
-            return _if_acyclic(jobs.by_program(members, self._name_of))
-        return self._in_groups(members[0])
+        return jobs.by_program(members, self._name_of)
 
     def _in_groups(self, member: TracedReduction) -> Replacements:
         """No program ends in groups. So only the last product is drawn in, or failing that nothing but views."""
@@ -120,60 +139,10 @@ class _Planner:
             return is_op(node, *_VIEWING) or looks_up(node) or value is product
 
         for product in (last if nodes.made_by(last, "Mul") else None, None):
-            tracer = Tracer(member.kernel.dtype, self._knowledge, functools.partial(is_open, product))
+            tracer = self._tracer(member.dtype, functools.partial(is_open, product))
             with contextlib.suppress(Declined):
                 return jobs.without_a_program(self._traced(member.node, tracer))
         decline("its rows are neither gathered nor scaled")
-
-    def _store(self, value: ir.Value) -> Replacements:
-        """The edges' axes are those of a gather's index. Work on nodes, and Softplus, gain on any rows."""
-        decline_unless(value.dtype != BOOL and dims(value), "it has no rows of numbers")
-        # A shared tracer may hold terms whose sizes are measured on later values, which need this one.
-        cone, tracer = (
-            self._keeping.cones[value],
-            Tracer(DOUBLE if value.dtype == DOUBLE else FLOAT, self._knowledge, self._is_open),
-        )
-        causes: list[tuple[bool, Callable[[list[Term]], bool]]] = [
-            (cone.has_a_lookup, functools.partial(_computes_on_a_gather, tracer)),
-            (any(node.op_type == "Softplus" for node in cone.nodes), _has_softplus),
-            (cone.follows_a_kernel, _has_several_passes),
-        ]
-        for is_worthwhile in (test for may_hold, test in causes if may_hold):
-            for term, shape in _as_rows(value, tracer):
-                terms = list(programs.in_order([term]))
-                if is_worthwhile(terms) and all(costs.size(x.row) <= _WIDEST_STORED for x in terms):
-                    return jobs.stored(value, term, shape, tracer.dtype, self._name_of)
-        decline("a program would save it no work")
-
-
-def _if_acyclic(replacements: Replacements) -> Replacements:
-    """A term that two reductions share may measure its sizes on what one of them goes into."""
-    if len(replacements) > 1:
-        earlier = nodes.ancestors(value for x in replacements.values() for value in editing.values_in(x))
-        decline_unless(all(x.producer() not in earlier for x in replacements), "its sizes depend on its own result")
-    return replacements
-
-
-def _as_rows(value: ir.Value, tracer: Tracer) -> Iterator[tuple[Term, Shape]]:
-    """Its term for each number of leading axes that may count the edges, and its shape."""
-    measurable = editing.shape_from_inputs(value)
-    shape = measurable or leaf(value).shape
-    deepest = min(len(shape), _DEEPEST_GRID if measurable else 1)
-    for depth in range(max(len(shape) - programs.MOST_AXES + 1, 1), deepest + 1):
-        with contextlib.suppress(Declined):
-            yield tracer.opened(value, EdgeView.of(shape, 0, depth)), shape
-
-
-def _computes_on_a_gather(tracer: Tracer, terms: list[Term]) -> bool:
-    return not tracer.lookups.isdisjoint(terms) and any(term.word not in (*_FREE, "expand") for term in terms)
-
-
-def _has_softplus(terms: list[Term]) -> bool:
-    return any(term.word == "softplus" for term in terms)
-
-
-def _has_several_passes(terms: list[Term]) -> bool:
-    return sum(term.word not in (*_FREE, "half") for term in terms) > 1
 
 
 def _values_read(results: Iterable[Tensor]) -> list[ir.Value]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from onnxscript import ir
 
@@ -15,6 +15,8 @@ from onnx_ops.graph.expression import INT64, Shape, Tensor, cast, product, vecto
 from onnx_ops.graph.nodes import inputs, is_typed, made_by
 from onnx_ops.passes.analysis import patterns
 from onnx_ops.passes.analysis.inference import dims, leaf
+from onnx_ops.passes.fusion.tracing import maker
+from onnx_ops.passes.fusion.views import EdgeView
 from onnx_ops.passes.rules.rule import decline, decline_unless
 
 Namer = Callable[[Program], str]  # which gives the name of a program's node, or declines
@@ -29,6 +31,10 @@ class TracedReduction:
     kernel: Reduce
     keys: Term
     terms: Term
+
+    @property
+    def dtype(self) -> ir.DataType:
+        return self.kernel.dtype
 
     @property
     def start(self) -> ir.Value:
@@ -47,45 +53,79 @@ class TracedReduction:
         return (self.kernel.start == "over" or self.is_a_plain_sum) and patterns.is_zero(self.start)
 
 
-def by_program(members: list[TracedReduction], name_of: Namer) -> Replacements:
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """A value that a program computes and stores."""
+
+    result: ir.Value
+    dtype: ir.DataType
+    terms: Term
+    view: EdgeView
+    shape: Shape  # which is not measured on the value itself
+
+    @property
+    def node(self) -> ir.Node:
+        return maker(self.result)
+
+
+Job = TracedReduction | Store
+
+
+def by_program(members: Sequence[Job], name_of: Namer) -> Replacements:
     """All in one node. A sum onto the result of another starts from nothing, and is added to that afterwards."""
-    shapes: dict[ir.Value, Shape] = {}
-    results = []
-    for member in members:
-        is_chained = member.start in shapes
-        shapes[member.result] = shapes[member.start] if is_chained else leaf(member.start).shape
-        word = f"{member.kernel.reduction}_{'zeros' if member.starts_from_zeros else member.kernel.start}"
-        if member.starts_from_zeros:
-            start = Term("shape", numbers=(len(dims(member.start)),), source=_sizes_of(member.start))
-        elif is_chained:  # -0.0 changes no number
-            start = programs.given(emit.full(shapes[member.result], -0.0, member.kernel.dtype))
-        else:
-            start = programs.given(leaf(member.start))
-        results.append(Term(word, (start, member.keys, programs.unshaped(member.terms))))
-    program = _checked(results, members[0].kernel.dtype)
+    program = program_of(members)
     found: Replacements = {}
-    for member, result in zip(members, program.call(name_of(program), list(shapes.values())), strict=True):
-        found[member.result] = found[member.start] + result if member.start in found else result
+    for member, result in zip(members, program.call(name_of(program), _shapes(members)), strict=True):
+        if isinstance(member, Store):
+            found[member.result] = cast(member.view.tensor(result, member.shape), leaf(member.result).dtype)
+        else:
+            found[member.result] = found[member.start] + result if _is_chained(member, members) else result
     return found
 
 
-def stored(value: ir.Value, term: Term, shape: Shape, dtype: ir.DataType, name_of: Namer) -> Replacements:
-    """A value whose first axes count the edges. Its `shape` must not be measured on itself."""
-    decline_unless(not term.is_short, "one row may stand for all its edges")
-    program = _checked([Term("store", (term,))], dtype)
-    depth = len(shape) - len(term.row)
-    (rows,) = program.call(name_of(program), [(product(shape[:depth]), *shape[depth:])])
-    return {value: cast(emit.reshape(rows, shape), leaf(value).dtype)}
+def _is_chained(member: TracedReduction, members: Sequence[Job]) -> bool:
+    return member.is_a_plain_sum and any(isinstance(x, TracedReduction) and x.result is member.start for x in members)
 
 
-def _checked(results: list[Term], dtype: ir.DataType) -> Program:
-    program = Program.of(results, dtype)
-    decline_unless(len(program.steps) <= programs.MOST_STEPS, "its program would be too long")
+def _shapes(members: Sequence[Job]) -> list[Shape]:
+    """Of the node's outputs."""
+    found: dict[ir.Value, Shape] = {}
+    for member in members:
+        if isinstance(member, Store):
+            found[member.result] = product(member.view.counts(member.shape)), *member.view.row(member.shape)
+        else:
+            found[member.result] = found[member.start] if _is_chained(member, members) else leaf(member.start).shape
+    return list(found.values())
+
+
+def _result(member: Job, shape: Shape, members: Sequence[Job]) -> Term:
+    if isinstance(member, Store):
+        return Term("store", (member.terms,))
+    word = f"{member.kernel.reduction}_{'zeros' if member.starts_from_zeros else member.kernel.start}"
+    if member.starts_from_zeros:
+        start = Term("shape", numbers=(len(dims(member.start)),), source=_sizes_of(member.start))
+    elif _is_chained(member, members):  # -0.0 changes no number
+        start = programs.given(emit.full(shape, -0.0, member.dtype))
+    else:
+        start = programs.given(leaf(member.start))
+    return Term(word, (start, member.keys, programs.unshaped(member.terms)))
+
+
+def program_of(members: Sequence[Job]) -> Program:
+    results = [_result(member, shape, members) for member, shape in zip(members, _shapes(members), strict=True)]
+    program = Program.of(results, members[0].dtype)
+    is_short = len(program.steps) <= programs.MOST_STEPS and len(results) <= programs.MOST_RESULTS
+    decline_unless(is_short, "its program would be too long")
     numbers = [number for step in program.steps for number in step.numbers]
     decline_unless(max(numbers) <= programs.LARGEST_NUMBER, "its rows are too wide")
-    ranks = [step.numbers[0] for step in program.steps if step.word in ("input", "shape")]
-    decline_unless(max(ranks) <= programs.MOST_AXES, "its tensors have too many axes")
+    decline_unless(max(program.ranks) <= programs.MOST_AXES, "its tensors have too many axes")
     return program
+
+
+def tensors_read(members: Sequence[Job]) -> list[Tensor]:
+    """The inputs of their node, and the sizes that its outputs are then given."""
+    reshaped = [member.shape for member in members if isinstance(member, Store) and member.view.axes != (0,)]
+    return [*program_of(members).inputs, *map(vector, reshaped)]
 
 
 def without_a_program(member: TracedReduction) -> Replacements:
@@ -93,7 +133,7 @@ def without_a_program(member: TracedReduction) -> Replacements:
     kernel, terms = member.kernel, programs.unshaped(member.terms)
     decline_unless(kernel.start or not member.terms.is_short, "one row may stand for all its terms")
     rows, scale = _rows_and_scale(terms, is_scale_open=not kernel.start)
-    table, sources = rows.operands if rows.word == "gather" else (rows, None)
+    table, sources = rows.operands if _is_one_row(rows) else (rows, None)
     if not (table.word == "input" and isinstance(table.source, Tensor) and table.source.dtype.is_floating_point()):
         decline("its rows are computed")
     start = "zeros" if member.starts_from_zeros else kernel.start
@@ -117,6 +157,10 @@ def _rows_and_scale(terms: Term, is_scale_open: bool) -> tuple[Term, Tensor | No
     decline("its factor is not one number for each head")
 
 
+def _is_one_row(term: Term) -> bool:
+    return term.word == "gather" and term.operands[1].word == "index"
+
+
 def _word(term: Term) -> str:
     return programs.unshaped(term).word
 
@@ -125,7 +169,7 @@ def _as_a_scale(factor: Term, row: Shape, may_gather: bool) -> Tensor | None:
     """A matrix with a row for each term or one for all, and a column for each head."""
     varying = max((place + 1 for place, dim in enumerate(factor.row) if dim != 1), default=0)
     term = programs.unshaped(factor)
-    is_gathered = term.word == "gather" and may_gather
+    is_gathered = _is_one_row(term) and may_gather
     source = term.operands[0].source if is_gathered else term.source
     if factor.row[:varying] != row[:varying] or not isinstance(source, Tensor):
         return None

@@ -7,10 +7,11 @@ import dataclasses
 from onnxscript import ir
 
 from onnx_ops.formats.families import is_bare_reduction
-from onnx_ops.graph.nodes import inputs, is_op
+from onnx_ops.graph.nodes import is_op
 from onnx_ops.passes.analysis.costs import size
 from onnx_ops.passes.analysis.inference import dims
-from onnx_ops.passes.fusion.tracing import is_traceable, looks_up
+from onnx_ops.passes.fusion.operators import computed_operands, is_dear, obstacle
+from onnx_ops.passes.fusion.operators.lookups import looks_up
 
 _MOST_NODES = 40  # before one value, so that a program stays within its steps
 _NARROW = 4  # a value is narrow if it is this many times smaller than one that it is computed from
@@ -26,7 +27,7 @@ class Cone:
 
     @property
     def has_a_lookup(self) -> bool:
-        return any(map(looks_up, self.nodes))
+        return any(looks_up(node) or node.op_type == "GridSample" for node in self.nodes)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,14 +37,14 @@ class Keeping:
 
 
 def keeping(graph: ir.Graph) -> Keeping:
-    traceable = {node: None for node in graph if is_traceable(node)}
+    traceable = {node: None for node in graph if not obstacle(node)}
     ends = _ends(traceable)
     found = Keeping({value for value in ends if ends[value] == [value]}, {})
     by_kernels = {node.outputs[0] for node in graph if is_bare_reduction(node)}
     for node in traceable:
-        before = [found.cones[x] for x in _operands(node) if x in found.cones and x not in found.kept]
+        before = [found.cones[x] for x in computed_operands(node) if x in found.cones and x not in found.kept]
         members = frozenset({node}).union(*(cone.nodes for cone in before))
-        follows = not by_kernels.isdisjoint(_operands(node)) or any(cone.follows_a_kernel for cone in before)
+        follows = not by_kernels.isdisjoint(computed_operands(node)) or any(cone.follows_a_kernel for cone in before)
         for value in node.outputs:
             largest = max([size(dims(value)), *(cone.largest for cone in before)])
             cone = found.cones[value] = Cone(members, largest, follows)
@@ -60,11 +61,6 @@ def _is_cheaper_to_store(value: ir.Value, cone: Cone) -> bool:
     return _NARROW * size(dims(value)) <= cone.largest or (cone.follows_a_kernel and not cone.has_a_lookup)
 
 
-def _operands(node: ir.Node) -> list[ir.Value]:
-    """Of a traceable node: the inputs that a program may compute. A table must be stored."""
-    return [] if looks_up(node) else inputs(node)
-
-
 def _readers(value: ir.Value) -> list[tuple[ir.Node, int]]:
     return [use for use in value.uses() if not is_op(use.node, "Shape")]
 
@@ -73,19 +69,30 @@ def _forks(value: ir.Value) -> bool:
     return len({reader for reader, _ in _readers(value)}) > 1
 
 
+def _dear_values(traceable: dict[ir.Node, None]) -> set[ir.Value]:
+    """Those that a product or the like goes into. None is computed twice."""
+    found: set[ir.Value] = set()
+    for node in traceable:
+        if is_dear(node) or not found.isdisjoint(computed_operands(node)):
+            found.update(node.outputs)
+    return found
+
+
 def _ends(traceable: dict[ir.Node, None]) -> dict[ir.Value, list[ir.Value]]:
     """For each of their results, up to two of the stored values that it goes into. A stored one has itself."""
     ends: dict[ir.Value, list[ir.Value]] = {}
+    dear = _dear_values(traceable)
     for node in reversed(traceable):
         for value in node.outputs:
             found: dict[ir.Value, None] = {}
             is_stored = value.is_graph_output()
             for reader, position in _readers(value):
-                if reader in traceable and value in _operands(reader):
+                if reader in traceable and value in computed_operands(reader):
                     found |= dict.fromkeys(end for result in reader.outputs for end in ends[result])
                 elif is_bare_reduction(reader) and position == 2 and reader.graph is node.graph:
                     found[reader.outputs[0]] = None
                 else:
                     is_stored = True
+            is_stored |= len(found) > 1 and value in dear
             ends[value] = [value] if is_stored else list(found)[:2]
     return ends

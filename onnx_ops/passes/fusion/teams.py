@@ -1,10 +1,15 @@
-"""Which reductions go into one node, so that the terms that they share are computed once."""
+"""Which results go into one node, so that the terms that they share are computed once.
+
+Reductions join if they read the same rows. Any result joins the program that stores one of its inputs, and takes that
+value from there. If nothing else reads it, it is then not stored at all.
+"""
 
 from __future__ import annotations
 
-import collections
+import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping
+import functools
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from onnxscript import ir
 
@@ -12,55 +17,128 @@ from onnx_ops.formats import programs
 from onnx_ops.formats.programs import Term
 from onnx_ops.graph import nodes
 from onnx_ops.graph.expression import Tensor
-from onnx_ops.passes.fusion.jobs import TracedReduction
+from onnx_ops.passes import editing
+from onnx_ops.passes.analysis import costs
+from onnx_ops.passes.fusion import jobs
+from onnx_ops.passes.fusion.jobs import Job, Store, TracedReduction
+from onnx_ops.passes.fusion.tracing import Origin
+from onnx_ops.passes.rules.rule import Declined, decline_unless
 
-_OWN_STEPS = 3  # of each reduction: itself, its start and its index
+# Beside a reduction, rows are stored in the order of their destinations. That does not pay for narrower ones.
+_NARROWEST_STORED = 16
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(frozen=True, eq=False)
 class _Team:
-    """Its level is the most teams on any way to its inputs. So none of those can need its results."""
+    members: Sequence[Job]  # in the order of the graph
 
-    level: int
-    members: list[TracedReduction] = dataclasses.field(default_factory=list)
+    @functools.cached_property
+    def terms(self) -> list[Term]:
+        return list(programs.in_order(member.terms for member in self.members))
 
-    def has_room_for(self, member: TracedReduction) -> bool:
-        terms = programs.in_order(x.terms for x in (*self.members, member))
-        count = len(self.members) + 1
-        return count <= programs.MOST_RESULTS and len(list(terms)) + _OWN_STEPS * count <= programs.MOST_STEPS
+    @functools.cached_property
+    def reads(self) -> set[ir.Value]:
+        return {value for x in jobs.tensors_read(self.members) for value in editing.values_in(x)}
 
+    @functools.cached_property
+    def shareable(self) -> set[Term]:
+        """The terms with a row for each edge, which cost time to read."""
+        tables = {operand for x in self.terms if x.word == "gather" for operand in x.operands}
+        return {x for x in self.terms if x.word == "gather" or (_has_rows(x) and x not in tables)}
 
-def teams(graph: ir.Graph, reductions: Mapping[ir.Node, TracedReduction]) -> list[list[TracedReduction]]:
-    levels: dict[ir.Value, int] = collections.defaultdict(int)
-    by_term: dict[Term, list[_Team]] = collections.defaultdict(list)
-    found: list[_Team] = []
-    for node in graph:
-        level = max((levels[x] for member in (node, *nodes.within(node)) for x in nodes.inputs(member)), default=0)
-        if member := reductions.get(node):
-            shared = list(_shareable(member.terms)) if member.kernel.start else []
-            others = (team for term in shared for team in by_term[term])
-            team = next((x for x in others if _may_join(member, x, levels) and x.has_room_for(member)), None)
-            if team is None:
-                found.append(team := _Team(level))
-            team.members.append(member)
-            for term in shared:
-                by_term[term].append(team)
-            level = team.level + 1
-        levels.update(dict.fromkeys(node.outputs, level))
-    return [team.members for team in found]
+    @property
+    def has_a_product(self) -> bool:
+        return any(term.word == "matmul" for term in self.terms)
 
 
-def _may_join(member: TracedReduction, team: _Team, levels: Mapping[ir.Value, int]) -> bool:
-    start, *others = nodes.inputs(member.node)
-    is_chained = member.is_a_plain_sum and any(start is other.result for other in team.members)
-    return all(levels[x] <= team.level for x in others) and (is_chained or levels[start] <= team.level)
+def _has_rows(term: Term) -> bool:
+    return isinstance(term.source, Tensor) and term.source.shape[:1] not in ((), (1,))
 
 
-def _shareable(term: Term) -> Iterator[Term]:
-    """Those with a row for each edge, which cost time to read or to compute."""
-    terms = list(programs.in_order([term]))
-    tables = {operand for x in terms if x.word == "gather" for operand in x.operands}
-    for x in terms:
-        has_rows = isinstance(x.source, Tensor) and x.source.shape[:1] not in ((), (1,))
-        if x.word == "gather" or (has_rows and x not in tables):
-            yield x
+def teams(members: Sequence[Job], exposed: set[ir.Value], replaced: Mapping[ir.Value, Tensor]) -> list[Sequence[Job]]:
+    """The jobs come in the order of the graph. Other nodes read the `exposed` values, and make the `replaced` ones."""
+    former = _Former(members, exposed, replaced)
+    for member in members:
+        former.join_earlier_teams(member)
+    return [team.members for team in dict.fromkeys(former.team_of.values())]
+
+
+class _Former:
+    def __init__(self, members: Sequence[Job], exposed: set[ir.Value], replaced: Mapping[ir.Value, Tensor]) -> None:
+        self._exposed, self._replaced = exposed, replaced
+        self._places = {member.result: place for place, member in enumerate(members)}
+        self._earlier: list[_Team] = []
+        self.team_of = {member.result: _Team([member]) for member in members}
+
+    def join_earlier_teams(self, member: Job) -> None:
+        team = self.team_of[member.result]
+        for other in self._earlier[::-1]:
+            if _gains(team, other):
+                with contextlib.suppress(Declined):
+                    team = self._joined(team, other)
+                    self._earlier.remove(other)
+        self._earlier.append(team)
+
+    def _joined(self, one: _Team, other: _Team) -> _Team:
+        members = sorted((*one.members, *other.members), key=lambda member: self._places[member.result])
+        outsiders = set(self.team_of.values()) - {one, other}
+        team = _Team([x for x in _without_reading_back(members) if self._is_needed(x, outsiders)])
+        decline_unless(not self._lead_to(team.reads, {x.result for x in members}), "it would wait for its own result")
+        for member in members:
+            del self.team_of[member.result]
+        self.team_of |= {member.result: team for member in team.members}
+        return team
+
+    def _is_needed(self, member: Job, others: Iterable[_Team]) -> bool:
+        is_read = member.result in self._exposed or any(member.result in team.reads for team in others)
+        return is_read or isinstance(member, TracedReduction)
+
+    def _lead_to(self, values: Iterable[ir.Value], results: set[ir.Value]) -> bool:
+        """Whether any of the values will be computed from one of the results."""
+        pending, seen = list(values), set()
+        while pending:
+            if (value := pending.pop()) in results:
+                return True
+            if value not in seen:
+                seen.add(value)
+                pending += self._sources(value)
+        return False
+
+    def _sources(self, value: ir.Value) -> Iterable[ir.Value]:
+        if value in self.team_of:
+            return self.team_of[value].reads
+        if value in self._replaced:
+            return editing.values_in(self._replaced[value])
+        node = value.producer()
+        return [x for member in (node, *nodes.within(node)) for x in nodes.inputs(member)] if node else []
+
+
+def _gains(later: _Team, earlier: _Team) -> bool:
+    if later.members[0].dtype != earlier.members[0].dtype:
+        return False
+    origins, is_dense = {term.origin for term in later.terms}, later.has_a_product or earlier.has_a_product
+    handed_over = [x for x in earlier.members if isinstance(x, Store) and _origin(x) in origins]
+    if any(is_dense or costs.size(store.terms.row) >= _NARROWEST_STORED for store in handed_over):
+        return True
+    if later.members[-1].node is earlier.members[-1].node:  # the parts of a Split
+        return True
+    both_reduce = all(any(isinstance(x, TracedReduction) for x in team.members) for team in (later, earlier))
+    return both_reduce and not later.shareable.isdisjoint(earlier.shareable)
+
+
+def _origin(store: Store) -> Origin:
+    return Origin(store.result, store.view.axes)
+
+
+def _without_reading_back(members: Sequence[Job]) -> Iterator[Job]:
+    """Where one reads what an earlier one stores, it takes that one's term."""
+    stored: dict[object, Term] = {}
+    new: dict[Term, Term] = {}
+    for member in members:
+        for term in (x for x in programs.in_order([member.terms]) if x not in new):
+            operands = tuple(new[x] for x in term.operands)
+            same = term if operands == term.operands else dataclasses.replace(term, operands=operands)
+            new[term] = stored.get(term.origin, same)
+        if isinstance(member, Store):
+            stored[_origin(member)] = new[member.terms]
+        yield dataclasses.replace(member, terms=new[member.terms])

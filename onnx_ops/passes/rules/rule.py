@@ -21,6 +21,7 @@ from onnx_ops.passes.analysis.patterns import Tensors
 REDUCTIONS = {"add": "sum", "mul": "prod", "max": "amax", "min": "amin"}
 
 _REASON, _ORIGIN, _RULE = "onnx_ops.reason", "onnx_ops.origin", "onnx_ops.rule"
+_END = "onnx_ops.end_of_fusion"
 _log = logging.getLogger("onnx_ops")
 
 
@@ -87,6 +88,16 @@ def note_reason(node: ir.Node, reason: str) -> None:
 def reason_for_leaving(node: ir.Node) -> str | None:
     """That of the last rule that was tried, which is the most general."""
     return node.meta.get(_REASON)
+
+
+def note_end_of_fusion(node: ir.Node, reason: str) -> None:
+    origin(node).meta[_END] = reason
+    _log.info("fusion ends at %s %r, as %s", node.op_type, nodes.label(node), reason)
+
+
+def why_fusion_ends_at(node: ir.Node) -> str | None:
+    """For a node of the original model."""
+    return node.meta.get(_END)
 
 
 @contextlib.contextmanager

@@ -11,8 +11,9 @@ from collections.abc import Callable
 
 from onnxscript import ir
 
-from onnx_ops.formats.programs import Term, applied
+from onnx_ops.formats.programs import Term
 from onnx_ops.graph.nodes import attribute, stored
+from onnx_ops.passes.fusion.terms import applied
 
 Formula = Callable[..., Term]  # of the node and its operands, of which one that is left out is None
 
@@ -43,7 +44,7 @@ def _pow(node: ir.Node, x: Term, exponent: Term) -> Term:
     """PyTorch has special cases for these exponents too."""
     known = stored(node.inputs[1])
     number = known.item() if known is not None and known.size == 1 else None
-    if number in (2, 3):
+    if number in (1, 2, 3):
         return functools.reduce(functools.partial(applied, "mul"), [x] * int(number))
     if number == 0.5:
         return applied("sqrt", x)
@@ -76,7 +77,7 @@ def _hard_sigmoid(x: Term, alpha: float, beta: float) -> Term:
     return applied("max", applied("min", applied("add", applied("mul", x, alpha), beta), 1.0), 0.0)
 
 
-_SAME_NAME = ("Neg", "Abs", "Sqrt", "Exp", "Log", "Erf", "Tanh", "Sigmoid", "Softplus", "Relu", "Where")
+_SAME_NAME = ("Neg", "Abs", "Sqrt", "Exp", "Log", "Sin", "Cos", "Erf", "Tanh", "Sigmoid", "Softplus", "Relu", "Where")
 FORMULAS: dict[str, Formula] = {
     **{op: _function(op.lower()) for op in (*_SAME_NAME, "Add", "Sub", "Mul", "Div", "Less", "Equal")},
     "Identity": lambda _, x: x,
@@ -107,12 +108,3 @@ FORMULAS: dict[str, Formula] = {
 }
 # From operands in float16, these can give only numbers that it holds.
 EXACT = frozenset({"Identity", "Cast", "Neg", "Abs", "Relu", "Where", "Max", "Min", "Clip"})
-
-# What each reduction along a row does before it sums.
-BEFORE_SUMMING: dict[str, Callable[[Term], Term]] = {
-    "ReduceSum": lambda x: x,
-    "ReduceMean": lambda x: x,
-    "ReduceL1": lambda x: applied("abs", x),
-    "ReduceL2": lambda x: applied("mul", x, x),
-    "ReduceSumSquare": lambda x: applied("mul", x, x),
-}

@@ -1,0 +1,116 @@
+"""Writing an Einsum with ordinary operators, which are faster unless it is a batch of large products, and which fuse.
+
+The operands are contracted from left to right, as in PyTorch and ONNX Runtime. Another order could turn an infinity
+into NaN.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import string
+from collections.abc import Container, Iterable, Sequence
+
+from onnxscript import ir
+
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Dim, Shape, Tensor, at_most, broadcast, cast, constant, product
+from onnx_ops.graph.nodes import attribute, inputs, is_typed
+from onnx_ops.passes.analysis.costs import size
+from onnx_ops.passes.analysis.inference import Knowledge, leaf
+from onnx_ops.passes.rules.rule import Lift, decline_unless
+
+_T = ir.DataType
+_FEW_TERMS = 16
+_WIDE_ROW = 8  # from here on a row times a matrix is faster as a MatMul
+
+
+@dataclasses.dataclass(frozen=True)
+class _Factor:
+    tensor: Tensor
+    letters: str  # one for each axis
+
+    def among(self, letters: Container[str]) -> str:
+        return "".join(letter for letter in self.letters if letter in letters)
+
+    def besides(self, letters: Container[str]) -> str:
+        return "".join(letter for letter in self.letters if letter not in letters)
+
+    def sizes(self, letters: Iterable[str]) -> Shape:
+        """A letter that it lacks has size 1."""
+        return tuple(self.tensor.shape[self.letters.index(x)] if x in self.letters else 1 for x in letters)
+
+    def arranged(self, letters: str, shape: Sequence[Dim] | None = None) -> Tensor:
+        in_order = emit.permuted(self.tensor, [self.letters.index(x) for x in letters if x in self.letters])
+        return emit.reshape(in_order, self.sizes(letters) if shape is None else shape)
+
+    def summed(self, letters: Container[str]) -> _Factor:
+        """On CUDA, the sum of an empty tensor needs `keepdims`."""
+        axes, kept = [axis for axis, x in enumerate(self.letters) if x in letters], self.besides(letters)
+        if not axes:
+            return self
+        total = Tensor(self.tensor.dtype, (), "ReduceSum", (self.tensor, constant(axes)), {"keepdims": 1})
+        return _Factor(Tensor(total.dtype, self.sizes(kept), "Squeeze", (total, constant(axes))), kept)
+
+
+def write_out(node: ir.Node, _: Knowledge) -> Lift:
+    decline_unless(is_typed(*node.inputs, *node.outputs), "a type or a rank is unknown")
+    operands, dtype = [leaf(x) for x in inputs(node)], leaf(node.outputs[0]).dtype
+    decline_unless(dtype in (_T.FLOAT, _T.DOUBLE, _T.FLOAT16) and len(operands) > 1, "it multiplies no floats")
+    subscripts, wanted = _subscripts(attribute(node, "equation"), [x.rank for x in operands])
+    decline_unless(all(len(set(letters)) == len(letters) for letters in subscripts), "it takes a diagonal")
+    first, *others = map(_Factor, operands, subscripts)
+    for place, other in enumerate(others, start=2):
+        first = _contracted(first, other, wanted + "".join(subscripts[place:]), wanted)
+    return Lift.to(first.arranged(wanted))
+
+
+def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+    """Those of the operands and of the result, with unused letters in place of the ellipsis."""
+    given, arrow, wanted = equation.replace(" ", "").partition("->")
+    parts = given.split(",")
+    decline_unless(len(parts) == len(ranks), "its equation does not fit its operands")
+    hidden = [rank - len(part.replace("...", "")) for part, rank in zip(parts, ranks, strict=True)]
+    spare = "".join(letter for letter in string.ascii_letters if letter not in equation)[: max(hidden)]
+    if not arrow:
+        wanted = "..." + "".join(sorted(x for x in given if x.isalpha() and given.count(x) == 1))
+    subscripts = [part.replace("...", spare[len(spare) - count :]) for part, count in zip(parts, hidden, strict=True)]
+    decline_unless(list(map(len, subscripts)) == list(ranks), "its equation does not fit its operands")
+    return subscripts, wanted.replace("...", spare)
+
+
+def _contracted(a: _Factor, b: _Factor, needed: str, wanted: str) -> _Factor:
+    a, b = a.summed(a.besides(needed + b.letters)), b.summed(b.besides(needed + a.letters))
+    large, small = sorted((a, b), key=lambda factor: -size(factor.tensor.shape))
+    shared = large.among(small.letters)
+    terms, batch = "".join(x for x in shared if x not in needed), "".join(x for x in shared if x in needed)
+    if not terms:
+        return _multiplied(large, small, wanted if set(wanted) == {*a.letters, *b.letters} else None)
+    columns = large.besides(shared)
+    cannot_broadcast = large.sizes(terms) == small.sizes(terms)
+    if small.besides(shared) or not batch:
+        is_few = at_most(product(large.sizes(terms)), _FEW_TERMS)
+        decline_unless(cannot_broadcast and (is_few or not batch), "the runtime has a product as fast for it")
+        return _by_matmul(large, small, batch, terms)
+    is_a_matrix_each = large.letters == batch + terms + columns and size(large.sizes(columns)) >= _WIDE_ROW
+    if is_a_matrix_each and cannot_broadcast:
+        return _by_matmul(small, large, batch, terms)
+    large, small = (dataclasses.replace(x, tensor=emit.widened("arithmetic", x.tensor)) for x in (large, small))
+    total = _multiplied(large, small).summed(terms)
+    return dataclasses.replace(total, tensor=cast(total.tensor, a.tensor.dtype))
+
+
+def _multiplied(large: _Factor, small: _Factor, order: str | None = None) -> _Factor:
+    letters = order or large.letters + small.besides(large.letters)
+    return _Factor(large.arranged(letters) * small.arranged(letters), letters)
+
+
+def _by_matmul(left: _Factor, right: _Factor, batch: str, terms: str) -> _Factor:
+    rows, columns = left.besides(batch + terms), right.besides(batch + terms)
+    depth, width = product(left.sizes(terms)), product(right.sizes(columns))
+    # Without a batch the rows keep their axes, so that fusion can tell which of them count edges.
+    height = left.sizes(rows) if rows and not batch else (product(left.sizes(rows)),)
+    a = left.arranged(batch + rows + terms, (*left.sizes(batch), *height, depth))
+    b = right.arranged(batch + terms + columns, (*right.sizes(batch), depth, width))
+    whole = broadcast(left.sizes(batch), right.sizes(batch))
+    result = Tensor(a.dtype, (*whole, *height, width), "MatMul", (a, b))
+    return _Factor(emit.reshape(result, (*whole, *left.sizes(rows), *right.sizes(columns))), batch + rows + columns)
