@@ -103,13 +103,15 @@ def _neighbours(
     coordinate: Tensor, length: Tensor, aligns_corners: int, repeats_border: int
 ) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
     """For the pixels on either side along one axis: whether each is inside, its position or else 0, and its weight."""
-    size = cast(length, coordinate.dtype)
-    last, zero = size - 1.0, constant(0, coordinate.dtype)
-    place = (coordinate + 1.0) * (last / 2.0) if aligns_corners else (coordinate + 1.0) * (size / 2.0) - 0.5
+    zero, half, one = (constant([number], coordinate.dtype) for number in (0, 0.5, 1))
+    size, shifted = cast(length, coordinate.dtype), _node("Add", coordinate, one)
+    last = size - one
+    place = _node("Mul", shifted, last * half) if aligns_corners else _node("Sub", _node("Mul", shifted, size * half), half)
     if repeats_border:
         place = _where(place > 0, _where(place < last, place, last), zero)
     first = _node("Floor", place)
-    for position, weight in ((first, constant(1, place.dtype) - (place - first)), (first + 1.0, place - first)):
+    beyond = _node("Sub", place, first)
+    for position, weight in ((first, _node("Sub", one, beyond)), (_node("Add", first, one), beyond)):
         is_inside = (position > -1) & (position < size)
         yield is_inside, cast(_where(is_inside, position, zero), INT64), weight
 

@@ -35,7 +35,8 @@ ORDERINGS = [
 ]
 REPEATS = [f"RepeatRows_{dtype}" for dtype in TYPES]
 JOINS = [f"Join_{along}_{dtype}" for along in ("first", "last") for dtype in TYPES]
-NAMES = REDUCTIONS + ORDERINGS + REPEATS + JOINS
+SCANS = [f"CumSum_{dtype}" for dtype in TYPES]
+NAMES = REDUCTIONS + ORDERINGS + REPEATS + JOINS + SCANS
 
 
 def _type_of(name):
@@ -81,7 +82,7 @@ def arguments(name, random, length=5, terms=9, width=6, spread="even", special=T
     def index(x):
         return x.astype(random.choice([np.int32, np.int64]))
 
-    if name.startswith("Sort"):
+    if name.startswith(("Sort", "CumSum")):
         return [numbers(length, terms) * dtype(random.choice([1, 2**28]))]
     if name in JOINS:
         return [numbers(count, width) if "first" in name else numbers(width, count) for count in (length, terms)]
@@ -113,6 +114,9 @@ def expected(name, arrays):
     if kind == "Sort":
         ranks = np.unique(arrays[0], return_inverse=True, equal_nan=True)[1].reshape(arrays[0].shape)
         return np.argsort(-ranks if way == "descending" else ranks, kind="stable")
+    if kind == "CumSum":
+        with np.errstate(invalid="ignore"):
+            return np.cumsum(arrays[0], 1, arrays[0].dtype)
     if kind == "Join":
         return np.concatenate(arrays, 0 if way == "first" else -1)
     if kind == "Search":
@@ -156,7 +160,7 @@ def check_sizes(names, provider="cpu"):
         for length, terms, width in (
             sizes if name not in REDUCTIONS else (sizes[number % 5], sizes[5 + number // 3 % 6])
         ):
-            length = min(length, 100_000 // max(terms, 1)) if name.startswith("S") else length
+            length = min(length, 100_000 // max(terms, 1)) if name.startswith(("S", "C")) else length
             arrays = arguments(
                 name, random, length, terms, width, random.choice(["even", "hubs", "sorted"]), terms < 1000
             )
@@ -227,6 +231,7 @@ def bad_calls():
         yield "RepeatRows_float", [np.array(total), np.array(bounds), np.ones((2, 3), np.float32)], cause
     yield "Join_first_float", [np.ones((2, 3), np.float32), np.ones((2, 4), np.float32)], "agree in their other axes"
     yield "Join_last_float", [np.ones((2, 3), np.float32), np.ones(2, np.float32)], "same rank"
+    yield "CumSum_float", [scale.ravel()], "must be 2-d"
     yield "Sort_ascending_float", [scale.ravel()], "must be 2-d"
     yield "Search_left_float", [np.ones((2, 3), np.float32), np.ones((3, 3), np.float32)], "equally many lines"
 
@@ -272,7 +277,7 @@ def digest():
 
 if __name__ == "__main__":
     runtime.onnxruntime().set_default_logger_severity(4)
-    check_sizes(NAMES if "--all" in sys.argv else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5])
+    check_sizes(NAMES if "--all" in sys.argv else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5] + SCANS[::2])
     check_refusals()
     programs.check_random(range(400 if "--all" in sys.argv else 48))
     programs.check_damage(range(600 if "--all" in sys.argv else 40))

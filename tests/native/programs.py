@@ -7,8 +7,9 @@ import numpy as np
 from onnxscript import ir
 
 from onnx_ops import runtime
+from onnx_ops.formats.families import Edges
 from onnx_ops.formats.programs import Program, Step
-from onnx_ops.kernels import bodies
+from onnx_ops.kernels import bodies, steps
 from onnx_ops.targets import resolve
 
 # On small whole numbers these give the same bits in any implementation.
@@ -32,6 +33,8 @@ ROUNDED = {
     "sqrt": np.sqrt,
     "exp": np.exp,
     "log": np.log,
+    "sin": np.sin,
+    "cos": np.cos,
     "erf": np.vectorize(math.erf, otypes=[np.float64]),
     "tanh": np.tanh,
     "sigmoid": lambda a: 1 / (1 + np.exp(-a)),
@@ -64,7 +67,7 @@ class Draft:
 
     def source(self, word, array):
         self.arrays[len(self.steps)] = array
-        numbers = {"input": [array.ndim], "index": [], "shape": [array.size]}[word]
+        numbers = {"input": [array.ndim], "index": [], "indices": [], "shape": [array.size]}[word]
         return self.add(array.astype(self.dtype) if word == "input" else array, word, (), numbers)
 
     def used(self):
@@ -180,20 +183,110 @@ class Author:
         totals = totals / (counts + (manner == "onto")) if how == "mean" else totals
         draft.add(np.where(counts > 0, totals, old), f"{how}_{manner}", (start, index, term))
 
+    def store(self, term):
+        self.draft.add(self.draft.values[term], "store", [term])
+
+    def ways(self):
+        return [self.function] * 6 + [self.total, self.distance, self.rotated, self.reshaped, self.expanded]
+
+    def finish(self):
+        if count := self.pick([0, 1, 1, 3, 8]):
+            for term in [self.terms[-1], *(self.pick(self.terms) for _ in range(count - 1))]:
+                self.reduce(term)
+        else:
+            self.store(self.terms[-1])
+
     def written(self):
-        ways = [self.function] * 6 + [self.total, self.distance, self.rotated, self.reshaped, self.expanded]
         with np.errstate(all="ignore"):
             for _ in range(self.pick([1, 3, 6, 20])):
-                made = self.pick(ways)(self.terms[-1])
+                made = self.pick(self.ways())(self.terms[-1])
                 x = self.draft.values[made]
-                if abs(x[np.isfinite(x)]).max(initial=0) <= 500:  # so that every sum is exact
+                if abs(x[np.isfinite(x)]).max(initial=0) <= 500 and not (x[np.isfinite(x)] * 4 % 1).any():  # so that every sum is exact
                     self.terms.append(made)
-            if count := self.pick([0, 1, 1, 3, 8]):
-                for term in [self.terms[-1], *(self.pick(self.terms) for _ in range(count - 1))]:
-                    self.reduce(term)
-            else:
-                self.draft.add(self.draft.values[self.terms[-1]], "store", [self.terms[-1]])
+            self.finish()
         return self.draft.used()
+
+
+class DenseAuthor(Author):
+    """It also takes the steps of format 3. Those that change the shape of a row go on until it broadcasts again."""
+
+    def step(self, word, function, operands, numbers=()):
+        return self.draft.add(function(*(self.draft.values[x] for x in operands)), word, operands, numbers)
+
+    def extreme(self, last):
+        word, axis = self.pick(["amax", "amin"]), self.pick([1, 2])
+        function, identity = (np.max, -np.inf) if word == "amax" else (np.min, np.inf)
+        return self.step(word, lambda x: function(x, axis, keepdims=True, initial=identity), [last], [axis])
+
+    def transposed(self, last, order=(2, 1)):
+        return self.step("transpose", lambda x: x.transpose(0, *order), [last], order)
+
+    def matrix(self, rows, columns):
+        """Shared by all edges, gathered, or computed."""
+        count = self.pick([1, 1, self.nodes] if self.edges * rows * columns < 10**6 else [1])
+        sparse = np.where(self.random.random((count, rows, columns)) * rows < 3, 1, 0)
+        with np.errstate(invalid="ignore"):
+            array = (self.numbers(sparse.shape, np.float64) * sparse).astype(self.pick([self.draft.dtype] * 3 + [np.float16]))
+        matrix = self.draft.source("input", array)
+        matrix = matrix if count == 1 else self.step("gather", lambda x, at: x[at], [matrix, self.pick(self.indices)])
+        return self.pick([lambda: matrix] * 3 + [lambda: self.step("neg", np.negative, [matrix])])()
+
+    def product(self, rows, columns):
+        matrix = self.matrix(self.draft.values[rows].shape[-1], columns)
+        return self.step("matmul", lambda a, b: (a[..., None] * b[:, None]).sum(2), [rows, matrix])
+
+    def mlp(self, last):
+        hidden = self.pick([1, 3, 8, 12, 17, 48, 64, 70] if self.edges * self.width < 40_000 else [5])
+        return self.product(self.step("relu", EXACT["relu"], [self.product(last, hidden)]), self.width)
+
+    def across_heads(self, last):
+        return self.transposed(self.product(self.transposed(last), self.heads))
+
+    def neighbourhood(self, last):
+        """Each neighbour's row, times the last value, and a reduction of those with the axes in any order."""
+        count, x = self.pick([1, 2, 5, 12] if self.edges < 1000 else [2]), self.draft.values[last]
+        table = self.draft.source("indices", np.stack([self.positions() for _ in range(count)], 1))
+        rows = self.step("gather", lambda x, at: x[at], [self.tensor(self.nodes), table])
+        if not (x.size and self.draft.values[rows].size):
+            return last
+        own = self.draft.add(x[:, None], "reshape", [last], [1, *x.shape[1:]])
+        axis = self.pick([1, 2, 3])
+        order = [2, 3][: axis - 1] + [1] + [2, 3][axis - 1 :]
+        products = self.transposed(self.step("mul", np.multiply, [own, rows]), order)
+        word = self.pick(["sum", "amax"])
+        total = self.step(word, lambda x: getattr(np, word)(x, axis, keepdims=True), [products], [axis])
+        kept = self.draft.values[total].squeeze(axis)
+        return self.draft.add(kept, "reshape", [total], kept.shape[1:])
+
+    def sampled(self, last):
+        """The coordinates are such that every weight is a multiple of 1/4."""
+        aligns, repeats = self.pick([0, 1]), self.pick([0, 1])
+        maps = self.numbers((self.nodes, 2 + aligns, 4 + aligns, self.width), self.draft.dtype)
+        points = (self.numbers((self.edges, self.heads, 2), np.float64) * [0.75, 0.5]).astype(self.draft.dtype)
+        operands = [self.draft.source("input", maps), self.pick(self.indices), self.draft.source("input", points)]
+        found = self.step("sample", lambda *x: bilinear(*x, aligns, repeats), operands, [aligns, repeats])
+        return self.step("add", np.add, [last, found])
+
+    def ways(self):
+        return [*super().ways(), self.extreme, self.mlp, self.mlp, self.across_heads, self.neighbourhood, self.sampled]
+
+    def finish(self):
+        for term in [self.terms[-1], *(self.pick(self.terms) for _ in range(self.pick([0, 1, 3])))]:
+            self.pick([self.store, self.reduce])(term)
+
+
+def bilinear(maps, chosen, points, aligns_corners, repeats_border):
+    sizes = np.array(maps.shape[2:0:-1])
+    places = (points + 1) * (sizes - 1) / 2 if aligns_corners else ((points + 1) * sizes - 1) / 2
+    places = np.clip(np.nan_to_num(places), 0, sizes - 1) if repeats_border else places
+    total = 0
+    for corner in ([0, 0], [1, 0], [0, 1], [1, 1]):
+        pixels = np.floor(places) + corner
+        is_inside = ((pixels >= 0) & (pixels < sizes)).all(-1, keepdims=True)
+        x, y = np.moveaxis(np.where(is_inside, pixels, 0).astype(int), -1, 0)
+        weights = (1 - abs(places - pixels)).prod(-1, keepdims=True)
+        total = total + np.where(is_inside, maps[chosen[:, None], y, x], 0) * weights
+    return total.astype(maps.dtype)
 
 
 def model_of(drafts, with_bodies=False, text=None):
@@ -201,7 +294,8 @@ def model_of(drafts, with_bodies=False, text=None):
     graph = ir.Graph([], [], nodes=[], name="programs", opset_imports={"": 18, "onnx_ops": 1})
     model, feed = ir.Model(graph, ir_version=8), {}
     for number, draft in enumerate(drafts):
-        program, name = draft.program, f"EdgeProgram_{'float' if draft.dtype == np.float32 else 'double'}_{number}"
+        program = draft.program
+        name = Edges(program.dtype, steps.format_of(program), number).name
         given = {f"{name}_{i}": x for i, x in enumerate(draft.inputs)}
         values = [ir.val(key, ir.DataType.from_numpy(x.dtype), [None] * x.ndim) for key, x in given.items()]
         results = [ir.val(f"{name}_result_{i}", program.dtype) for i in range(len(draft.results))]
@@ -224,7 +318,7 @@ def run(draft, provider="cpu", threads=2, by_body=False, text=None):
 
 def check_random(seeds, provider="cpu", by_body=False):
     for seed in seeds:
-        draft = Author(seed).written()
+        draft = (DenseAuthor if seed % 2 else Author)(seed // 2 + seed % 2 * 1000).written()
         for got, want in zip(run(draft, provider, by_body=by_body), draft.results, strict=True):
             assert got.shape == want.shape, (seed, draft.program.text)
             np.testing.assert_allclose(got, want, rtol=1e-6, err_msg=f"seed {seed}:\n{draft.program.text}")
@@ -256,6 +350,7 @@ def damaged_text(text, random):
     line = words[random.integers(len(words))]
     others = ["-1", "0", "1", "2", "3", "5", "127", "65536", "2147483647", "9" * 30, "", "x", "sum", "join", "expand"]
     others += ["gather", "input", "index", "shape", "store", "slice", "reshape", "where", "amax_onto", "\n"]
+    others += ["indices", "matmul", "transpose", "sample", "amax"]
     line[random.integers(len(line))] = others[random.integers(len(others))]
     whole = "\n".join(map(" ".join, words))
     return whole[: random.integers(len(whole))] if random.random() < 0.1 else whole
@@ -277,7 +372,7 @@ def check_damage(seeds):
     """Some damage leaves a valid program. Any other gets an error that names the node, and none a crash."""
     refused = 0
     for seed in seeds:
-        draft, random = Author(seed, SIZES[:5]).written(), np.random.default_rng(seed)
+        draft, random = (DenseAuthor if seed % 2 else Author)(seed, SIZES[:5]).written(), np.random.default_rng(seed)
         for damaged, text in ((draft, damaged_text(draft.program.text, random)), (damaged_inputs(draft, random), None)):
             try:
                 run(damaged, text=text)

@@ -8,6 +8,7 @@ import onnx
 import pytest
 
 from onnx_ops import runtime
+from tests.conftest import needs_cuda
 from tests.helpers import NATIVE
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
 from tests.native import programs
@@ -18,7 +19,15 @@ BOTH_WAYS = [True, pytest.param(False, marks=NATIVE)]
 
 @NATIVE
 def test_random_programs_in_the_library(provider):
-    programs.check_random(range(400), provider)
+    programs.check_random(range(600), provider)
+
+
+@NATIVE
+@needs_cuda
+@pytest.mark.parametrize("first", range(0, 320, 20))
+def test_random_programs_compiled_for_cuda(first, monkeypatch):
+    monkeypatch.setenv("ONNX_OPS_COMPILE", "always")
+    programs.check_random(range(first, first + 20), "cuda")
 
 
 def test_random_programs_through_their_bodies():
@@ -75,7 +84,8 @@ def test_damage_is_an_error():
 @pytest.mark.parametrize(
     "text, cause",
     [
-        ("input 1\nsin 0\nstore 1", "at step 1: its word is unknown"),
+        ("input 1\nsin 0\nstore 1", "at step 1: its word is unknown"),  # in format 2
+        ("input 1\nstore 0\nstore 0", "a store must be the only result"),
         ("input 1\nneg 1\nstore 1", "no earlier step"),
         ("input 1\nneg 0\nstore 0", "not used"),
         ("input 1\nneg 0", "not used"),
@@ -86,7 +96,7 @@ def test_damage_is_an_error():
         ("input 1\nreshape 0 1 1\nexpand 1 65536 65536\nstore 2", r"2\*\*28 elements"),
         ("input 1\n" + "neg 0\n" * 200, "only 128 steps"),
         (" " * 20_000, "too long"),
-        ("", "must end in one store"),
+        ("", "must have 1 to 8 results"),
     ],
     ids=lambda x: x[:20],
 )
@@ -110,8 +120,8 @@ def test_a_bad_index_is_an_error(size, by_body):
 @NATIVE
 @pytest.mark.parametrize("size", [(3000, 60_000, 20), (6, 60_000, 20), (3000, 90_000, 1)])
 def test_any_number_of_threads_gives_the_same_bits(size):
-    for seed in range(3):
-        draft = programs.with_fractions(programs.Author(seed, [size]).written())
+    for seed, author in enumerate([programs.Author, programs.DenseAuthor] * 2):
+        draft = programs.with_fractions(author(seed, [size]).written())
         assert len({b"".join(x.tobytes() for x in programs.run(draft, threads=n)) for n in (1, 2, 3, 16)}) == 1
 
 
