@@ -1,5 +1,5 @@
-// Loads a model and the kernels' library through ONNX Runtime's C API, and runs it. docs/guides/kernels.md has the commands.
-// The model is that page's neighbour sum: 100 nodes of 64 features, and 500 weighted edges.
+// Loads a model and the kernels' library through ONNX Runtime's C API, and runs it. docs/guides/kernels.md has the
+// commands. The model is that page's neighbour sum: 100 nodes of 64 features, and 500 weighted edges.
 #include <onnxruntime_c_api.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -9,7 +9,9 @@ enum { kNodes = 100, kFeatures = 64, kEdges = 500 };
 static const OrtApi* ort;
 
 static void check(OrtStatus* status) {
-  if (!status) return;
+  if (!status) {
+    return;
+  }
   fprintf(stderr, "%s\n", ort->GetErrorMessage(status));
   exit(1);
 }
@@ -24,7 +26,9 @@ static OrtValue* tensor(void* data, size_t bytes, const int64_t* shape, size_t r
 }
 
 int main(int count, char** arguments) {
-  if (count != 3) return fprintf(stderr, "usage: %s MODEL LIBRARY\n", arguments[0]), 2;
+  if (count != 3) {
+    return fprintf(stderr, "usage: %s MODEL LIBRARY\n", arguments[0]), 2;
+  }
   ort = OrtGetApiBase()->GetApi(ORT_API_VERSION);
   OrtEnv* environment;
   OrtSessionOptions* options;
@@ -37,7 +41,9 @@ int main(int count, char** arguments) {
   // Each feature of a node is its number, and node i receives five edges from node i + 1.
   static float x[kNodes * kFeatures], weight[kEdges];
   static int64_t source[kEdges], destination[kEdges];
-  for (int at = 0; at < kNodes * kFeatures; ++at) x[at] = at / kFeatures;
+  for (int at = 0; at < kNodes * kFeatures; ++at) {
+    x[at] = at / kFeatures;
+  }
   for (int edge = 0; edge < kEdges; ++edge) {
     source[edge] = (edge + 1) % kNodes, destination[edge] = edge % kNodes, weight[edge] = 0.5f;
   }
@@ -57,7 +63,9 @@ int main(int count, char** arguments) {
   printf("%g %g %g\n", sums[0], sums[kFeatures], sums[2 * kFeatures]);
 
   ort->ReleaseValue(output);
-  for (int at = 0; at < 4; ++at) ort->ReleaseValue(inputs[at]);
+  for (int at = 0; at < 4; ++at) {
+    ort->ReleaseValue(inputs[at]);
+  }
   ort->ReleaseSession(session);
   ort->ReleaseSessionOptions(options);
   ort->ReleaseEnv(environment);

@@ -17,6 +17,7 @@ from onnx_ops.graph.expression import (
     at_most,
     broadcast,
     cast,
+    constant,
     exceeds,
     if_less,
     product,
@@ -28,8 +29,8 @@ from onnx_ops.lowering.indexing.addressing import wrapped
 from onnx_ops.lowering.indexing.edits import Edit
 from onnx_ops.lowering.indexing.indices import axis_plan, counting, element_plan, moves_whole_rows, plan_of
 from onnx_ops.lowering.indexing.layers import tuples_pay
-from onnx_ops.lowering.indexing.plan import Index
-from onnx_ops.lowering.indexing.read import read
+from onnx_ops.lowering.indexing.plan import Index, Plan
+from onnx_ops.lowering.indexing.read import may_fuse, read
 from onnx_ops.lowering.indexing.write import write
 from onnx_ops.lowering.reducing import reduce
 from onnx_ops.lowering.reducing.combine import Reduction
@@ -212,7 +213,9 @@ def _gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
     data, index = checks.at_least_1d(self), checks.at_least_1d(index)
     _check_within(index, data, axis)
     plan = element_plan(data, axis, index)
-    rows_pay = moves_whole_rows(plan) and targets.current().minds_cpu
+    if (from_compact := _past_an_expansion(plan, axis)) is not None:
+        return emit.reshape(from_compact, shape)
+    rows_pay = moves_whole_rows(plan) and (targets.current().minds_cpu or may_fuse(plan))
     batched = axis > 0 and list(plan.indices) == [*range(axis + 1)] and index.shape[:axis] == data.shape[:axis]
 
     def in_batches() -> Tensor:
@@ -227,11 +230,21 @@ def _gather(self: Tensor, dim: int, index: Tensor) -> Tensor:
         return control.branch(vector([covered]).equals(whole), result, emit.reshape(read(plan), index.shape), (index,))
 
     result = cheapest(
-        Way(Strategy.ELEMENTS_IN_BATCHES, in_batches, batched, rows_pay and tuples_pay(data)),
+        Way(Strategy.ELEMENTS_IN_BATCHES, in_batches, batched, rows_pay and tuples_pay(data) and not may_fuse(plan)),
         Way(Strategy.ELEMENTS_BY_PLAN, lambda: read(plan), fast=rows_pay),
         Way(Strategy.ELEMENTS_DIRECTLY, directly, not _is_short(index, data, axis)),
     )
     return emit.reshape(result, shape)
+
+
+def _past_an_expansion(plan: Plan, axis: int) -> Tensor | None:
+    """As in `table[:, None].expand(...).gather(2, neighbours)`, where the expanded table dwarfs the result."""
+    table = plan.data.compact
+    repeated = [other for other in range(table.rank) if table.shape[other] != plan.data.shape[other]]
+    if not repeated or axis in repeated or any(other not in plan.indices for other in repeated):
+        return None
+    first = Index(emit.placed(constant([0]), 0, len(plan.batch)), trusted=True)
+    return emit.expand(read(plan_of(table, {**plan.indices, **dict.fromkeys(repeated, first)})), plan.shape)
 
 
 def _scatter(self: Tensor, dim: int, index: Tensor, src: Tensor, reduction: Reduction | None) -> Tensor:

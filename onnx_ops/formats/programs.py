@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
+import operator
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 
 from onnxscript import ir
@@ -26,6 +28,7 @@ class Term:
     row: Shape = ()  # its shape for one edge
     source: Tensor | float | None = None  # of "input", "index", "indices" and "shape"
     is_short: bool = False  # it may have a single row, where the value that it stands for repeats that
+    checks: tuple[Tensor, ...] = ()  # zeros from guards.py, for which the node must wait
     origin: Hashable = None  # of an input that holds a value just as a program would store it
 
 
@@ -114,6 +117,7 @@ class Program:
         _, steps, terms = zip(*distinct.values(), strict=True)
         shapes = [_source(term, dtype) for term in terms if term.word == "shape"]
         sizes = emit.concat(shapes, 0) if shapes else constant([0], INT64)
+        sizes = functools.reduce(operator.add, (zero for term in places for zero in term.checks), sizes)
         return Program(dtype, steps, (sizes, *(_source(term, dtype) for term in terms if term.word in INPUTS)))
 
     @property

@@ -106,7 +106,9 @@ def _neighbours(
     zero, half, one = (constant([number], coordinate.dtype) for number in (0, 0.5, 1))
     size, shifted = cast(length, coordinate.dtype), _node("Add", coordinate, one)
     last = size - one
-    place = _node("Mul", shifted, last * half) if aligns_corners else _node("Sub", _node("Mul", shifted, size * half), half)
+    place = (
+        _node("Mul", shifted, last * half) if aligns_corners else _node("Sub", _node("Mul", shifted, size * half), half)
+    )
     if repeats_border:
         place = _where(place > 0, _where(place < last, place, last), zero)
     first = _node("Floor", place)

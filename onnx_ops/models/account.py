@@ -8,8 +8,9 @@ from typing import TypeVar
 
 from onnxscript import ir
 
-from onnx_ops.formats.families import kernel_of
+from onnx_ops.formats.families import can_reduce, kernel_of
 from onnx_ops.graph import nodes
+from onnx_ops.passes.analysis import costs
 from onnx_ops.passes.rules import rule
 
 _Item = TypeVar("_Item")
@@ -29,6 +30,14 @@ def given_to_kernels(original: Original, graph: ir.Graph) -> list[ir.Node]:
     """Those of the standard nodes that the kernels now stand for."""
     origins = {rule.origin(node) for node in nodes.all_nodes(graph) if kernel_of(node)}
     return [node for node in original if node in origins and nodes.is_standard(node)]
+
+
+def left_by_kernels(original: Original, spent: costs.Costs) -> dict[ir.Node, str]:
+    """The nodes at which a program ends, and the costly reductions whose type has no kernel. Each has its reason."""
+    ends = {node: reason for node in original if (reason := rule.why_fusion_ends_at(node))}
+    reductions = [node for node in original if nodes.reduction_of(node) != "none" and costs.matters([node], spent)]
+    types = {node: dtype for node in reductions if (dtype := node.outputs[0].dtype) and not can_reduce(dtype, "sum")}
+    return ends | {node: f"no kernel computes on {dtype}" for node, dtype in types.items()}
 
 
 def reason_for_staying(node: ir.Node) -> str:

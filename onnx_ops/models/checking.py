@@ -25,7 +25,7 @@ class Finding:
 
     Attributes:
         kind: "race", "duplicates", "nan", "fails", "falls back", "refused", "copy" or "unknown" for a fault,
-            and "slow", "kernels" or "sharing" for a chance to gain speed.
+            and "slow", "kernels", "unfused" or "sharing" for a chance to gain speed.
         node: The node's name, or that of its first output.
         op: The node's operator.
         message: What was found, and why `optimize` leaves it if it does.
@@ -52,7 +52,9 @@ def lines(findings: Sequence[Finding]) -> list[str]:
 
 def _line(finding: Finding, repeats: int) -> str:
     verdict = "optimize fixes it" if finding.mended else "optimize leaves it"
-    remark = "" if finding.kind in ("kernels", "sharing") else f" ({'WRONG ANSWERS; ' * finding.wrong}{verdict})"
+    remark = (
+        "" if finding.kind in ("kernels", "unfused", "sharing") else f" ({'WRONG ANSWERS; ' * finding.wrong}{verdict})"
+    )
     return f"{finding.kind}: {finding.op} {finding.node!r}{account.and_more(repeats)}: {finding.message}{remark}"
 
 
@@ -130,13 +132,15 @@ def _for_kernels(model: ir.Model, settings: targets.Settings) -> list[Finding]:
         optimization.improve(model, targets.resolve(settings, kernels=True))
     except Declined:
         return []
-    if not costs.removed_nodes_matter(spent):
-        return []
-    advice = "the custom-op library would speed it up: optimize with --kernels"
-    return [
-        Finding("kernels", original[node], node.op_type, advice, mended=settings.has_kernels)
-        for node in account.given_to_kernels(original, model.graph)
+    unfused = [
+        Finding("unfused", original[node], node.op_type, f"the custom ops leave it out, as {reason}")
+        for node, reason in account.left_by_kernels(original, spent).items()
     ]
+    if not costs.removed_nodes_matter(spent):
+        return unfused
+    advice = "the custom-op library would speed it up: optimize with --kernels"
+    fused = account.given_to_kernels(original, model.graph)
+    return [*(Finding("kernels", original[x], x.op_type, advice, mended=settings.has_kernels) for x in fused), *unfused]
 
 
 @dataclasses.dataclass(frozen=True)

@@ -277,7 +277,9 @@ def digest():
 
 if __name__ == "__main__":
     runtime.onnxruntime().set_default_logger_severity(4)
-    check_sizes(NAMES if "--all" in sys.argv else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5] + SCANS[::2])
+    check_sizes(
+        NAMES if "--all" in sys.argv else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5] + SCANS[::2]
+    )
     check_refusals()
     programs.check_random(range(400 if "--all" in sys.argv else 48))
     programs.check_damage(range(600 if "--all" in sys.argv else 40))

@@ -201,7 +201,9 @@ class Author:
             for _ in range(self.pick([1, 3, 6, 20])):
                 made = self.pick(self.ways())(self.terms[-1])
                 x = self.draft.values[made]
-                if abs(x[np.isfinite(x)]).max(initial=0) <= 500 and not (x[np.isfinite(x)] * 4 % 1).any():  # so that every sum is exact
+                if (
+                    abs(x[np.isfinite(x)]).max(initial=0) <= 500 and not (x[np.isfinite(x)] * 4 % 1).any()
+                ):  # so that every sum is exact
                     self.terms.append(made)
             self.finish()
         return self.draft.used()
@@ -226,7 +228,9 @@ class DenseAuthor(Author):
         count = self.pick([1, 1, self.nodes] if self.edges * rows * columns < 10**6 else [1])
         sparse = np.where(self.random.random((count, rows, columns)) * rows < 3, 1, 0)
         with np.errstate(invalid="ignore"):
-            array = (self.numbers(sparse.shape, np.float64) * sparse).astype(self.pick([self.draft.dtype] * 3 + [np.float16]))
+            array = (self.numbers(sparse.shape, np.float64) * sparse).astype(
+                self.pick([self.draft.dtype] * 3 + [np.float16])
+            )
         matrix = self.draft.source("input", array)
         matrix = matrix if count == 1 else self.step("gather", lambda x, at: x[at], [matrix, self.pick(self.indices)])
         return self.pick([lambda: matrix] * 3 + [lambda: self.step("neg", np.negative, [matrix])])()
@@ -251,7 +255,7 @@ class DenseAuthor(Author):
             return last
         own = self.draft.add(x[:, None], "reshape", [last], [1, *x.shape[1:]])
         axis = self.pick([1, 2, 3])
-        order = [2, 3][: axis - 1] + [1] + [2, 3][axis - 1 :]
+        order = {1: [1, 2, 3], 2: [2, 1, 3], 3: [2, 3, 1]}[axis]
         products = self.transposed(self.step("mul", np.multiply, [own, rows]), order)
         word = self.pick(["sum", "amax"])
         total = self.step(word, lambda x: getattr(np, word)(x, axis, keepdims=True), [products], [axis])

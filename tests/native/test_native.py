@@ -20,7 +20,12 @@ ROOT = Path(__file__).parents[2]
 
 
 def test_the_specification_and_the_families_have_the_same_names():
-    numbered = [f"EdgeProgram{version}_{dtype}_{number}" for version in ("", "V3") for dtype in ("float", "double") for number in range(64)]
+    numbered = [
+        f"EdgeProgram{version}_{dtype}_{number}"
+        for version in ("", "V3")
+        for dtype in ("float", "double")
+        for number in range(64)
+    ]
     assert sorted(nodes.NAMES + numbered) == sorted(families.by_name())
 
 

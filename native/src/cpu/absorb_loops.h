@@ -33,15 +33,38 @@ class Tiles {
       int64_t column = head * run_;
       const int64_t end = column + run_;
       ONE_AT_A_TIME
-      for (; column + 64 <= end; column += 64) visit(Length<64>(), column, head);
-      if (column == end) continue;
-      if (run_ & 32) visit(Length<32>(), column, head), column += 32;
-      if (run_ & 16) visit(Length<16>(), column, head), column += 16;
-      if (column == end) continue;
-      if (run_ & 8) visit(Length<8>(), column, head), column += 8;
-      if (run_ & 4) visit(Length<4>(), column, head), column += 4;
-      if (run_ & 2) visit(Length<2>(), column, head), column += 2;
-      if (run_ & 1) visit(Length<1>(), column, head);
+      for (; column + 64 <= end; column += 64) {
+        visit(Length<64>(), column, head);
+      }
+      if (column == end) {
+        continue;
+      }
+      if (run_ & 32) {
+        visit(Length<32>(), column, head);
+        column += 32;
+      }
+      if (run_ & 16) {
+        visit(Length<16>(), column, head);
+        column += 16;
+      }
+      if (column == end) {
+        continue;
+      }
+      if (run_ & 8) {
+        visit(Length<8>(), column, head);
+        column += 8;
+      }
+      if (run_ & 4) {
+        visit(Length<4>(), column, head);
+        column += 4;
+      }
+      if (run_ & 2) {
+        visit(Length<2>(), column, head);
+        column += 2;
+      }
+      if (run_ & 1) {
+        visit(Length<1>(), column, head);
+      }
     }
   }
 
@@ -55,7 +78,9 @@ ON_BOTH void absorb_tile(T* __restrict tile, const Row* row, const T* scale, int
 #pragma omp simd
   for (int64_t at = 0; at < length; ++at) {
     T value = row[column + at];
-    if (scaling != Scaling::kNone) value *= scaling == Scaling::kByHead ? factor : scale[column + at];
+    if (scaling != Scaling::kNone) {
+      value *= scaling == Scaling::kByHead ? factor : scale[column + at];
+    }
     tile[at] = combined<op>(tile[at], value);
   }
 }
@@ -68,8 +93,12 @@ void absorb_terms(const Problem& p, const Term<T, Row>* terms, int64_t count) {
     for (int64_t at = 0; at < count; ++at) {
       const Term<T, Row> term = terms[at], coming = terms[at + kAhead];
       fetch(coming.row, fetched);
-      if (scaling == Scaling::kByHead) __builtin_prefetch(coming.scale);
-      if (scaling == Scaling::kByElement) fetch(coming.scale, fetched);
+      if (scaling == Scaling::kByHead) {
+        __builtin_prefetch(coming.scale);
+      }
+      if (scaling == Scaling::kByElement) {
+        fetch(coming.scale, fetched);
+      }
       tiles.each([&](auto length, int64_t column, int64_t head) INLINED {
         absorb_tile<op, scaling, length>(term.total + column, term.row, term.scale, column, head);
       });
@@ -83,14 +112,20 @@ ON_BOTH void absorb_run(Run<T> run, const Row* const* rows, const T* scale, int6
                         int64_t head) {
   T tile[length];  // Copying it, or filling it with +0, would be compiled to a pass through memory.
 #pragma omp simd
-  for (int at = 0; at < length; ++at) tile[at] = op == Operator::kSum ? T(-0.0) : identity<op, T>();
+  for (int at = 0; at < length; ++at) {
+    tile[at] = op == Operator::kSum ? T(-0.0) : identity<op, T>();
+  }
   ONE_AT_A_TIME
   for (int64_t term = 0; term < run.count; ++term) {
-    for (int at = 0; at < length; at += kLineBytes / sizeof(Row)) fetch_line(rows[term + kAhead] + column + at);
+    for (int at = 0; at < length; at += kLineBytes / sizeof(Row)) {
+      fetch_line(rows[term + kAhead] + column + at);
+    }
     absorb_tile<op, scaling, length>(tile, rows[term], scale + term * scale_step, column, head);
   }
 #pragma omp simd
-  for (int at = 0; at < length; ++at) run.total[column + at] = combined<op>(run.total[column + at], tile[at]);
+  for (int at = 0; at < length; ++at) {
+    run.total[column + at] = combined<op>(run.total[column + at], tile[at]);
+  }
 }
 
 template <Operator op, Scaling scaling, class T, class Row>
@@ -108,15 +143,23 @@ void absorb_runs(const Problem& p, const Run<T>* runs, int64_t count, const Row*
 
 template <Operator op, class T, class Row>
 Absorber<T, Row> absorber_by_scaling(const Problem& p) {
-  if (!p.is_scaled) return {absorb_terms<op, Scaling::kNone>, absorb_runs<op, Scaling::kNone>};
-  if (p.heads == p.width) return {absorb_terms<op, Scaling::kByElement>, absorb_runs<op, Scaling::kByElement>};
+  if (!p.is_scaled) {
+    return {absorb_terms<op, Scaling::kNone>, absorb_runs<op, Scaling::kNone>};
+  }
+  if (p.heads == p.width) {
+    return {absorb_terms<op, Scaling::kByElement>, absorb_runs<op, Scaling::kByElement>};
+  }
   return {absorb_terms<op, Scaling::kByHead>, absorb_runs<op, Scaling::kByHead>};
 }
 
 template <class T, class Row>
 Absorber<T, Row> Absorber<T, Row>::of(const Problem& p) {
-  if (p.op == Operator::kSum) return absorber_by_scaling<Operator::kSum, T, Row>(p);
-  if (p.op == Operator::kMax) return absorber_by_scaling<Operator::kMax, T, Row>(p);
+  if (p.op == Operator::kSum) {
+    return absorber_by_scaling<Operator::kSum, T, Row>(p);
+  }
+  if (p.op == Operator::kMax) {
+    return absorber_by_scaling<Operator::kMax, T, Row>(p);
+  }
   return absorber_by_scaling<Operator::kMin, T, Row>(p);
 }
 

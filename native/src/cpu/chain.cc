@@ -36,7 +36,9 @@ class Sums {
   static ON_BOTH Four as_four(Half half) {
     Four fours[sizeof(Half) / sizeof(Four)];
     memcpy(fours, &half, sizeof half);
-    if constexpr (sizeof(Half) > sizeof(Four)) fours[0] += fours[1];
+    if constexpr (sizeof(Half) > sizeof(Four)) {
+      fours[0] += fours[1];
+    }
     return fours[0];
   }
 
@@ -56,7 +58,9 @@ class Pieces {
   ON_BOTH Pieces(const Chain<T>& chain, int64_t edge, int64_t column, int64_t asked) : asked_(asked) {
     take_rows(chain.source, edge, column, [](Vector, Vector given) INLINED { return given; });
     ONE_AT_A_TIME
-    for (const Link<T>* link = chain.first; link < chain.last; ++link) follow(*link, edge, column);
+    for (const Link<T>* link = chain.first; link < chain.last; ++link) {
+      follow(*link, edge, column);
+    }
   }
 
   ON_BOTH void write(int member, T* line) const {
@@ -101,8 +105,9 @@ class Pieces {
   // In these, each vector becomes `join(itself, the one in its place in the operand)`.
   template <class Join>
   ON_BOTH void take_rows(const Rows<T>& rows, int64_t edge, int64_t column, Join join) {
-    if (rows.is_scattered())
+    if (rows.is_scattered()) {
       written_out<kAbreast>([&](int member) INLINED { fetch_line(rows.coming(edge + member) + asked_, Cache()); });
+    }
     each([&](Vector& held, int member, int first)
              INLINED { held = join(held, loaded(rows[edge + member] + column + first)); });
   }
@@ -167,7 +172,9 @@ ON_BOTH void each_piece(const Chain<T>& chain, Cache, int64_t edge, int64_t firs
 template <class Visit>
 ON_BOTH void each_member(int64_t edge, int64_t edges, Visit visit) {
   written_out<kAbreast>([&](int member) INLINED {
-    if (edge + member < edges) visit(member);
+    if (edge + member < edges) {
+      visit(member);
+    }
   });
 }
 
@@ -193,7 +200,9 @@ void Chain<T>::sum(const Instruction& step, T* filled, int64_t edges) const {
           for (int64_t run = 0; run < runs; ++run) {
             Sums<T> sums;
             each_piece<bytes>(chain, cache, edge, run * count, count, [&](auto& pieces, int64_t, int overlap) INLINED {
-              if (overlap) pieces.cover(overlap, 0);
+              if (overlap) {
+                pieces.cover(overlap, 0);
+              }
               pieces.add_to(sums);
             });
             const auto totals = sums.totals();
@@ -215,7 +224,9 @@ void Chain<T>::reduce(const Instruction& step, Operator op, Positions destinatio
         lines[member] = totals.sums + (destinations[edge + member] - totals.base) * width;
       });
       each_piece<bytes>(chain, cache, edge, 0, width, [&](auto& pieces, int64_t column, int overlap) INLINED {
-        if (overlap) pieces.cover(overlap, neutral);
+        if (overlap) {
+          pieces.cover(overlap, neutral);
+        }
         with_operator(op, [&](auto by) INLINED {
           each_member(edge, edges, [&](int member) INLINED {
             pieces.template reduce_into<decltype(by)::kOp>(member, lines[member] + column);

@@ -50,12 +50,16 @@ ON_BOTH void multiply_columns(const Block<T, height>& block, int64_t first_colum
     written_out<vectors>([&](int part) INLINED { weights[part] = S::loaded(line + starts[part]); });
     written_out<height>([&](int row) INLINED {
       const typename S::Vector factor = block.rows[row][term] - typename S::Vector();
-      written_out<vectors>([&](int part) INLINED { totals[row][part] = multiply_add(factor, weights[part], totals[row][part]); });
+      written_out<vectors>([&](int part)
+                               INLINED { totals[row][part] = multiply_add(factor, weights[part], totals[row][part]); });
     });
   }
   written_out<height>([&](int row) INLINED {
-    if (row >= block.row_count) return;
-    written_out<vectors>([&](int part) INLINED { S::store(totals[row][part], block.filled + row * block.columns + starts[part]); });
+    if (row >= block.row_count) {
+      return;
+    }
+    written_out<vectors>(
+        [&](int part) INLINED { S::store(totals[row][part], block.filled + row * block.columns + starts[part]); });
   });
 }
 
@@ -78,7 +82,8 @@ ON_BOTH void multiply_block(const Block<T, height>& block) {
 
 // All the rows of these edges share the matrix.
 template <int bytes, int height, class T>
-ON_BOTH void multiply_edges(const Instruction& step, Rows<T> rows, const T* matrix, T* filled, int64_t edge, int64_t end) {
+ON_BOTH void multiply_edges(const Instruction& step, Rows<T> rows, const T* matrix, T* filled, int64_t edge,
+                            int64_t end) {
   Block<T, height> block = {{}, 0, matrix, step.count, step.inner, filled + edge * step.width};
   const bool asks_ahead = rows.is_scattered() && step.outer == 1;
   int64_t line = 0;
@@ -92,7 +97,9 @@ ON_BOTH void multiply_edges(const Instruction& step, Rows<T> rows, const T* matr
       block.rows[row] = rows[edge] + line * block.depth;
       ++block.row_count;
       ONE_AT_A_TIME
-      for (int64_t at = 0; asks_ahead && at < block.depth; at += kLanes<T>) fetch_line(rows.coming(edge) + at);
+      for (int64_t at = 0; asks_ahead && at < block.depth; at += kLanes<T>) {
+        fetch_line(rows.coming(edge) + at);
+      }
       if (++line == step.outer) {
         line = 0;
         ++edge;
@@ -132,7 +139,8 @@ ON_BOTH void sample_point(const Corners<T>& corners, const T* map, int64_t chann
 }  // namespace
 
 template <class T>
-void multiply(const Instruction& step, Rows<T> rows, const T* const* matrices, bool is_shared, T* filled, int64_t edges) {
+void multiply(const Instruction& step, Rows<T> rows, const T* const* matrices, bool is_shared, T* filled,
+              int64_t edges) {
   const int64_t together = is_shared ? edges : 1;
   with_vector_bytes([=, &step](auto bytes) INLINED {
     constexpr int kHeight = bytes == 64 ? 8 : 4;  // with AVX-512 there are twice the registers
@@ -157,7 +165,8 @@ void sample(const Instruction& step, Rows<T> points, Positions maps, T* filled, 
       ONE_AT_A_TIME
       for (int64_t point = 0; point < count; ++point) {
         const Corners<T> corners(points[edge][2 * point], points[edge][2 * point + 1], sampling);
-        sample_point<bytes>(corners, first_map + maps[edge] * map_size, channels, filled + (edge * count + point) * channels);
+        sample_point<bytes>(corners, first_map + maps[edge] * map_size, channels,
+                            filled + (edge * count + point) * channels);
       }
     }
   });

@@ -27,7 +27,8 @@ bool copy_plain_positions(const Index* indices, int64_t count, uint64_t length, 
 #pragma omp simd reduction(| : signs)
     for (int64_t at = 0; at < count; ++at) {
       const uint64_t position = int64_t(indices[at]);
-      positions[at] = position, signs |= position | (length - 1 - position);
+      positions[at] = position;
+      signs |= position | (length - 1 - position);
     }
     strays = signs >> 63;
   });
@@ -41,11 +42,17 @@ inline void write_positions(Context& context, Lookup lookup, int64_t first, int6
   if (!lookup.indices.data) {
     const uint32_t step = lookup.step, start = first * step;
 #pragma omp simd
-    for (int at = 0; at < int(count); ++at) positions[at] = start + at * step;
+    for (int at = 0; at < int(count); ++at) {
+      positions[at] = start + at * step;
+    }
     return;
   }
-  if (lookup.step && lookup.indices.with_data(copy_from)) return;
-  for (int64_t at = 0; at < count; ++at) positions[at] = checked(context, "index", lookup[first + at], lookup.length);
+  if (lookup.step && lookup.indices.with_data(copy_from)) {
+    return;
+  }
+  for (int64_t at = 0; at < count; ++at) {
+    positions[at] = checked(context, "index", lookup[first + at], lookup.length);
+  }
 }
 
 // Each instruction costs some time to start, so a very short tile is worse than one in the second-level cache.
@@ -63,7 +70,9 @@ inline int64_t whole_tile(int64_t longest, int64_t edges) {
 inline int64_t most_gathered_rows(const Plan& plan) {
   int64_t most = 0;
   for (const Instruction& step : plan.instructions) {
-    if (step.action == Action::kGather) most = std::max<int64_t>(most, step.count);
+    if (step.action == Action::kGather) {
+      most = std::max<int64_t>(most, step.count);
+    }
   }
   return most;
 }
@@ -81,15 +90,22 @@ class Machine {
         registers_(context, plan.device, places_.back()),
         starts_(context, plan.device, (places_.size() + plan.instructions.size()) * (tile_ + kEdgesPast)),
         gathered_(context, plan.device, tile_ * most_gathered_rows(plan) + kEdgesPast) {
-    if (context.has_failed()) return;
+    if (context.has_failed()) {
+      return;
+    }
     std::fill_n(registers_.data(), places_.back(), T(0));  // the slack is computed on too, and some numbers are slow
     for (const Instruction& step : plan.instructions) {
-      if (step.slot < 0) continue;
+      if (step.slot < 0) {
+        continue;
+      }
       const T** const starts = starts_of(step);
       const int64_t apart = plan.has_one_row(step) ? 0 : step.width;
-      for (int64_t edge = 0; edge < tile_; ++edge) starts[edge] = filled_by(step) + edge * apart;
-      if (step.action == Action::kNumber)
+      for (int64_t edge = 0; edge < tile_; ++edge) {
+        starts[edge] = filled_by(step) + edge * apart;
+      }
+      if (step.action == Action::kNumber) {
         std::fill_n(filled_by(step), kLanes<T>, number_at<T>(step.data, step.type, 0));
+      }
     }
   }
 
@@ -110,7 +126,9 @@ class Machine {
   void run(Records records, int64_t first, int64_t last) {
     for (records_ = records; first < last && !context_.has_failed(); first += tile_) {
       for (const Instruction& step : plan_.instructions) {
-        if (step.is_invariant && has_invariants_) continue;
+        if (step.is_invariant && has_invariants_) {
+          continue;
+        }
         execute(step, first, step.slot >= 0 && plan_.has_one_row(step) ? 1 : std::min(tile_, last - first));
       }
       has_invariants_ = true;
@@ -148,26 +166,38 @@ class Machine {
     const int64_t count = edges + kEdgesPast;
     with_widest_vectors([=]() INLINED {
 #pragma omp simd
-      for (int64_t edge = 0; edge < count; ++edge) starts[edge] = table + uint64_t(positions[edge]) * width;
+      for (int64_t edge = 0; edge < count; ++edge)
+        starts[edge] = table + uint64_t(positions[edge]) * width;
     });
   }
 
   void execute(const Instruction& step, int64_t first, int64_t edges) const {
-    if (step.action == Action::kGather) find_neighbours(step, edges);  // an index is checked even if its rows are empty
-    if (!step.width || step.is_held || context_.has_failed()) return;
-    if (step.action == Action::kReduce) count_terms(positions_of(step), totals_[step.reduction], edges);
-    if (ends_a_chain(step)) return run_chain(step, first, edges);
+    if (step.action == Action::kGather) {
+      find_neighbours(step, edges);  // an index is checked even if its rows are empty
+    }
+    if (!step.width || step.is_held || context_.has_failed()) {
+      return;
+    }
+    if (step.action == Action::kReduce) {
+      count_terms(positions_of(step), totals_[step.reduction], edges);
+    }
+    if (ends_a_chain(step)) {
+      return run_chain(step, first, edges);
+    }
     Rows<T> operands[3];
     bool is_flat = true;
     for (int place = 0; place < 3 && step.operands[place] >= 0; ++place) {
       const Instruction& operand = plan_.instructions[step.operands[place]];
-      operands[place] = rows_of(operand), is_flat &= this->is_flat(operand);
+      operands[place] = rows_of(operand);
+      is_flat &= this->is_flat(operand);
     }
     switch (step.action) {
       case Action::kNumber:
         return;
       case Action::kLoad:
-        if (step.slot < 0) return find_rows(step, step.width, edges);
+        if (step.slot < 0) {
+          return find_rows(step, step.width, edges);
+        }
         return Loops<T>::load(step, positions_of(step), filled_by(step), edges);
       case Action::kApply:
         return Loops<T>::apply(step, operands, is_flat, filled_by(step), edges);
@@ -189,8 +219,8 @@ class Machine {
       case Action::kStore:
         return store(step, operands[0], is_flat, first, edges);
       case Action::kReduce:
-        return Loops<T>::reduce(step, plan_.reductions[step.reduction].op, operands, positions_of(step), totals_[step.reduction],
-                                edges);
+        return Loops<T>::reduce(step, plan_.reductions[step.reduction].op, operands, positions_of(step),
+                                totals_[step.reduction], edges);
     }
   }
 
@@ -199,7 +229,9 @@ class Machine {
     const int64_t count = step.count;
     for (int64_t edge = 0; edge < edges;) {
       int64_t end = edge + 1;
-      while (end < edges && rows[end] == rows[end - 1] + 1) ++end;
+      while (end < edges && rows[end] == rows[end - 1] + 1) {
+        ++end;
+      }
       write_positions(context_, step.among, rows[edge] * count, (end - edge) * count, gathered_.data() + edge * count);
       edge = end;
     }
@@ -216,15 +248,21 @@ class Machine {
   }
 
   static void count_terms(Positions destinations, Totals<T> totals, int64_t edges) {
-    for (int64_t edge = 0; totals.counts && edge < edges; ++edge) ++totals.counts[destinations[edge] - totals.base];
+    for (int64_t edge = 0; totals.counts && edge < edges; ++edge) {
+      ++totals.counts[destinations[edge] - totals.base];
+    }
   }
 
   // A link is also a chain by itself, unless its operands are in registers and so can be taken as one long row.
   bool ends_a_chain(const Instruction& step) const {
     for (const int number : step.operands) {
-      if (number < 0) break;
+      if (number < 0) {
+        break;
+      }
       const Instruction& operand = plan_.instructions[number];
-      if (operand.is_held || (!is_flat(operand) && step.action == Action::kApply && is_link(step.function))) return true;
+      if (operand.is_held || (!is_flat(operand) && step.action == Action::kApply && is_link(step.function))) {
+        return true;
+      }
     }
     return false;
   }
@@ -236,7 +274,9 @@ class Machine {
     const bool goes_on_with_first = !second.is_held && first.action != Action::kNumber;
     const Instruction &held = goes_on_with_first ? first : second, &other = goes_on_with_first ? second : first;
     const Rows<T> source = held.is_held ? add_links(held) : rows_of(held);
-    if (step.action != Action::kApply) return source;
+    if (step.action != Action::kApply) {
+      return source;
+    }
     const Form with_rows = goes_on_with_first ? Form::kHeldThenRows : Form::kRowsThenHeld;
     const Form with_shared = goes_on_with_first ? Form::kHeldThenShared : Form::kSharedThenHeld;
     const Form form = &other == &held ? Form::kHeldAlone : other.is_invariant ? with_shared : with_rows;
@@ -247,23 +287,29 @@ class Machine {
   void run_chain(const Instruction& step, int64_t first, int64_t edges) const {
     links_.clear();
     const Chain<T> chain = {add_links(step), links_.data(), links_.data() + links_.size()};
-    if (step.action == Action::kFold) return chain.sum(step, filled_by(step), edges);
-    if (step.action == Action::kReduce)
-      return chain.reduce(step, plan_.reductions[step.reduction].op, positions_of(step), totals_[step.reduction], edges);
+    if (step.action == Action::kFold) {
+      return chain.sum(step, filled_by(step), edges);
+    }
+    if (step.action == Action::kReduce) {
+      return chain.reduce(step, plan_.reductions[step.reduction].op, positions_of(step), totals_[step.reduction],
+                          edges);
+    }
     T* const stored = static_cast<T*>(step.stored);
     chain.fill(step, step.action == Action::kStore ? stored + first * step.width : filled_by(step), edges);
   }
 
   void cut_or_join(const Instruction& step, const Rows<T>* operands, int64_t edges) const {
     const int64_t length = step.width / step.outer;
-    if (step.action == Action::kSlice) return copy_parts(step, 0, operands[0], step.count, step.inner, length, 0, edges);
+    if (step.action == Action::kSlice) {
+      return copy_parts(step, 0, operands[0], step.count, step.inner, length, 0, edges);
+    }
     copy_parts(step, 0, operands[0], step.count, 0, step.count, 0, edges);
     copy_parts(step, 1, operands[1], step.inner, 0, step.inner, step.count, edges);
   }
 
   // An operand has `outer` runs for each edge. Of each, `length` elements go `from` one column `to` another.
-  void copy_parts(const Instruction& step, int place, Rows<T> rows, int64_t run, int64_t from, int64_t length, int64_t to,
-                  int64_t edges) const {
+  void copy_parts(const Instruction& step, int place, Rows<T> rows, int64_t run, int64_t from, int64_t length,
+                  int64_t to, int64_t edges) const {
     T* const lines = filled_by(step) + to;
     const int64_t apart = step.width / step.outer;
     if (is_flat(plan_.instructions[step.operands[place]])) {
@@ -277,7 +323,9 @@ class Machine {
   void store(const Instruction& step, Rows<T> rows, bool is_flat, int64_t first, int64_t edges) const {
     const int64_t width = step.width;
     T* const stored = static_cast<T*>(step.stored);
-    if (step.lookup >= 0) return Loops<T>::scatter(rows, width, stored, positions_of(step), edges);
+    if (step.lookup >= 0) {
+      return Loops<T>::scatter(rows, width, stored, positions_of(step), edges);
+    }
     Loops<T>::copy(rows, 0, width * (is_flat ? edges : 1), stored + first * width, width, is_flat ? 1 : edges);
   }
 
@@ -287,7 +335,7 @@ class Machine {
   const int64_t tile_;
   const std::vector<int64_t> places_;
   const Scratch<T> registers_;
-  const Scratch<const T*> starts_;      // of the rows of a tile
+  const Scratch<const T*> starts_;    // of the rows of a tile
   const Scratch<uint32_t> gathered_;  // the positions of a tile's neighbours
   bool has_invariants_ = false;
   mutable std::vector<Link<T>> links_;  // of the chain in hand

@@ -14,14 +14,18 @@ constexpr int64_t kShortRow = 4, kShortRowsBlockBytes = 1 << 22;
 
 void check_bounds(const Problem& p, Context& context) {
   bool is_ordered = p.keys[0] >= 0 && p.keys[p.length] <= p.terms;
-  for (int64_t group = 0; group < p.length; ++group) is_ordered &= p.keys[group] <= p.keys[group + 1];
+  for (int64_t group = 0; group < p.length; ++group) {
+    is_ordered &= p.keys[group] <= p.keys[group + 1];
+  }
   REQUIRE(is_ordered, "a bound is out of data bounds: they must ascend, and stay within the terms");
 }
 
 // The reduction checks each index as it uses it. These are the ones that it will not come to.
 void check_unused_indices(const Problem& p, Context& context) {
   auto check_sources = [&](int64_t first, int64_t last) {
-    for (; first < std::min(last, p.source_count); ++first) checked(context, "source", p.sources[first], p.row_count);
+    for (; first < std::min(last, p.source_count); ++first) {
+      checked(context, "source", p.sources[first], p.row_count);
+    }
   };
   if (p.is_empty() || p.source_count == 1) {
     check_sources(0, p.source_count);
@@ -29,8 +33,12 @@ void check_unused_indices(const Problem& p, Context& context) {
     check_sources(0, p.keys[0]);
     check_sources(p.keys[p.length], p.source_count);
   }
-  if (!p.is_empty() || p.has_groups()) return;
-  for (int64_t term = 0; term < p.terms; ++term) checked(context, "destination", p.keys[term], p.length);
+  if (!p.is_empty() || p.has_groups()) {
+    return;
+  }
+  for (int64_t term = 0; term < p.terms; ++term) {
+    checked(context, "destination", p.keys[term], p.length);
+  }
 }
 
 template <Operator op, class T, class Row>
@@ -40,7 +48,9 @@ class Reducer {
     Reducer reducer(problem, context);
     REQUIRE(problem.row_count <= INT64_MAX >> reducer.schedule_.shift, "there are too many rows");
     reducer.find_terms();
-    if (context.has_failed()) return;
+    if (context.has_failed()) {
+      return;
+    }
     reducer.schedule_.cut(problem.width, problem.width);
     run_tasks<T>(context, reducer.schedule_, {problem}, accumulate, &reducer);
   }
@@ -59,15 +69,18 @@ class Reducer {
       : p_(problem), context_(context), schedule_(p_.length, p_.width * sizeof(T), stays_whole(p_)) {}
 
   static bool stays_whole(const Problem& p) {
-    if (p.has_groups()) return (p.terms + p.length) * p.width < kSmallestTask;
+    if (p.has_groups()) {
+      return (p.terms + p.length) * p.width < kSmallestTask;
+    }
     const bool is_dense = p.width <= kShortRow && p.length <= 4 * p.terms;
     return p.length * p.width * int64_t(sizeof(T)) <= (is_dense ? kShortRowsBlockBytes : kBlockBytes);
   }
 
   void find_terms() {
     if (p_.has_groups()) {
-      for (int64_t block = 0; block <= schedule_.blocks; ++block)
+      for (int64_t block = 0; block <= schedule_.blocks; ++block) {
         schedule_.bounds[block] = p_.keys[schedule_.first_row(block)];
+      }
     } else if (schedule_.count(context_, p_.keys, p_.terms)) {
       deal(dealt_.emplace(context_, p_.device, p_.terms).data());
     }
@@ -118,7 +131,9 @@ class Reducer {
     int64_t row = p.has_groups() ? p.group_of(task.first) : 0;
     for (int64_t term = task.first; term < task.last; ++term) {
       if (p.has_groups()) {
-        while (p.keys[row + 1] <= term) ++row;
+        while (p.keys[row + 1] <= term) {
+          ++row;
+        }
       } else {
         row = checked(context_, "destination", p.keys[term], p.length);
       }
@@ -144,14 +159,24 @@ class Reducer {
     const Row* const rows = static_cast<const Row*>(p_.rows);
     const bool is_scaled = p_.is_scaled;
     int head[width];
-    for (int column = 0; column < width; ++column) head[column] = column * p_.heads / width;
+    for (int column = 0; column < width; ++column) {
+      head[column] = column * p_.heads / width;
+    }
     each_term(task, [&](int64_t row, int64_t source, const T* scale) INLINED {
-      if (counts) ++counts[row];
+      if (counts) {
+        ++counts[row];
+      }
       T* const total = totals + row * width;
       T values[width];  // apart from the totals, so that a row can be one vector
-      for (int column = 0; column < width; ++column) values[column] = rows[source * width + column];
-      for (int column = 0; is_scaled && column < width; ++column) values[column] *= scale[head[column]];
-      for (int column = 0; column < width; ++column) values[column] = combined<op>(total[column], values[column]);
+      for (int column = 0; column < width; ++column) {
+        values[column] = rows[source * width + column];
+      }
+      for (int column = 0; is_scaled && column < width; ++column) {
+        values[column] *= scale[head[column]];
+      }
+      for (int column = 0; column < width; ++column) {
+        values[column] = combined<op>(total[column], values[column]);
+      }
       memcpy(total, values, sizeof values);
     });
   }
@@ -164,14 +189,20 @@ class Reducer {
     Term<T, Row> terms[kStretch + 2 * kAhead];
     int64_t held = 0;
     each_term(task, [&](int64_t row, int64_t source, const T* scale) INLINED {
-      if (counts) ++counts[row];
+      if (counts) {
+        ++counts[row];
+      }
       terms[held++] = {totals + row * width, rows + source * width, scale};
-      if (held < kStretch + kAhead) return;
+      if (held < kStretch + kAhead) {
+        return;
+      }
       absorb(p_, terms, kStretch);
       std::copy_n(terms + kStretch, kAhead, terms);
       held = kAhead;
     });
-    if (!held) return;
+    if (!held) {
+      return;
+    }
     std::fill_n(terms + held, kAhead, terms[held - 1]);
     absorb(p_, terms, held);
   }
@@ -191,7 +222,9 @@ class Reducer {
       }
       int64_t count = 0;
       for (int64_t term = first; term < last; term += runs[count++].count) {
-        while (p.keys[group + 1] <= term) ++group;
+        while (p.keys[group + 1] <= term) {
+          ++group;
+        }
         runs[count] = {totals + (group - base) * p.width, std::min(p.keys[group + 1], last) - term};
       }
       absorb(p_, runs, count, rows, static_cast<const T*>(p.scale) + first * p.scale_step);
@@ -207,9 +240,15 @@ class Reducer {
 }  // namespace
 
 void reduce_on_cpu(const Problem& problem, Context& context) {
-  if (problem.has_groups()) check_bounds(problem, context);
-  if (!context.has_failed()) check_unused_indices(problem, context);
-  if (!context.has_failed() && !problem.is_empty()) run_as<Reducer>(problem, context);
+  if (problem.has_groups()) {
+    check_bounds(problem, context);
+  }
+  if (!context.has_failed()) {
+    check_unused_indices(problem, context);
+  }
+  if (!context.has_failed() && !problem.is_empty()) {
+    run_as<Reducer>(problem, context);
+  }
 }
 
 }  // namespace onnx_ops

@@ -1,7 +1,7 @@
 // RepeatRows on the CPU. Each task fills an equal part of the result.
-#include <algorithm>
-
 #include "ops/repeat.h"
+
+#include <algorithm>
 
 namespace onnx_ops {
 namespace {
@@ -28,7 +28,9 @@ void fill(const Repeats p, int64_t first, int64_t last) {
 void repeat_on_cpu(const Repeats& p, Context& context) {
   REQUIRE(std::is_sorted(p.bounds, p.bounds + p.row_count + 1), "a count is negative: the bounds must ascend");
   REQUIRE(p.bounds[0] == 0 && p.bounds[p.row_count] == p.length, "the bounds must run from 0 to the result's length");
-  if (!p.width) return;
+  if (!p.width) {
+    return;
+  }
   const int64_t step = divided_up(kTask, p.width);
   in_parallel(context, divided_up(p.length, step), [&](int64_t task) {
     (p.is_wide ? fill<uint64_t> : fill<uint32_t>)(p, task * step, std::min((task + 1) * step, p.length));

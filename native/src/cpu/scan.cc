@@ -6,7 +6,9 @@
 namespace onnx_ops {
 
 void scan_on_cpu(const Scan& p, Context& context) {
-  if (!p.length) return;
+  if (!p.length) {
+    return;
+  }
   with_type(p.type, [&](auto zero) {
     using T = decltype(zero);
     const int64_t share = divided_up(kSmallestTask, p.length);

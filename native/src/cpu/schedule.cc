@@ -25,8 +25,9 @@ class Ledger {
     const Reduction& result = results_[number];
     const int64_t base = schedule_.first_row(task.block);
     int64_t* const counts = result.needs_counts() ? counts_.data() + counts_before(number) : nullptr;
-    if (task.spare < 0)
+    if (task.spare < 0) {
       return {static_cast<T*>(result.result) + base * result.width, counts ? counts + base : counts, base};
+    }
     T* const sums = sums_.data() + (schedule_.spares * width_before(number) + task.spare * result.width) * rows_;
     return {sums, counts ? counts + result.length + task.spare * rows_ : counts, base};
   }
@@ -44,7 +45,9 @@ class Ledger {
     } else {
       with_operator(result.op, [&](auto by) { std::fill_n(totals.sums, size, identity<by.kOp, T>()); });
     }
-    if (totals.counts) std::fill_n(totals.counts, height(task, number), 0);
+    if (totals.counts) {
+      std::fill_n(totals.counts, height(task, number), 0);
+    }
   }
 
   // For some rows of the block.
@@ -59,7 +62,9 @@ class Ledger {
         }
       });
     });
-    for (int64_t row = first; ours.counts && row < last; ++row) ours.counts[row] += theirs.counts[row];
+    for (int64_t row = first; ours.counts && row < last; ++row) {
+      ours.counts[row] += theirs.counts[row];
+    }
   }
 
   void finish(const Task& lead, size_t number, int64_t first, int64_t last) const {
@@ -67,7 +72,9 @@ class Ledger {
     const Totals<T> totals = of(lead, number);
     for (int64_t row = first; totals.counts && row < last; ++row) {
       const int64_t count = totals.counts[row], offset = totals.base * result.width;
-      if (count && !result.is_mean) continue;
+      if (count && !result.is_mean) {
+        continue;
+      }
       for (int64_t at = row * result.width; at < (row + 1) * result.width; ++at) {
         totals.sums[at] = result.finished(totals.sums[at], count, offset + at);
       }
@@ -80,7 +87,9 @@ class Ledger {
   }
 
   int64_t counts_before(size_t number) const {
-    if (!number--) return 0;
+    if (!number--) {
+      return 0;
+    }
     return counts_before(number) +
            (results_[number].needs_counts() ? results_[number].length + schedule_.spares * rows_ : 0);
   }
@@ -103,12 +112,15 @@ std::vector<Piece> shared_pieces(const Ledger<T>& ledger, const std::vector<Task
                                  const std::vector<Reduction>& results) {
   std::vector<Piece> pieces;
   for (size_t lead = 0, end = 1; lead < tasks.size(); lead = end++) {
-    while (end < tasks.size() && tasks[end].spare >= 0) ++end;
+    while (end < tasks.size() && tasks[end].spare >= 0) {
+      ++end;
+    }
     for (size_t result = 0; !tasks[lead].is_alone && result < results.size(); ++result) {
       const int64_t height = ledger.height(tasks[lead], result);
       const int64_t rows = 4 * kSmallestTask / ((end - lead) * (results[result].width + 1)) + 1;
-      for (int64_t first = 0; first < height; first += rows)
+      for (int64_t first = 0; first < height; first += rows) {
         pieces.push_back({lead, end, result, first, std::min(first + rows, height)});
+      }
     }
   }
   return pieces;
@@ -117,15 +129,21 @@ std::vector<Piece> shared_pieces(const Ledger<T>& ledger, const std::vector<Task
 // So many tasks leave none of 2, 4 or 8 threads idle.
 int64_t nearest_power_of_two(int64_t count) {
   int64_t power = 1;
-  while (3 * power < 2 * count) power *= 2;
+  while (3 * power < 2 * count) {
+    power *= 2;
+  }
   return power;
 }
 
 }  // namespace
 
 int64_t wrapped(Context& context, const char* kind, int64_t position, int64_t length) {
-  if (from_front(position, length) >= 0) return position + length;
-  if (context.has_failed()) return 0;
+  if (from_front(position, length) >= 0) {
+    return position + length;
+  }
+  if (context.has_failed()) {
+    return 0;
+  }
   char message[120];
   snprintf(message, sizeof message, "%s %lld is out of data bounds: there are %lld rows", kind,
            static_cast<long long>(position), static_cast<long long>(length));
@@ -136,7 +154,9 @@ int64_t wrapped(Context& context, const char* kind, int64_t position, int64_t le
 Schedule::Schedule(int64_t length, int64_t row_bytes, bool whole) : length_(length) {
   const int64_t fitting = std::min(kBlockBytes / std::max<int64_t>(row_bytes, 1), length / kFewestBlocks);
   const int64_t rows = whole ? 2 * length : std::max(fitting, length / kMostBlocks);
-  while (int64_t(2) << shift <= rows) ++shift;
+  while (int64_t(2) << shift <= rows) {
+    ++shift;
+  }
   blocks = std::max<int64_t>(divided_up(length, int64_t(1) << shift), 1);
   bounds.resize(blocks + 1);
 }
@@ -144,7 +164,9 @@ Schedule::Schedule(int64_t length, int64_t row_bytes, bool whole) : length_(leng
 // The first half of a counting sort.
 bool Schedule::count(Context& context, Indices destinations, int64_t terms) {
   bounds[blocks] = terms;
-  if (blocks == 1) return false;
+  if (blocks == 1) {
+    return false;
+  }
   chunk_ = std::max<int64_t>(1 << 13, divided_up(terms, 64));
   const int64_t chunks = divided_up(terms, chunk_);
   places_.resize(chunks * blocks);
@@ -157,17 +179,22 @@ bool Schedule::count(Context& context, Indices destinations, int64_t terms) {
     bool is_ordered = true;
     for (int64_t term = first; term < last; ++term) {
       const int64_t block = checked(context, "destination", keys[term], length) >> by;
-      ++counts[block], is_ordered &= block >= before, before = block;
+      ++counts[block];
+      is_ordered &= block >= before;
+      before = block;
     }
     std::copy_n(counts, blocks, &places_[chunk * blocks]);
     spans[chunk] = {is_ordered ? from_front(keys[first], length) >> by : -1, before};
   });
   for (int64_t block = 0, place = 0; block < blocks; bounds[++block] = place) {
-    for (int64_t chunk = 0; chunk < chunks; ++chunk) place += std::exchange(places_[chunk * blocks + block], place);
+    for (int64_t chunk = 0; chunk < chunks; ++chunk) {
+      place += std::exchange(places_[chunk * blocks + block], place);
+    }
   }
   bool is_ordered = true;
-  for (int64_t chunk = 0; chunk < chunks; ++chunk)
+  for (int64_t chunk = 0; chunk < chunks; ++chunk) {
     is_ordered &= spans[chunk].first >= (chunk ? spans[chunk - 1].second : 0);
+  }
   return !is_ordered && !context.has_failed();
 }
 
@@ -204,16 +231,21 @@ void run_tasks(Context& context, const Schedule& schedule, const std::vector<Red
   in_parallel(context, tasks.size(), [&](int64_t number) {
     const Task& task = tasks[number];
     std::vector<Totals<T>> totals;
-    for (size_t result = 0; result < results.size(); ++result)
-      ledger.begin(task, result), totals.push_back(ledger.of(task, result));
+    for (size_t result = 0; result < results.size(); ++result) {
+      ledger.begin(task, result);
+      totals.push_back(ledger.of(task, result));
+    }
     accumulate(self, task, totals.data());
-    for (size_t result = 0; task.is_alone && result < results.size(); ++result)
+    for (size_t result = 0; task.is_alone && result < results.size(); ++result) {
       ledger.finish(task, result, 0, ledger.height(task, result));
+    }
   });
   const std::vector<Piece> pieces = shared_pieces(ledger, tasks, results);
   in_parallel(context, pieces.size(), [&](int64_t number) {
     const auto [lead, end, result, first, last] = pieces[number];
-    for (size_t other = lead + 1; other < end; ++other) ledger.merge(tasks[lead], tasks[other], result, first, last);
+    for (size_t other = lead + 1; other < end; ++other) {
+      ledger.merge(tasks[lead], tasks[other], result, first, last);
+    }
     ledger.finish(tasks[lead], result, first, last);
   });
 }

@@ -21,7 +21,8 @@ bool has_a_large_angle(const T* angles, int64_t count) {
   with_widest_vectors([=, &found]() INLINED {
     int large = 0;
 #pragma omp simd reduction(| : large)
-    for (int64_t at = 0; at < count; ++at) large |= magnitude(angles[at]) > kLargestAngle;
+    for (int64_t at = 0; at < count; ++at)
+      large |= magnitude(angles[at]) > kLargestAngle;
     found = large;
   });
   return found;
@@ -45,7 +46,9 @@ void apply_series(Function function, const T* source, T* filled, int64_t count) 
     if constexpr (F::kIsLong) {
       with_widest_vectors([=]() INLINED {
         SIDE_BY_SIDE
-        for (int64_t at = 0; at < padded; ++at) filled[at] = F::of(source[at], T(), T());
+        for (int64_t at = 0; at < padded; ++at) {
+          filled[at] = F::of(source[at], T(), T());
+        }
       });
     }
   });

@@ -1,8 +1,8 @@
 // The CPU's loops over the rows of a tile of edges, one for each kind of instruction.
 #pragma once
 
-#include "program/plan.h"
 #include "cpu/schedule.h"
+#include "program/plan.h"
 
 namespace onnx_ops {
 

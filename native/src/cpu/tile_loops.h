@@ -10,7 +10,9 @@ namespace onnx_ops {
 template <int longest, class Visit>
 ON_BOTH void with_piece(int64_t length, Visit visit) {
   if constexpr (longest > 1) {
-    if (length < longest) return with_piece<longest / 2>(length, visit);
+    if (length < longest) {
+      return with_piece<longest / 2>(length, visit);
+    }
   }
   visit(Length<longest>());
 }
@@ -19,8 +21,12 @@ ON_BOTH void with_piece(int64_t length, Visit visit) {
 // For 0 it takes one, and may leave a remainder.
 template <class T, class Visit>
 void with_stride(int64_t run, Visit visit) {
-  if (run && run % (4 * kLanes<T>) == 0) return visit(Length<4>());
-  if (run && run % (2 * kLanes<T>) == 0) return visit(Length<2>());
+  if (run && run % (4 * kLanes<T>) == 0) {
+    return visit(Length<4>());
+  }
+  if (run && run % (2 * kLanes<T>) == 0) {
+    return visit(Length<2>());
+  }
   visit(Length<0>());
 }
 
@@ -34,7 +40,9 @@ ON_BOTH int64_t each_whole_piece(int64_t first, int64_t end, Visit visit) {
     } while ((first += stride * kLanes<T>) < end);
   } else {
     ONE_AT_A_TIME
-    for (; first + kLanes<T> <= end; first += kLanes<T>) visit(first);
+    for (; first + kLanes<T> <= end; first += kLanes<T>) {
+      visit(first);
+    }
   }
   return first;
 }
@@ -43,19 +51,25 @@ ON_BOTH int64_t each_whole_piece(int64_t first, int64_t end, Visit visit) {
 template <int length, class T, class Stored>
 ON_BOTH void copy_piece(const Stored* __restrict source, T* __restrict filled) {
 #pragma omp simd
-  for (int at = 0; at < length; ++at) filled[at] = source[at];
+  for (int at = 0; at < length; ++at) {
+    filled[at] = source[at];
+  }
 }
 
 template <class F, class T>
 ON_BOTH void apply_piece(const T* __restrict a, const T* __restrict b, const T* __restrict c, T* __restrict filled) {
 #pragma omp simd
-  for (int at = 0; at < kLanes<T>; ++at) filled[at] = F::of(a[at], b[at], c[at]);
+  for (int at = 0; at < kLanes<T>; ++at) {
+    filled[at] = F::of(a[at], b[at], c[at]);
+  }
 }
 
 template <Operator op, bool is_scaled, int length, class T>
 ON_BOTH void reduce_piece(const T* __restrict terms, T factor, T* __restrict totals) {
 #pragma omp simd
-  for (int at = 0; at < length; ++at) totals[at] = combined<op>(totals[at], is_scaled ? terms[at] * factor : terms[at]);
+  for (int at = 0; at < length; ++at) {
+    totals[at] = combined<op>(totals[at], is_scaled ? terms[at] * factor : terms[at]);
+  }
 }
 
 // Like Rows, for those that are evenly spaced.
@@ -71,7 +85,9 @@ struct Strided {
 // In pieces, of which the last overlaps the one before it.
 template <class T, class Source, class Lines>
 void copy_rows(Source source, int64_t column, int64_t length, Lines lines, int64_t edges) {
-  if (!length) return;
+  if (!length) {
+    return;
+  }
   with_piece<kLanes<T>>(length, [&](auto piece) INLINED {
     with_widest_vectors([=]() INLINED {
       ONE_AT_A_TIME
@@ -80,14 +96,20 @@ void copy_rows(Source source, int64_t column, int64_t length, Lines lines, int64
         const auto* const coming = source.coming(edge) + column;
         T* const line = lines[edge];
         auto copy_from = [&](int64_t first) INLINED { copy_piece<decltype(piece)::value>(row + first, line + first); };
-        if (piece > 4) __builtin_prefetch(coming);
+        if (piece > 4) {
+          __builtin_prefetch(coming);
+        }
         copy_from(0);
         if constexpr (decltype(piece)::value == kLanes<T>) {
           ONE_AT_A_TIME
-          for (int64_t first = piece; first + piece < length; first += piece)
-            fetch_line(coming + first), copy_from(first);
+          for (int64_t first = piece; first + piece < length; first += piece) {
+            fetch_line(coming + first);
+            copy_from(first);
+          }
         }
-        if (length > piece) copy_from(length - piece);
+        if (length > piece) {
+          copy_from(length - piece);
+        }
       }
     });
   });
@@ -132,13 +154,19 @@ template <class T>
 void Loops<T>::load(const Instruction& step, Positions positions, T* filled, int64_t edges) {
   auto load_as = [&](auto* first) {
     with_short_length(step.width, [&](auto known) {
-      if constexpr (known != 0) return load_short_rows<known>(first, positions, filled, edges);
+      if constexpr (known != 0) {
+        return load_short_rows<known>(first, positions, filled, edges);
+      }
       const Table<std::remove_pointer_t<decltype(first)>> table = {first, positions, step.width};
       copy_rows<T>(table, 0, step.width, Strided<T>{filled, step.width}, edges);
     });
   };
-  if (step.type == kHalf) return load_as(static_cast<const Half*>(step.data));
-  if (step.type == kBool) return load_as(static_cast<const Flag*>(step.data));
+  if (step.type == kHalf) {
+    return load_as(static_cast<const Half*>(step.data));
+  }
+  if (step.type == kBool) {
+    return load_as(static_cast<const Flag*>(step.data));
+  }
   load_as(static_cast<const T*>(step.data));
 }
 
@@ -163,7 +191,9 @@ void Loops<T>::swap(const Instruction& step, Rows<T> source, T* filled, int64_t 
       for (int64_t column = 0; column < across; ++column) {
         if (inner == 1) {
           FOUR_AT_A_TIME
-          for (int64_t row = 0; row < count; ++row) filled[row] = matrix[row * across + column];
+          for (int64_t row = 0; row < count; ++row) {
+            filled[row] = matrix[row * across + column];
+          }
         } else {
           copy(matrix + column * inner, across * inner, inner, filled, inner, count);
         }
@@ -182,7 +212,9 @@ void apply_to_registers(Rows<T> a, Rows<T> b, Rows<T> c, T* filled, int64_t coun
     ONE_AT_A_TIME
     for (T *piece = filled, *end = filled + count; piece < end; piece += kLanes<T>) {
       apply_piece<F>(x, y, z, piece);
-      x += x_step, y += y_step, z += z_step;
+      x += x_step;
+      y += y_step;
+      z += z_step;
     }
   });
 }
@@ -197,11 +229,15 @@ void apply_to_rows(Rows<T> a, Rows<T> b, Rows<T> c, T* filled, int64_t width, in
       T* const line = filled + edge * width;
       auto apply_from = [&](int64_t first) INLINED {
         fetch_line(next_x + (first & a.mask), cache);
-        if (F::kOperands > 1) fetch_line(next_y + (first & b.mask), cache);
+        if (F::kOperands > 1) {
+          fetch_line(next_y + (first & b.mask), cache);
+        }
         apply_piece<F>(x + (first & a.mask), y + (first & b.mask), z + (first & c.mask), line + first);
       };
       ONE_AT_A_TIME
-      for (int64_t first = 0; first < last; first += kLanes<T>) apply_from(first);
+      for (int64_t first = 0; first < last; first += kLanes<T>) {
+        apply_from(first);
+      }
       apply_from(last);
     }
   });
@@ -214,8 +250,12 @@ void Loops<T>::apply(const Instruction& step, const Rows<T>* operands, bool is_f
     using F = decltype(formula);
     const Rows<T> a = operands[0], b = operands[F::kOperands > 1], c = operands[F::kOperands - 1];
     if constexpr (F::kIsLong) {
-      if (!a.mask) std::fill_n(filled, count, *a[0]);
-      if (!is_flat) copy(a, 0, step.width, filled, step.width, edges);
+      if (!a.mask) {
+        std::fill_n(filled, count, *a[0]);
+      }
+      if (!is_flat) {
+        copy(a, 0, step.width, filled, step.width, edges);
+      }
       apply_series(step.function, is_flat && a.mask ? a[0] : filled, filled, count);
     } else if (is_flat) {
       apply_to_registers<F>(a, b, c, filled, count);
@@ -238,7 +278,8 @@ void fill_runs(Rows<T> source, int64_t runs, int64_t count, T* filled, int64_t e
         ONE_AT_A_TIME
         for (int64_t first = 0; first < (piece < kLanes<T> ? 1 : count); first += piece) {
 #pragma omp simd
-          for (int64_t at = 0; at < piece; ++at) run[first + at] = value;
+          for (int64_t at = 0; at < piece; ++at)
+            run[first + at] = value;
         }
       }
     }
@@ -257,7 +298,9 @@ void repeat_runs(Rows<T> source, int64_t runs, int64_t count, int64_t length, T*
           const int64_t first = std::min(done, length - piece);
           const T* const repeated = source[edge] + run * length + first;
           FOUR_AT_A_TIME
-          for (int64_t turn = 0; turn < count; ++turn) copy_piece<piece>(repeated, lines + turn * length + first);
+          for (int64_t turn = 0; turn < count; ++turn) {
+            copy_piece<piece>(repeated, lines + turn * length + first);
+          }
         }
       }
     }
@@ -277,7 +320,9 @@ void Loops<T>::spread(const Instruction& step, Rows<T> source, bool is_flat, T* 
 template <Summand summand, int count, class T>
 ON_BOTH T short_sum(const T* x, const T* y) {
   T total = 0;
-  if constexpr (count > 1) total = short_sum<summand, count - 1>(x, y);
+  if constexpr (count > 1) {
+    total = short_sum<summand, count - 1>(x, y);
+  }
   add_summand(summand, x[count - 1], y[count - 1], total);
   return total;
 }
@@ -291,27 +336,40 @@ ON_BOTH T long_sum(const T* x, const T* y, const T* next_x, const T* next_y, Cac
   Pack even = {}, odd = {};
   auto absorb = [&](Pack& total, int64_t first) INLINED {
     Pack term, factor;
-    memcpy(&term, x + first, sizeof term), memcpy(&factor, y + first, sizeof factor);
+    memcpy(&term, x + first, sizeof term);
+    memcpy(&factor, y + first, sizeof factor);
     add_summand(summand, term, factor, total);
   };
   auto fetch_from = [&](int64_t first) INLINED {
     fetch_line(next_x + first, cache);
-    if (summand != Summand::kFirst) fetch_line(next_y + first, cache);
+    if (summand != Summand::kFirst) {
+      fetch_line(next_y + first, cache);
+    }
   };
   int64_t at = each_whole_piece<stride, T>(start, end, [&](int64_t first) INLINED {
     fetch_from(first);
-    absorb(even, first), absorb(odd, first + kHalf);
+    absorb(even, first);
+    absorb(odd, first + kHalf);
   });
-  if (!stride && at < end) fetch_from(at);
-  if (!stride && at + kHalf <= end) absorb(even, at), at += kHalf;
+  if (!stride && at < end) {
+    fetch_from(at);
+  }
+  if (!stride && at + kHalf <= end) {
+    absorb(even, at);
+    at += kHalf;
+  }
   even += odd;
   Quarter quarters[2];
   memcpy(quarters, &even, sizeof even);
   const Quarter folded = quarters[0] + quarters[1];
   T total = folded[0] + folded[kQuarter / 2];
-  if constexpr (kQuarter == 4) total += folded[1] + folded[3];
+  if constexpr (kQuarter == 4) {
+    total += folded[1] + folded[3];
+  }
   ONE_AT_A_TIME
-  for (; !stride && at < end; ++at) add_summand(summand, x[at], y[at], total);
+  for (; !stride && at < end; ++at) {
+    add_summand(summand, x[at], y[at], total);
+  }
   return total;
 }
 
@@ -336,8 +394,9 @@ void sum_long_runs(Rows<T> a, Rows<T> b, int64_t runs, int64_t count, T* filled,
     for (int64_t edge = 0; edge < edges; ++edge) {
       const T *const x = a[edge], *const y = b[edge], *const next_x = a.coming(edge), *const next_y = b.coming(edge);
       ONE_AT_A_TIME
-      for (int64_t run = 0, first = 0; run < runs; ++run, first += count)
+      for (int64_t run = 0, first = 0; run < runs; ++run, first += count) {
         *total++ = long_sum<summand, stride>(x, y, next_x, next_y, cache, first, first + count);
+      }
     }
   });
 }
@@ -366,9 +425,11 @@ void fold_lines(Rows<T> source, int64_t runs, int64_t count, int64_t length, T* 
           const T* const terms = source[edge] + run * count * length + first;
           T totals[piece];
 #pragma omp simd
-          for (int at = 0; at < piece; ++at) totals[at] = terms[at];
+          for (int at = 0; at < piece; ++at)
+            totals[at] = terms[at];
           ONE_AT_A_TIME
-          for (int64_t term = 1; term < count; ++term) reduce_piece<op, false, piece>(terms + term * length, T(), totals);
+          for (int64_t term = 1; term < count; ++term)
+            reduce_piece<op, false, piece>(terms + term * length, T(), totals);
           copy_piece<piece>(totals, line + first);
         }
       }
@@ -396,7 +457,9 @@ void extremes_of_runs(Rows<T> source, int64_t runs, int64_t count, T* filled, in
         T extremes[piece];
         copy_piece<piece>(terms + count - piece, extremes);
         ONE_AT_A_TIME
-        for (int64_t first = 0; first + piece < count; first += piece) reduce_piece<op, false, piece>(terms + first, T(), extremes);
+        for (int64_t first = 0; first + piece < count; first += piece) {
+          reduce_piece<op, false, piece>(terms + first, T(), extremes);
+        }
         *extreme++ = folded_by_halves<op, piece>(extremes);
       }
     }
@@ -418,9 +481,11 @@ void Loops<T>::fold(const Instruction& step, const Rows<T>* operands, bool is_fl
     if (!count) {
       std::fill_n(filled, edges * step.width, identity<kOp, T>());
     } else if (inner > 1) {
-      with_piece<kLanes<T>>(inner, [&](auto piece) { fold_lines<kOp, piece>(operands[0], outer, count, inner, filled, edges); });
+      with_piece<kLanes<T>>(
+          inner, [&](auto piece) { fold_lines<kOp, piece>(operands[0], outer, count, inner, filled, edges); });
     } else if constexpr (kOp != Operator::kSum) {
-      with_piece<kLanes<T>>(count, [&](auto piece) { extremes_of_runs<kOp, piece>(operands[0], outer, count, filled, edges); });
+      with_piece<kLanes<T>>(
+          count, [&](auto piece) { extremes_of_runs<kOp, piece>(operands[0], outer, count, filled, edges); });
     }
   });
 }
@@ -456,12 +521,22 @@ void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positio
           fetch_line(coming + first, cache);
           reduce_piece<op, is_scaled, kLanes<T>>(term + first, factor, total + first);
         });
-        if (stride || column == end) continue;
+        if (stride || column == end) {
+          continue;
+        }
         fetch_line(coming + column, cache);
-        if (kLanes<T> > 8 && run & 8) absorb(Length<8>());
-        if (run & 4) absorb(Length<4>());
-        if (run & 2) absorb(Length<2>());
-        if (run & 1) absorb(Length<1>());
+        if (kLanes<T> > 8 && run & 8) {
+          absorb(Length<8>());
+        }
+        if (run & 4) {
+          absorb(Length<4>());
+        }
+        if (run & 2) {
+          absorb(Length<2>());
+        }
+        if (run & 1) {
+          absorb(Length<1>());
+        }
       }
     }
   });
@@ -478,7 +553,9 @@ void Loops<T>::reduce(const Instruction& step, Operator op, const Rows<T>* opera
   with_operator(op, [&](auto by) {
     with_short_length(step.width, [&](auto known) {
       constexpr Operator kOp = decltype(by)::kOp;
-      if constexpr (known != 0) return reduce_short_rows<kOp, known>(operands[0][0], destinations, totals, edges);
+      if constexpr (known != 0) {
+        return reduce_short_rows<kOp, known>(operands[0][0], destinations, totals, edges);
+      }
       reduce_rows<kOp, false, 0>(step, operands[0], operands[0], destinations, totals, edges);
     });
   });

@@ -52,8 +52,12 @@ __attribute__((target("avx2,fma"))) void with_avx2(Body body) {
 template <class Body>
 void with_vector_bytes(Body body) {
 #ifdef __x86_64__
-  if (kWidestVectors == Vectors::kAvx512) return with_avx512(body);
-  if (kWidestVectors == Vectors::kAvx2) return with_avx2(body);
+  if (kWidestVectors == Vectors::kAvx512) {
+    return with_avx512(body);
+  }
+  if (kWidestVectors == Vectors::kAvx2) {
+    return with_avx2(body);
+  }
 #endif
   body(Length<16>());
 }
@@ -80,7 +84,9 @@ extern const bool kIsAmdWithAvx512;
 template <class Body>
 void with_vector_bytes_and_cache(Body body) {
 #ifdef __x86_64__
-  if (kIsAmdWithAvx512) return with_avx512([=](auto bytes) INLINED { body(bytes, FirstLevel()); });
+  if (kIsAmdWithAvx512) {
+    return with_avx512([=](auto bytes) INLINED { body(bytes, FirstLevel()); });
+  }
 #endif
   with_vector_bytes([=](auto bytes) INLINED { body(bytes, SecondLevel()); });
 }
@@ -88,7 +94,9 @@ void with_vector_bytes_and_cache(Body body) {
 // Calls `visit` with each number below `count`, with no loop. So the numbers can name registers.
 template <int count, class Visit>
 inline INLINED void written_out(Visit visit) {
-  if constexpr (count > 1) written_out<count - 1>(visit);
+  if constexpr (count > 1) {
+    written_out<count - 1>(visit);
+  }
   visit(count - 1);
 }
 
@@ -96,7 +104,9 @@ inline INLINED void written_out(Visit visit) {
 template <int longest = 4, class Visit>
 void with_short_length(int64_t length, Visit visit) {
   if constexpr (longest > 0) {
-    if (length != longest) return with_short_length<longest - 1>(length, visit);
+    if (length != longest) {
+      return with_short_length<longest - 1>(length, visit);
+    }
   }
   visit(Length<longest>());
 }

@@ -4,9 +4,9 @@
 
 #include <utility>
 
-#include "program/plan.h"
 #include "cuda/program.cuh"
 #include "cuda/totals.cuh"
+#include "program/plan.h"
 
 namespace onnx_ops {
 namespace {
@@ -83,8 +83,12 @@ struct Tile {
   // Calls `visit` with the order's pack as a type.
   template <class Visit>
   __device__ static void with_pack(const Order& order, Visit visit) {
-    if (order.pack == kPack) return visit(Length<kPack>());
-    if (order.pack == 2) return visit(Length<2>());
+    if (order.pack == kPack) {
+      return visit(Length<kPack>());
+    }
+    if (order.pack == 2) {
+      return visit(Length<2>());
+    }
     visit(Length<1>());
   }
 
@@ -139,7 +143,8 @@ struct Tile {
         };
         Wide a = operand(0);
         const Wide b = F::kOperands > 1 ? operand(1) : a, c = F::kOperands > 2 ? operand(2) : a;
-        for (int lane = 0; lane < kPack; ++lane) a.values[lane] = F::of(a.values[lane], b.values[lane], c.values[lane]);
+        for (int lane = 0; lane < kPack; ++lane)
+          a.values[lane] = F::of(a.values[lane], b.values[lane], c.values[lane]);
         *reinterpret_cast<Wide*>(registers + order.filled + at) = a;
       }
     });
@@ -165,7 +170,9 @@ struct Tile {
       } else if (step.inner > 1) {
         moved = front[line * inner + column % inner];
       } else {
-        for (int lane = 0; lane < pack; ++lane) moved.values[lane] = single[line];
+        for (int lane = 0; lane < pack; ++lane) {
+          moved.values[lane] = single[line];
+        }
       }
       reinterpret_cast<Moved*>(registers + order.filled)[at] = moved;
     }
@@ -177,7 +184,9 @@ struct Tile {
     using Read = Pack<T, pack>;
     const unsigned sums = edges * order.step.width, inner = order.step.inner, packs = order.step.count / pack;
     unsigned team = 1;
-    while (inner == 1 && team < 32 && 2 * team <= packs && (team < 8 || 2 * team * sums <= kThreads)) team *= 2;
+    while (inner == 1 && team < 32 && 2 * team <= packs && (team < 8 || 2 * team * sums <= kThreads)) {
+      team *= 2;
+    }
     const Read *const terms = reinterpret_cast<const Read*>(registers + order.operands[0]),
                       *const factors = reinterpret_cast<const Read*>(registers + order.operands[1]);
     const unsigned member = threadIdx.x & (team - 1), shift = __ffs(team) - 1;
@@ -187,11 +196,16 @@ struct Tile {
       T total = 0;
       for (unsigned at = member; sum < sums && at < packs; at += team) {
         const Read term = terms[start + at * inner], factor = factors[start + at * inner];
-        for (int lane = 0; lane < pack; ++lane)
+        for (int lane = 0; lane < pack; ++lane) {
           add_summand(order.step.summand, term.values[lane], factor.values[lane], total);
+        }
       }
-      for (unsigned distance = team / 2; distance; distance /= 2) total += __shfl_xor_sync(~0u, total, distance);
-      if (sum < sums && !member) registers[order.filled + sum] = total;
+      for (unsigned distance = team / 2; distance; distance /= 2) {
+        total += __shfl_xor_sync(~0u, total, distance);
+      }
+      if (sum < sums && !member) {
+        registers[order.filled + sum] = total;
+      }
     }
   }
 
@@ -199,7 +213,9 @@ struct Tile {
   template <class Compute>
   __device__ void fill(const Order& order, Compute compute) const {
     const unsigned width = order.step.width;
-    for (unsigned at = threadIdx.x; at < edges * width; at += kThreads) registers[order.filled + at] = compute(at / width, at % width);
+    for (unsigned at = threadIdx.x; at < edges * width; at += kThreads) {
+      registers[order.filled + at] = compute(at / width, at % width);
+    }
   }
 
   __device__ void gather(const Order& order) const {
@@ -233,14 +249,17 @@ struct Tile {
     const unsigned size = step.count * step.inner;
     fill(order, [&](unsigned edge, unsigned at) {
       const bool is_in_place = step.operands[1] < 0;
-      if (is_in_place && rows_of(order)[edge] == kBadRow) return T();
+      if (is_in_place && rows_of(order)[edge] == kBadRow) {
+        return T();
+      }
       const T* const matrix = is_in_place ? static_cast<const T*>(step.data) + uint64_t(rows_of(order)[edge]) * size
                                           : registers + order.operands[1] + edge * size;
       const T* const row = registers + order.operands[0] + (edge * step.outer + at / step.inner) * step.count;
       const T* const column = matrix + at % step.inner;
       T total = 0;
 #pragma unroll 8
-      for (int term = 0; term < step.count; ++term) total = fma(row[term], column[term * step.inner], total);
+      for (int term = 0; term < step.count; ++term)
+        total = fma(row[term], column[term * step.inner], total);
       return total;
     });
   }
@@ -260,9 +279,12 @@ struct Tile {
     with_operator(step.op, [&](auto by) {
       constexpr Operator op = decltype(by)::kOp;
       fill(order, [&](unsigned edge, unsigned at) {
-        const T* const terms = registers + order.operands[0] + (edge * step.outer + at / step.inner) * step.count * step.inner;
+        const T* const terms =
+            registers + order.operands[0] + (edge * step.outer + at / step.inner) * step.count * step.inner;
         T extreme = identity<op, T>();
-        for (int term = 0; term < step.count; ++term) extreme = combined<op>(extreme, terms[term * step.inner + at % step.inner]);
+        for (int term = 0; term < step.count; ++term) {
+          extreme = combined<op>(extreme, terms[term * step.inner + at % step.inner]);
+        }
         return extreme;
       });
     });
@@ -276,7 +298,9 @@ struct Tile {
     for (unsigned at = threadIdx.x * kPack; at < in_packs; at += kThreads * kPack) {
       *reinterpret_cast<Wide*>(lines + at) = *reinterpret_cast<const Wide*>(source + at);
     }
-    for (unsigned at = in_packs + threadIdx.x; at < size; at += kThreads) lines[at] = source[at];
+    for (unsigned at = in_packs + threadIdx.x; at < size; at += kThreads) {
+      lines[at] = source[at];
+    }
   }
 
   // A thread takes a few columns of a few neighbouring edges, and combines those that share a destination first.
@@ -290,13 +314,21 @@ struct Tile {
       Term total;
       uint32_t held = kBadRow, count = 0;
       auto release = [&] {
-        if (held == kBadRow) return;
+        if (held == kBadRow) {
+          return;
+        }
         hand_over<op>(static_cast<T*>(result.result) + (uint64_t(held) * packs + column) * pack, total);
-        if (!column) count_terms(result, counts, held, count);
+        if (!column) {
+          count_terms(result, counts, held, count);
+        }
       };
       for (unsigned edge = start; edge < min(start + run, edges); ++edge, ++count) {
         const uint32_t destination = rows_of(order)[edge];
-        if (destination != held) release(), held = destination, count = 0;
+        if (destination != held) {
+          release();
+          held = destination;
+          count = 0;
+        }
         const Term term = terms[edge * packs + column];
         const bool is_scaled = op == Operator::kSum && order.step.operands[1] >= 0;
         const T factor = is_scaled ? registers[order.operands[1] + edge * order.step.outer + head] : 1;
@@ -317,11 +349,14 @@ struct Tile {
   }
 
   __device__ void execute(const Order& order, const Job& job, bool is_shared) const {
-    if (order.looks_up) return look_up(order);
+    if (order.looks_up) {
+      return look_up(order);
+    }
     switch (order.step.action) {
       case Action::kNumber:
-        if (threadIdx.x < kPack)
+        if (threadIdx.x < kPack) {
           registers[order.filled + threadIdx.x] = number_at<T>(order.step.data, order.step.type, 0);
+        }
         return;
       case Action::kLoad:
         return load(order, is_shared);
@@ -336,7 +371,9 @@ struct Tile {
       case Action::kSwap:
         return swap(order);
       case Action::kFold:
-        if (order.step.op != Operator::kSum) return take_extremes(order);
+        if (order.step.op != Operator::kSum) {
+          return take_extremes(order);
+        }
         return with_pack(order, [&](auto pack) { sum_packs<decltype(pack)::value>(order); });
       case Action::kStore:
         return store(order, static_cast<T*>(order.step.stored));
@@ -359,7 +396,11 @@ __global__ void __launch_bounds__(kThreads) run_tiles(const __grid_constant__ Jo
     const Tile<T> tile = {registers, first, static_cast<unsigned>(min(int64_t(job.tile), job.edges - first))};
     for (int number = 0; number < job.count; ++number) {
       const Order& order = is_plain ? job.first.orders[number] : job.all[number];
-      if (order.waits) __pipeline_commit(), __pipeline_wait_prior(0), __syncthreads();
+      if (order.waits) {
+        __pipeline_commit();
+        __pipeline_wait_prior(0);
+        __syncthreads();
+      }
       tile.execute(order, job, is_shared);
     }
   }
@@ -369,16 +410,26 @@ __global__ void __launch_bounds__(kThreads) run_tiles(const __grid_constant__ Jo
 template <class T>
 int longest_pack(int64_t run, const void* data = nullptr) {
   int pack = Tile<T>::kPack;
-  while (pack > 1 && (run % pack || reinterpret_cast<uintptr_t>(data) % (pack * sizeof(T)))) pack /= 2;
+  while (pack > 1 && (run % pack || reinterpret_cast<uintptr_t>(data) % (pack * sizeof(T)))) {
+    pack /= 2;
+  }
   return pack;
 }
 
 template <class T>
 int pack_of(const Instruction& step, const Plan& plan) {
-  if (step.action == Action::kLoad) return longest_pack<T>(step.width, step.data);
-  if (step.action == Action::kReduce) return longest_pack<T>(step.inner, plan.reductions[step.reduction].result);
-  if (step.action == Action::kFold) return longest_pack<T>(step.inner == 1 ? step.count : 1);
-  if (step.action == Action::kSpread) return longest_pack<T>(step.inner == 1 ? step.count : step.inner);
+  if (step.action == Action::kLoad) {
+    return longest_pack<T>(step.width, step.data);
+  }
+  if (step.action == Action::kReduce) {
+    return longest_pack<T>(step.inner, plan.reductions[step.reduction].result);
+  }
+  if (step.action == Action::kFold) {
+    return longest_pack<T>(step.inner == 1 ? step.count : 1);
+  }
+  if (step.action == Action::kSpread) {
+    return longest_pack<T>(step.inner == 1 ? step.count : step.inner);
+  }
   return longest_pack<T>(step.count | step.inner | step.width / std::max(step.outer, 1));
 }
 
@@ -388,19 +439,26 @@ std::vector<Order> orders_of(const Plan& plan, const std::vector<int64_t>& place
   std::vector<Order> orders;
   for (const Lookup& lookup : plan.lookups) {
     Order order = {{}, lookup};
-    order.looks_up = true, order.waits = orders.empty(), order.rows = places.back() + orders.size() * tile;
+    order.looks_up = true;
+    order.waits = orders.empty();
+    order.rows = places.back() + orders.size() * tile;
     orders.push_back(order);
   }
   bool is_loading = false;
   for (const Instruction& step : plan.instructions) {
-    if (!step.width && step.action != Action::kNumber) continue;
+    if (!step.width && step.action != Action::kNumber) {
+      continue;
+    }
     const bool loads = step.action == Action::kLoad || step.action == Action::kNumber;
     Order order = {step};
-    order.filled = step.slot < 0 ? 0 : places[step.slot], order.rows = places.back() + step.lookup * tile;
-    order.waits = !(std::exchange(is_loading, loads) && loads), order.pack = pack_of<T>(step, plan);
+    order.filled = step.slot < 0 ? 0 : places[step.slot];
+    order.rows = places.back() + step.lookup * tile;
+    order.waits = !(std::exchange(is_loading, loads) && loads);
+    order.pack = pack_of<T>(step, plan);
     for (int place = 0; place < 3 && step.operands[place] >= 0; ++place) {
       const Instruction& operand = plan.instructions[step.operands[place]];
-      order.operands[place] = places[operand.slot], order.is_number[place] = operand.action == Action::kNumber;
+      order.operands[place] = places[operand.slot];
+      order.is_number[place] = operand.action == Action::kNumber;
     }
     orders.push_back(order);
   }
@@ -415,22 +473,32 @@ void run_edges(const Plan& plan, Job& job, Context& context) {
   const std::vector<int64_t> places = plan.places(tile, Tile<T>::kPack);
   const int64_t footprint = places.back() + divided_up(lookups * tile, Tile<T>::kPack) * Tile<T>::kPack;
   REQUIRE(footprint <= INT32_MAX, "the rows are too wide");
-  if (!plan.edges) return;
+  if (!plan.edges) {
+    return;
+  }
   const std::vector<Order> orders = orders_of<T>(plan, places, tile);
-  job.count = orders.size(), job.tile = tile, job.footprint = footprint, job.edges = plan.edges;
+  job.count = orders.size();
+  job.tile = tile;
+  job.footprint = footprint;
+  job.edges = plan.edges;
 
   const int64_t bytes = footprint * sizeof(T);
   const bool spills = bytes > kSharedBytes, is_plain = !spills && job.count <= kOrdersAtOnce;
   const int64_t blocks = std::min(divided_up(plan.edges, tile), spills ? divided_up(kSpilledBytes, bytes) : 1 << 24);
   const Scratch<T> spilled(context, device, spills ? blocks * footprint : 0);
   const Scratch<Order> all(context, device, is_plain ? 0 : job.count);
-  job.spilled = spilled.data(), job.all = all.data();
+  job.spilled = spilled.data();
+  job.all = all.data();
   for (int first = 0; first < job.count; first += kOrdersAtOnce) {
     const int count = std::min(kOrdersAtOnce, job.count - first);
     std::copy_n(&orders[first], count, job.first.orders);
-    if (!is_plain) launch(context, count, Upload{job.first, all.data() + first});
+    if (!is_plain) {
+      launch(context, count, Upload{job.first, all.data() + first});
+    }
   }
-  if (context.has_failed()) return;
+  if (context.has_failed()) {
+    return;
+  }
   (is_plain ? run_tiles<T, true>
             : run_tiles<T, false>)<<<blocks, kThreads, spills ? 0 : bytes, stream_of(context)>>>(job);
   check(context, cudaGetLastError());
@@ -442,7 +510,9 @@ void interpret(const Call& call, const Pass& pass, Context& context) {
   const Plan plan(call, pass.results, kOnCuda);
   Job job = {};
   for (size_t place = 0, number = 0; place < pass.results.size(); ++place) {
-    if (call.stores(pass.results[place])) continue;
+    if (call.stores(pass.results[place])) {
+      continue;
+    }
     job.reductions[number] = plan.reductions[number];
     job.counts[number++] = pass.counts[place];
   }

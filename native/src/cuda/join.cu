@@ -1,6 +1,6 @@
 // Join on CUDA.
-#include "ops/join.h"
 #include "cuda/launch.cuh"
+#include "ops/join.h"
 
 namespace onnx_ops {
 namespace {

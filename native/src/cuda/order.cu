@@ -48,7 +48,9 @@ void sort_stably(const Lines& p, Context& context, Key* keys, int bits, const ui
   const int64_t total = p.lines * p.length;
   size_t bytes = 0;
   auto sort = [&](char* room) {
-    if (context.has_failed()) return;
+    if (context.has_failed()) {
+      return;
+    }
     const auto stream = stream_of(context);
     check(context, cub::DeviceRadixSort::SortPairs(room, bytes, keys, keys + total, from, to, total, 0, bits, stream));
   };
@@ -66,10 +68,14 @@ void sort_on_cuda(const Lines& p, Context& context) {
     Scratch<uint64_t> keys(context, p.device, 2 * total), spare(context, p.device, total);
     auto* const ranks = reinterpret_cast<Unsigned<T>*>(keys.data());
     uint64_t *from = spare.data(), *to = reinterpret_cast<uint64_t*>(p.result);
-    if (p.lines > 1) std::swap(from, to);
+    if (p.lines > 1) {
+      std::swap(from, to);
+    }
     launch(context, total, Rank<T>{static_cast<const T*>(p.keys), p.descending, ranks, from});
     sort_stably(p, context, ranks, 8 * sizeof(T), from, to);
-    if (p.lines == 1) return;
+    if (p.lines == 1) {
+      return;
+    }
     launch(context, total, LineOf{to, p.length, keys.data()});
     sort_stably(p, context, keys.data(), 64 - __builtin_clzll(p.lines - 1), to, from);
     launch(context, total, WithinLine{from, p.length});

@@ -1,4 +1,5 @@
-// The two ways to run an EdgeProgram on CUDA. In both, a bad source reads zeros, and a term with a bad destination is left out.
+// The two ways to run an EdgeProgram on CUDA. In both, a bad source reads zeros, and a term with a bad destination is
+// left out.
 #pragma once
 
 #include "cuda/atomics.cuh"

@@ -28,9 +28,13 @@ __global__ void add_up(Stretches<T> stretches) {
   using Reduce = cub::BlockReduce<RunningTotal<T>, kThreads>;
   __shared__ typename Reduce::TempStorage room;
   RunningTotal<T> total = 0;
-  for (int64_t at = stretches.first() + threadIdx.x; at < stretches.end(); at += kThreads) total += stretches.terms[at];
+  for (int64_t at = stretches.first() + threadIdx.x; at < stretches.end(); at += kThreads) {
+    total += stretches.terms[at];
+  }
   total = Reduce(room).Sum(total);
-  if (!threadIdx.x) stretches.sums[blockIdx.x] = total;
+  if (!threadIdx.x) {
+    stretches.sums[blockIdx.x] = total;
+  }
 }
 
 template <class T>
@@ -47,11 +51,15 @@ __global__ void scan(Stretches<T> stretches) {
   for (int64_t batch = stretches.first(); batch < end; batch += kBatch) {
     const int64_t first = batch + threadIdx.x * kTermsEach;
     Total totals[kTermsEach];
-    for (int at = 0; at < kTermsEach; ++at) totals[at] = first + at < end ? stretches.terms[first + at] : 0;
+    for (int at = 0; at < kTermsEach; ++at) {
+      totals[at] = first + at < end ? stretches.terms[first + at] : 0;
+    }
     Total of_the_batch;
     __syncthreads();
     BlockScan(room).InclusiveSum(totals, totals, of_the_batch);
-    for (int at = 0; at < kTermsEach && first + at < end; ++at) stretches.result[first + at] = carried + totals[at];
+    for (int at = 0; at < kTermsEach && first + at < end; ++at) {
+      stretches.result[first + at] = carried + totals[at];
+    }
     carried += of_the_batch;
   }
 }
@@ -59,17 +67,23 @@ __global__ void scan(Stretches<T> stretches) {
 }  // namespace
 
 void scan_on_cuda(const Scan& p, Context& context) {
-  if (!p.lines || !p.length) return;
+  if (!p.lines || !p.length) {
+    return;
+  }
   with_type(p.type, [&](auto zero) {
     using T = decltype(zero);
     const int64_t length = divided_up(p.length, kThreads * kBatch) * kBatch;
     const int64_t count = divided_up(p.length, length);
     REQUIRE(p.lines <= INT32_MAX / count, "there are too many lines");
     const Scratch<RunningTotal<T>> sums(context, p.device, count > 1 ? p.lines * count : 0);
-    if (context.has_failed()) return;
-    const Stretches<T> stretches = {
-        static_cast<const T*>(p.terms), static_cast<T*>(p.result), sums.data(), p.length, length, count};
-    if (count > 1) add_up<<<p.lines * count, kThreads, 0, stream_of(context)>>>(stretches);
+    if (context.has_failed()) {
+      return;
+    }
+    const T* const terms = static_cast<const T*>(p.terms);
+    const Stretches<T> stretches = {terms, static_cast<T*>(p.result), sums.data(), p.length, length, count};
+    if (count > 1) {
+      add_up<<<p.lines * count, kThreads, 0, stream_of(context)>>>(stretches);
+    }
     scan<<<p.lines * count, kThreads, 0, stream_of(context)>>>(stretches);
     check(context, cudaGetLastError());
   });

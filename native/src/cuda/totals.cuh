@@ -9,7 +9,9 @@ namespace onnx_ops {
 
 // After the terms for one row have been handed over.
 __device__ inline void count_terms(const Reduction& r, Count* counts, int64_t row, int64_t count) {
-  if (counts && (r.is_mean || !counts[row])) atomicAdd(counts + row, static_cast<Count>(count));
+  if (counts && (r.is_mean || !counts[row])) {
+    atomicAdd(counts + row, static_cast<Count>(count));
+  }
 }
 
 template <class T>
@@ -23,9 +25,22 @@ struct Begin {
       static_cast<T*>(r.result)[element] =
           r.start == Start::kOnto ? with_winning_nan<op>(static_cast<const T*>(r.initial)[element]) : identity<op, T>();
     });
-    if (counts && element < r.length) counts[element] = 0;
+    if (counts && element < r.length) {
+      counts[element] = 0;
+    }
   }
 };
+
+template <class T>
+void begin(Context& context, const Reduction& r, Count* counts) {
+  if (r.op != Operator::kSum || r.start == Start::kOnto || counts) {
+    return launch(context, r.length * r.width, Begin<T>{r, counts});
+  }
+  if (r.is_empty() || context.has_failed()) {
+    return;
+  }
+  check(context, cudaMemsetAsync(r.result, 0, r.length * r.width * sizeof(T), stream_of(context)));
+}
 
 template <class T>
 struct Finish {
@@ -35,7 +50,9 @@ struct Finish {
   __device__ void operator()(int64_t element) const {
     const Count count = counts[element / r.width];
     T& total = static_cast<T*>(r.result)[element];
-    if (!count || r.is_mean) total = r.finished(total, count, element);
+    if (!count || r.is_mean) {
+      total = r.finished(total, count, element);
+    }
   }
 };
 

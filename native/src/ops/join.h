@@ -16,11 +16,16 @@ struct Parts {
     shape[axis] = given_back.shape[axis];
     REQUIRE(shape == given_back.shape, "the inputs must agree in their other axes");
     REQUIRE(!__builtin_add_overflow(shape[axis], given_front.shape[axis], &shape[axis]), "the shape is invalid");
-    front = given_front.data, back = given_back.data, result = Output(context, shape).data;
+    front = given_front.data;
+    back = given_back.data;
+    result = Output(context, shape).data;
     is_wide = has_wide_elements(given_front.type);
-    if (context.has_failed()) return;
+    if (context.has_failed()) {
+      return;
+    }
     if (const int64_t elements = shape[0] * row_width(shape)) {
-      width = along_last ? shape[axis] : elements, lines = elements / width;
+      width = along_last ? shape[axis] : elements;
+      lines = elements / width;
       front_width = width / shape[axis] * given_front.shape[axis];
     }
   }

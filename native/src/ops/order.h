@@ -13,10 +13,15 @@ struct Lines {
     const Input given(context, 0), wanted(context, has_values);
     REQUIRE(given.shape.size() == 2 && wanted.shape.size() == 2, "the inputs must be 2-d");
     REQUIRE(given.shape[0] == wanted.shape[0], "the inputs must have equally many lines");
-    keys = given.data, values = wanted.data, type = given.type;
-    lines = given.shape[0], length = given.shape[1], count = wanted.shape[1];
+    keys = given.data;
+    values = wanted.data;
+    type = given.type;
+    lines = given.shape[0];
+    length = given.shape[1];
+    count = wanted.shape[1];
     const Output output(context, wanted.shape);
-    result = static_cast<int64_t*>(output.data), device = output.device;
+    result = static_cast<int64_t*>(output.data);
+    device = output.device;
   }
 
   bool descending, right;  // of a sort, and of a search
@@ -29,7 +34,9 @@ struct Lines {
   // Calls `run` with a zero of the keys' type, unless there is nothing to do.
   template <class Run>
   void typed(Run run) const {
-    if (!lines || !count) return;
+    if (!lines || !count) {
+      return;
+    }
     with_type(type, run);
   }
 };
@@ -58,15 +65,21 @@ ON_BOTH bool goes_before(T entry, T value, bool right) {
 template <int batch, bool right, class T>
 ON_BOTH void search(const T* keys, int64_t length, const T* values, int64_t* places) {
   int64_t high[batch], scaled[batch];
-  for (int at = 0; at < batch; ++at) high[at] = length, scaled[at] = length + 1;
+  for (int at = 0; at < batch; ++at) {
+    high[at] = length;
+    scaled[at] = length + 1;
+  }
   for (int step = 0; length >> step; ++step) {
     for (int at = 0; at < batch; ++at) {
       const int64_t half = scaled[at] >> (step + 1), probe = high[at] - half;
       const int64_t found = goes_before(keys[probe - (probe == length)], values[at], right);
-      high[at] -= half & -found, scaled[at] += found << step;
+      high[at] -= half & -found;
+      scaled[at] += found << step;
     }
   }
-  for (int at = 0; at < batch; ++at) places[at] = high[at];
+  for (int at = 0; at < batch; ++at) {
+    places[at] = high[at];
+  }
 }
 
 template <int batch, class T>

@@ -14,23 +14,33 @@ Problem::Problem(Context& context, const Traits& traits)
     shape.assign(static_cast<const int64_t*>(first.data), static_cast<const int64_t*>(first.data) + first.shape[0]);
   }
   REQUIRE(!shape.empty(), "the result must have an axis");
-  width = row_width(shape), length = shape[0];
+  width = row_width(shape);
+  length = shape[0];
   REQUIRE(width >= 0, "the shape is invalid");
 
   read_rows(context);
-  if (is_scaled) read_scale(context);
+  if (is_scaled) {
+    read_scale(context);
+  }
   read_keys(context);
-  if (context.has_failed()) return;
+  if (context.has_failed()) {
+    return;
+  }
   const Output output(context, shape);
-  result = output.data, device = output.device;
+  result = output.data;
+  device = output.device;
 }
 
 void Problem::read_rows(Context& context) {
   const Input given(context, 2);
   REQUIRE(row_width(given.shape) == width, "the rows must have an axis, and be as wide as the result's");
   REQUIRE(given.type == type || (given.type == kHalf && type == kFloat), "the rows have the wrong type");
-  rows = given.data, rows_type = given.type, row_count = given.shape[0];
-  if (is_gathered) read_indices(context, 3, &sources, &source_count);
+  rows = given.data;
+  rows_type = given.type;
+  row_count = given.shape[0];
+  if (is_gathered) {
+    read_indices(context, 3, &sources, &source_count);
+  }
   REQUIRE(row_count || !source_count, "a source is out of data bounds, as there are no rows");
   terms = is_gathered ? source_count : row_count;
   source_step = terms != 1;
@@ -40,7 +50,9 @@ void Problem::read_scale(Context& context) {
   const Input given(context, 3 + is_gathered);
   REQUIRE(given.shape.size() == 2, "the scale must be 2-d");
   const int64_t count = given.shape[0];
-  scale = given.data, heads = given.shape[1], scale_step = count == 1 ? 0 : heads;
+  scale = given.data;
+  heads = given.shape[1];
+  scale_step = count == 1 ? 0 : heads;
   REQUIRE(heads ? width % heads == 0 : !width, "the scale's width must divide that of the rows");
   REQUIRE(count == terms || count == 1 || terms == 1, "the scale must have one row, or one for each term");
   terms = count == 1 ? terms : count;

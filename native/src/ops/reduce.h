@@ -55,10 +55,16 @@ struct Problem : Reduction {
 template <template <Operator, class, class> class Kernel, Operator op = Operator::kSum>
 void run_as(const Problem& problem, Context& context) {
   if constexpr (op != Operator::kMin) {
-    if (problem.op != op) return run_as<Kernel, static_cast<Operator>(static_cast<int>(op) + 1)>(problem, context);
+    if (problem.op != op) {
+      return run_as<Kernel, static_cast<Operator>(static_cast<int>(op) + 1)>(problem, context);
+    }
   }
-  if (problem.rows_type == kDouble) return Kernel<op, double, double>::run(problem, context);
-  if (problem.rows_type == kFloat) return Kernel<op, float, float>::run(problem, context);
+  if (problem.rows_type == kDouble) {
+    return Kernel<op, double, double>::run(problem, context);
+  }
+  if (problem.rows_type == kFloat) {
+    return Kernel<op, float, float>::run(problem, context);
+  }
   Kernel<op, float, Half>::run(problem, context);
 }
 

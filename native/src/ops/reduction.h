@@ -99,7 +99,9 @@ struct Reduction : Manner {
   // The value of an element of the result, from the `total` of its `count` terms and of what it started from.
   template <class T>
   ON_BOTH T finished(T total, int64_t count, int64_t element) const {
-    if (!count && start != Start::kOnto) return initial ? static_cast<const T*>(initial)[element] : 0;
+    if (!count && start != Start::kOnto) {
+      return initial ? static_cast<const T*>(initial)[element] : 0;
+    }
     return is_mean ? total / static_cast<T>(count + (start == Start::kOnto)) : total;
   }
 };
@@ -112,8 +114,12 @@ struct By {
 // Calls `visit` with the operator as a type.
 template <class Visit>
 ON_DEVICE void with_operator(Operator op, Visit visit) {
-  if (op == Operator::kSum) return visit(By<Operator::kSum>());
-  if (op == Operator::kMax) return visit(By<Operator::kMax>());
+  if (op == Operator::kSum) {
+    return visit(By<Operator::kSum>());
+  }
+  if (op == Operator::kMax) {
+    return visit(By<Operator::kMax>());
+  }
   visit(By<Operator::kMin>());
 }
 

@@ -7,7 +7,8 @@ namespace onnx_ops {
 namespace {
 
 constexpr Device kDevices[] = {
-    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu, join_on_cpu, scan_on_cpu, run_on_cpu},
+    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu, join_on_cpu, scan_on_cpu,
+     run_on_cpu},
 #ifdef ONNX_OPS_CUDA
     {kCuda, reduce_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda, join_on_cuda, scan_on_cuda, run_on_cuda},
 #endif
@@ -24,7 +25,9 @@ constexpr Word<Type> kTypes[] = {{"float", kFloat}, {"double", kDouble}, {"int32
 // Reading the inputs has checked them, and may have failed the run.
 template <class Read>
 void run(void (*work)(const Read&, Context&), const Read& read, Context& context) {
-  if (!context.has_failed()) work(read, context);
+  if (!context.has_failed()) {
+    work(read, context);
+  }
 }
 
 void reduce(const Kernel& k, Context& context) { run(k.device->reduce, Problem(context, k.traits), context); }
@@ -41,8 +44,12 @@ Kernel reduction(const Device& device, const char* operation, const char* start,
   const bool takes_shape = traits.manner.start == Start::kZeros || traits.manner.has_groups();
   Kernel kernel = {"",     &device, {takes_shape ? kInt64 : traits.type, kAny, kAny}, traits.type, takes_shape, reduce,
                    traits, false};
-  if (traits.is_gathered) kernel.inputs.push_back(kAny);
-  if (traits.is_scaled) kernel.inputs.push_back(traits.type);
+  if (traits.is_gathered) {
+    kernel.inputs.push_back(kAny);
+  }
+  if (traits.is_scaled) {
+    kernel.inputs.push_back(traits.type);
+  }
   snprintf(kernel.name, sizeof kernel.name, "Reduce%s_%s%s_%s%s%s", traits.manner.has_groups() ? "Groups" : "Rows",
            operation, start, traits.type == kDouble ? "double" : "float", traits.is_gathered ? "_gathered" : "",
            traits.is_scaled ? "_scaled" : "");
@@ -61,7 +68,9 @@ void add_reductions(std::vector<Kernel>& kernels, const Device& device) {
 void add_programs(std::vector<Kernel>& kernels, const Device& device, Word<Type> word) {
   for (int format = kOldestFormat; format <= kNewestFormat; ++format) {
     char version[8] = "";
-    if (format > kOldestFormat) snprintf(version, sizeof version, "V%d", format);
+    if (format > kOldestFormat) {
+      snprintf(version, sizeof version, "V%d", format);
+    }
     for (int number = 0; number < kProgramNames; ++number) {
       kernels.push_back({"", &device, {kInt64, kAny}, word.meaning, true, run_program, {}, false, format});
       snprintf(kernels.back().name, sizeof Kernel::name, "EdgeProgram%s_%s_%d", version, word.text, number);
@@ -90,8 +99,12 @@ std::vector<Kernel> all_kernels() {
   std::vector<Kernel> kernels;
   for (const Device& device : kDevices) {
     add_reductions(kernels, device);
-    for (const Word<Type>& type : {kTypes[0], kTypes[1]}) add_programs(kernels, device, type);
-    for (const Word<Type>& type : kTypes) add_others(kernels, device, type);
+    for (const Word<Type>& type : {kTypes[0], kTypes[1]}) {
+      add_programs(kernels, device, type);
+    }
+    for (const Word<Type>& type : kTypes) {
+      add_others(kernels, device, type);
+    }
   }
   return kernels;
 }

@@ -1,12 +1,12 @@
 // The list of kernels: one for each name in docs/reference/custom-ops.md, on each device.
 #pragma once
 
-#include "program/call.h"
 #include "ops/join.h"
 #include "ops/order.h"
 #include "ops/reduce.h"
 #include "ops/repeat.h"
 #include "ops/scan.h"
+#include "program/call.h"
 
 namespace onnx_ops {
 
@@ -40,7 +40,7 @@ struct Kernel {
   Traits traits;
   bool is_second_way;
 
-  int format = 0;  // of its program, if it has one
+  int format = 0;        // of its program, if it has one
   Program program = {};  // of the node in hand
 
   // It then takes any number of further inputs and outputs.

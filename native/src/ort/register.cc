@@ -1,8 +1,8 @@
 // The library's entry points. The main one offers ONNX Runtime a kernel for each name in docs/reference/custom-ops.md.
 #include <cstdio>
 
-#include "ort/kernels.h"
 #include "cpu/vectors.h"
+#include "ort/kernels.h"
 
 #ifdef _WIN32
 #define WIN32_LEAN_AND_MEAN
@@ -13,8 +13,9 @@
 #define EXPORTED extern "C" __attribute__((visibility("default")))
 #endif
 
-#define RETURN_IF_FAILED(call) \
-  if (OrtStatus* status = (call)) return status
+#define RETURN_IF_FAILED(call)    \
+  if (OrtStatus* status = (call)) \
+  return status
 
 namespace onnx_ops {
 namespace {
@@ -31,7 +32,9 @@ OrtStatus* read_program(const OrtKernelInfo* node, Kernel& kernel) {
     RETURN_IF_FAILED(ort::KernelInfoGetAttribute_string(node, "program", text.data(), &size));
     fault = kernel.program.read(text.data(), size - 1, kernel.format);
   }
-  if (!fault) return nullptr;
+  if (!fault) {
+    return nullptr;
+  }
   char message[200];
   snprintf(message, sizeof message, "the program of %s is malformed at step %d: %s", kernel.name,
            int(kernel.program.steps.size()), fault);
@@ -70,7 +73,9 @@ struct Offer : ort::CustomOp {
       return ort::CreateStatus(ort::kFail, "the CUDA kernels of onnx_ops need onnxruntime-gpu 1.30 or later");
     }
     Kernel made = of(op);
-    if (made.has_program()) RETURN_IF_FAILED(read_program(node, made));
+    if (made.has_program()) {
+      RETURN_IF_FAILED(read_program(node, made));
+    }
     *state = new Kernel(std::move(made));
     return nullptr;
   }
@@ -92,17 +97,23 @@ void stay_loaded() {
   GetModuleHandleExA(GET_MODULE_HANDLE_EX_FLAG_PIN | GET_MODULE_HANDLE_EX_FLAG_FROM_ADDRESS, kCuda, &self);
 #else
   Dl_info self;
-  if (dladdr(kCuda, &self)) dlopen(self.dli_fname, RTLD_NOW | RTLD_NODELETE);
+  if (dladdr(kCuda, &self)) {
+    dlopen(self.dli_fname, RTLD_NOW | RTLD_NODELETE);
+  }
 #endif
 }
 
 // Sessions point into the domain for as long as the process lives, so it is never freed.
 OrtStatus* get_domain(OrtCustomOpDomain** domain) {
   static std::atomic<OrtCustomOpDomain*> made = nullptr;
-  if ((*domain = made)) return nullptr;
+  if ((*domain = made)) {
+    return nullptr;
+  }
   stay_loaded();
   RETURN_IF_FAILED(ort::CreateCustomOpDomain("onnx_ops", domain));
-  for (const Kernel& kernel : all_kernels()) RETURN_IF_FAILED(ort::CustomOpDomain_Add(*domain, new Offer(kernel)));
+  for (const Kernel& kernel : all_kernels()) {
+    RETURN_IF_FAILED(ort::CustomOpDomain_Add(*domain, new Offer(kernel)));
+  }
   made = *domain;
   return nullptr;
 }
@@ -113,9 +124,13 @@ OrtStatus* may_pull_from_gpu(const OrtSessionOptions* options, bool* answer) {
   char** providers;
   *answer = false;
   RETURN_IF_FAILED(ort::HasSessionConfigEntry(options, "onnx_ops.cpu_session", &is_for_cpu));
-  if (kHasCuda || is_for_cpu) return nullptr;
+  if (kHasCuda || is_for_cpu) {
+    return nullptr;
+  }
   RETURN_IF_FAILED(ort::GetAvailableProviders(&providers, &count));
-  for (int at = 0; at < count; ++at) *answer |= !strcmp(providers[at], kCuda);
+  for (int at = 0; at < count; ++at) {
+    *answer |= !strcmp(providers[at], kCuda);
+  }
   return ort::ReleaseAvailableProviders(providers, count);
 }
 
@@ -126,7 +141,9 @@ OrtStatus* register_once(OrtSessionOptions* options) {
   OrtCustomOpDomain* domain;
   RETURN_IF_FAILED(ort::HasSessionConfigEntry(options, kMark, &is_registered));
   RETURN_IF_FAILED(may_pull_from_gpu(options, &would_harm));
-  if (is_registered || would_harm) return nullptr;
+  if (is_registered || would_harm) {
+    return nullptr;
+  }
   RETURN_IF_FAILED(get_domain(&domain));
   RETURN_IF_FAILED(ort::AddCustomOpDomain(options, domain));
   return ort::AddSessionConfigEntry(options, kMark, "1");

@@ -44,9 +44,15 @@ inline bool has_wide_elements(Type type) { return type == kDouble || type == kIn
 // Calls `visit` with a zero of float, double, int32 or int64.
 template <class Visit>
 void with_type(Type type, Visit visit) {
-  if (type == kFloat) return visit(float());
-  if (type == kDouble) return visit(double());
-  if (type == kInt32) return visit(int32_t());
+  if (type == kFloat) {
+    return visit(float());
+  }
+  if (type == kDouble) {
+    return visit(double());
+  }
+  if (type == kInt32) {
+    return visit(int32_t());
+  }
   visit(int64_t());
 }
 
@@ -68,7 +74,9 @@ class Context {
   // Takes over what a call to the runtime returned.
   bool succeeds(OrtStatus* status) {
     OrtStatus* none = nullptr;
-    if (status && !failure_.compare_exchange_strong(none, status)) ort::ReleaseStatus(status);
+    if (status && !failure_.compare_exchange_strong(none, status)) {
+      ort::ReleaseStatus(status);
+    }
     return !status;
   }
 
@@ -108,8 +116,12 @@ int64_t row_width(const std::vector<int64_t>& shape);
 // Runs `task(0)` to `task(count - 1)` on the session's threads, unless the run has failed.
 template <class Task>
 void in_parallel(Context& context, int64_t count, Task task) {
-  if (!count || context.has_failed()) return;
-  if (count == 1) return task(0);
+  if (!count || context.has_failed()) {
+    return;
+  }
+  if (count == 1) {
+    return task(0);
+  }
   auto call = [](void* run, size_t number) { (*static_cast<Task*>(run))(static_cast<int64_t>(number)); };
   context.succeeds(ort::KernelContext_ParallelFor(context.handle, call, count, 0, &task));
 }

@@ -6,7 +6,9 @@
 // Only shapes and lists of tasks come from here. What grows with the data is Scratch, whose lack is an error.
 void* operator new(size_t bytes) {
   void* const memory = malloc(bytes ? bytes : 1);
-  if (!memory) abort();
+  if (!memory) {
+    abort();
+  }
   return memory;
 }
 

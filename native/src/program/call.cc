@@ -21,7 +21,9 @@ void check_limits(Context& context, const Extent& extent) {
 }
 
 void broadcast(Context& context, Extent& whole, const Extent& other) {
-  if (!whole.rank) whole = other;
+  if (!whole.rank) {
+    whole = other;
+  }
   REQUIRE(!other.rank || other.rank == whole.rank, "the operands of a step must have one rank, or none");
   for (int axis = 0; axis < other.rank; ++axis) {
     int64_t& size = whole.sizes[axis];
@@ -67,13 +69,17 @@ void gather(Context& context, Extent& extent, const Extent& index) {
   const Extent table = extent;
   REQUIRE(index.rank + table.rank - 1 <= kMostAxes, "a gather's result has too many axes");
   extent = index;
-  for (int axis = 1; axis < table.rank; ++axis) extent.sizes[extent.rank++] = table.sizes[axis];
+  for (int axis = 1; axis < table.rank; ++axis) {
+    extent.sizes[extent.rank++] = table.sizes[axis];
+  }
 }
 
 void transpose(Context& context, Extent& extent, const Step& step) {
   const Extent before = extent;
   REQUIRE(step.number_count == before.rank - 1, "a transpose must list every axis of a row");
-  for (int axis = 1; axis < extent.rank; ++axis) extent.sizes[axis] = before.sizes[step.numbers[axis - 1]];
+  for (int axis = 1; axis < extent.rank; ++axis) {
+    extent.sizes[axis] = before.sizes[step.numbers[axis - 1]];
+  }
 }
 
 void multiply(Context& context, Extent& extent, const Extent& matrix) {
@@ -90,11 +96,17 @@ Call::Call(Context& context, const Program& program, Type type)
     : steps(program.steps), type(type), values(steps.size()) {
   read_sources(context);
   for (size_t step = 0; step < steps.size() && !context.has_failed(); ++step) {
-    if (!steps[step].is_source()) work_out(context, step);
-    if (steps[step].is_result()) results.push_back(step);
+    if (!steps[step].is_source()) {
+      work_out(context, step);
+    }
+    if (steps[step].is_result()) {
+      results.push_back(step);
+    }
     check_limits(context, values[step].extent);
   }
-  if (!context.has_failed()) allocate(context);
+  if (!context.has_failed()) {
+    allocate(context);
+  }
 }
 
 void Call::read_sources(Context& context) {
@@ -124,7 +136,9 @@ void Call::read_input(Context& context, size_t position, int step) {
   REQUIRE(given.shape.size() == size_t(steps[step].numbers[0]), "an input must have the rank that the program says");
   REQUIRE(given.type == type || given.type == kBool || given.type == kHalf, "an input has the wrong type");
   Value& value = values[step];
-  value.data = given.data, value.type = given.type, value.extent.rank = given.shape.size();
+  value.data = given.data;
+  value.type = given.type;
+  value.extent.rank = given.shape.size();
   std::copy(given.shape.begin(), given.shape.end(), value.extent.sizes);
 }
 
@@ -134,11 +148,13 @@ void Call::read_index(Context& context, size_t position, int step) {
   const bool is_a_row = steps[step].number_count;
   const int64_t row = steps[step].numbers[0];
   const bool is_a_matrix = steps[step].verb == Verb::kIndices;
-  REQUIRE(given.shape.size() == size_t(1 + (is_a_row || is_a_matrix)), "indices must have the rank that the program says");
+  REQUIRE(given.shape.size() == size_t(1 + (is_a_row || is_a_matrix)),
+          "indices must have the rank that the program says");
   REQUIRE(given.type == kInt32 || given.type == kInt64, "indices must be int32 or int64");
   REQUIRE(!is_a_row || row < given.shape[0], "a row of indices is out of data bounds");
   Value& value = values[step];
-  value.type = given.type, value.extent = is_a_matrix ? Extent{2, {given.shape[0], given.shape[1]}} : Extent{1, {given.shape.back()}};
+  value.type = given.type,
+  value.extent = is_a_matrix ? Extent{2, {given.shape[0], given.shape[1]}} : Extent{1, {given.shape.back()}};
   value.data = static_cast<const char*>(given.data) + row * given.shape.back() * (given.type == kInt64 ? 8 : 4);
 }
 
@@ -173,8 +189,9 @@ void Call::work_out(Context& context, int number) {
     case Verb::kReduce:
       return check_reduction(context, number);
     default:
-      for (int place = 1; place < step.operand_count; ++place)
+      for (int place = 1; place < step.operand_count; ++place) {
         broadcast(context, extent, operand(number, place).extent);
+      }
   }
 }
 

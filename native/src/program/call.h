@@ -18,7 +18,9 @@ struct Extent {
 
   int64_t product(int first, int last) const {
     int64_t total = 1;
-    for (; first < last; ++first) total *= size(first);
+    for (; first < last; ++first) {
+      total *= size(first);
+    }
     return total;
   }
 };

@@ -5,32 +5,32 @@
 
 // Each function's name, its number of operands, the format that added it, its Kind, and its value for `a`, `b` and `c`.
 // NaN goes as in PyTorch.
-#define ONNX_OPS_FOR_EACH_FUNCTION(FUNCTION) \
-  FUNCTION(neg, 1, 2, kLink, -a) \
-  FUNCTION(abs, 1, 2, kLink, magnitude(a)) \
-  FUNCTION(sqrt, 1, 2, kPlain, std::sqrt(a)) \
-  FUNCTION(exp, 1, 2, kLongLink, exponential(a)) \
-  FUNCTION(log, 1, 2, kLong, logarithm(a)) \
-  FUNCTION(erf, 1, 2, kLong, error_function(a)) \
-  FUNCTION(tanh, 1, 2, kLong, hyperbolic_tangent(a)) \
-  FUNCTION(sigmoid, 1, 2, kLongLink, 1 / one_plus_exponential(-a)) \
+#define ONNX_OPS_FOR_EACH_FUNCTION(FUNCTION)                                                           \
+  FUNCTION(neg, 1, 2, kLink, -a)                                                                       \
+  FUNCTION(abs, 1, 2, kLink, magnitude(a))                                                             \
+  FUNCTION(sqrt, 1, 2, kPlain, std::sqrt(a))                                                           \
+  FUNCTION(exp, 1, 2, kLongLink, exponential(a))                                                       \
+  FUNCTION(log, 1, 2, kLong, logarithm(a))                                                             \
+  FUNCTION(erf, 1, 2, kLong, error_function(a))                                                        \
+  FUNCTION(tanh, 1, 2, kLong, hyperbolic_tangent(a))                                                   \
+  FUNCTION(sigmoid, 1, 2, kLongLink, 1 / one_plus_exponential(-a))                                     \
   FUNCTION(softplus, 1, 2, kLong, (a > 0 ? a : 0) + logarithm_of_one_plus(exponential(-magnitude(a)))) \
-  FUNCTION(sin, 1, 3, kLong, sine(a)) \
-  FUNCTION(cos, 1, 3, kLong, cosine(a)) \
-  FUNCTION(relu, 1, 2, kLink, either(a < 0, T(), a)) \
-  FUNCTION(elu, 1, 2, kLong, either(a < 0, exponential_less_one(-magnitude(a)), a)) \
-  FUNCTION(half, 1, 2, kPlain, rounded_to_half(a)) \
-  FUNCTION(add, 2, 2, kLink, a + b) \
-  FUNCTION(sub, 2, 2, kLink, a - b) \
-  FUNCTION(mul, 2, 2, kLink, (a) * (b)) \
-  FUNCTION(div, 2, 2, kLink, a / b) \
-  FUNCTION(pow, 2, 2, kPlain, std::pow(a, b)) \
-  FUNCTION(max, 2, 2, kLink, either_apart(b != b, b, either(a < b, b, a))) \
-  FUNCTION(min, 2, 2, kLink, either_apart(b != b, b, either(b < a, b, a))) \
-  FUNCTION(leaky_relu, 2, 2, kLink, either(a > 0, a, (a) * (b))) \
-  FUNCTION(less, 2, 2, kPlain, a < b ? T(1) : T(0)) \
-  FUNCTION(less_or_equal, 2, 2, kPlain, a <= b ? T(1) : T(0)) \
-  FUNCTION(equal, 2, 2, kPlain, a == b ? T(1) : T(0)) \
+  FUNCTION(sin, 1, 3, kLong, sine(a))                                                                  \
+  FUNCTION(cos, 1, 3, kLong, cosine(a))                                                                \
+  FUNCTION(relu, 1, 2, kLink, either(a < 0, T(), a))                                                   \
+  FUNCTION(elu, 1, 2, kLong, either(a < 0, exponential_less_one(-magnitude(a)), a))                    \
+  FUNCTION(half, 1, 2, kPlain, rounded_to_half(a))                                                     \
+  FUNCTION(add, 2, 2, kLink, a + b)                                                                    \
+  FUNCTION(sub, 2, 2, kLink, a - b)                                                                    \
+  FUNCTION(mul, 2, 2, kLink, (a) * (b))                                                                \
+  FUNCTION(div, 2, 2, kLink, a / b)                                                                    \
+  FUNCTION(pow, 2, 2, kPlain, std::pow(a, b))                                                          \
+  FUNCTION(max, 2, 2, kLink, either_apart(b != b, b, either(a < b, b, a)))                             \
+  FUNCTION(min, 2, 2, kLink, either_apart(b != b, b, either(b < a, b, a)))                             \
+  FUNCTION(leaky_relu, 2, 2, kLink, either(a > 0, a, (a) * (b)))                                       \
+  FUNCTION(less, 2, 2, kPlain, a < b ? T(1) : T(0))                                                    \
+  FUNCTION(less_or_equal, 2, 2, kPlain, a <= b ? T(1) : T(0))                                          \
+  FUNCTION(equal, 2, 2, kPlain, a == b ? T(1) : T(0))                                                  \
   FUNCTION(where, 3, 2, kPlain, a != 0 ? b : c)
 
 namespace onnx_ops {
@@ -77,7 +77,7 @@ constexpr bool is_link(Function f) { return kKinds[int(f)] == Kind::kLink || kKi
 template <Function>
 struct Formula;
 
-#define ONNX_OPS_DEFINE(name, operands, format, kind, value)                             \
+#define ONNX_OPS_DEFINE(name, operands, format, kind, value)               \
   template <>                                                              \
   struct Formula<Function::name> {                                         \
     static constexpr int kOperands = operands;                             \

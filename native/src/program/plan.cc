@@ -6,12 +6,14 @@ namespace onnx_ops {
 namespace {
 
 constexpr int64_t kProductsPerElement = 4;  // that take as long as any other instruction does
-constexpr int64_t kShortestScaledRun = 8;  // a shorter one is quicker to spread
+constexpr int64_t kShortestScaledRun = 8;   // a shorter one is quicker to spread
 
 // The length of the runs in a row of `whole` that each share one element of `factor`, or 0 if it is spread otherwise.
 int64_t scaled_run(const Extent& factor, const Extent& whole) {
   int axis = 1;
-  while (axis < whole.rank && factor.size(axis) == whole.size(axis)) ++axis;
+  while (axis < whole.rank && factor.size(axis) == whole.size(axis)) {
+    ++axis;
+  }
   return factor.product(axis, whole.rank) == 1 ? whole.product(axis, whole.rank) : 0;
 }
 
@@ -25,18 +27,26 @@ Plan::Plan(const Call& call, const std::vector<int>& wanted, Habits habits)
       made_(call.steps.size(), -1),
       readers_(call.steps.size()) {
   for (const Step& step : call.steps) {
-    for (int place = 0; place < step.operand_count; ++place) ++readers_[step.operands[place]];
+    for (int place = 0; place < step.operand_count; ++place) {
+      ++readers_[step.operands[place]];
+    }
   }
   const bool only_stores = std::all_of(wanted.begin(), wanted.end(), [&](int step) { return call.stores(step); });
-  for (const int step : wanted) call.stores(step) ? store(step, only_stores) : reduce(step);
-  if (habits.hoists) hoist();
+  for (const int step : wanted) {
+    call.stores(step) ? store(step, only_stores) : reduce(step);
+  }
+  if (habits.hoists) {
+    hoist();
+  }
   join_chains();
   assign_registers();
 }
 
 int64_t Plan::footprint() const {
   int64_t total = 0;
-  for (const Register& held : registers_) total += held.has_one_row ? 0 : held.width;
+  for (const Register& held : registers_) {
+    total += held.has_one_row ? 0 : held.width;
+  }
   return std::max<int64_t>(total, 1);
 }
 
@@ -67,7 +77,9 @@ int Plan::lookup_for(const Lookup& lookup) {
   for (size_t number = 0; number < lookups.size(); ++number) {
     const Lookup& known = lookups[number];
     const bool is_same = known.indices.data == lookup.indices.data && known.indices.is_wide == lookup.indices.is_wide;
-    if (is_same && known.step == lookup.step && known.length == lookup.length) return number;
+    if (is_same && known.step == lookup.step && known.length == lookup.length) {
+      return number;
+    }
   }
   lookups.push_back(lookup);
   return lookups.size() - 1;
@@ -78,7 +90,9 @@ Lookup Plan::by_index(const Value& index, int64_t length) const {
 }
 
 int Plan::computed(int step) {
-  if (made_[step] < 0) made_[step] = compute(step);
+  if (made_[step] < 0) {
+    made_[step] = compute(step);
+  }
   return made_[step];
 }
 
@@ -117,7 +131,8 @@ Instruction Plan::loading(int number) {
   made.width = source.extent.width();
   made.data = source.data;
   made.type = source.type;
-  made.lookup = lookup_for(is_input ? own_row(source.extent) : by_index(call_.operand(number, 1), source.extent.count()));
+  made.lookup =
+      lookup_for(is_input ? own_row(source.extent) : by_index(call_.operand(number, 1), source.extent.count()));
   return made;
 }
 
@@ -181,7 +196,9 @@ int Plan::transpose(int number) {
     swapping.count = extent.product(to, from);
     swapping.across = extent.sizes[from];
     swapping.inner = extent.product(from + 1, extent.rank);
-    if (swapping.count != 1 && swapping.across != 1) made = add(swapping);
+    if (swapping.count != 1 && swapping.across != 1) {
+      made = add(swapping);
+    }
     std::rotate(axes + to, axes + from, axes + from + 1);
     std::rotate(extent.sizes + to, extent.sizes + from, extent.sizes + from + 1);
   }
@@ -197,7 +214,8 @@ int Plan::apply(int number) {
     const Value& operand = call_.operand(number, place);
     if (operand.data && operand.extent.count() == 1 && operand.extent.width() == 1) {
       Instruction single = {Action::kNumber};
-      single.data = operand.data, single.type = operand.type;
+      single.data = operand.data;
+      single.type = operand.type;
       applying.operands[place] = add(single);
     } else {
       applying.operands[place] = spread(step.operands[place], whole);
@@ -212,10 +230,13 @@ int Plan::spread(int step, const Extent& whole) {
   int made = computed(step);
   for (int end = whole.rank; end > 1;) {
     int first = end;
-    while (first > 1 && own.size(first - 1) == 1) --first;
+    while (first > 1 && own.size(first - 1) == 1) {
+      --first;
+    }
     if (whole.product(first, end) != 1) {
       Instruction spreading = {Action::kSpread, {}, {made, -1, -1}};
-      spreading.outer = own.product(1, first), spreading.count = whole.product(first, end);
+      spreading.outer = own.product(1, first);
+      spreading.count = whole.product(first, end);
       spreading.inner = whole.product(end, whole.rank);
       spreading.width = spreading.outer * spreading.count * spreading.inner;
       made = add(spreading);
@@ -241,20 +262,26 @@ int Plan::fold(int number) {
   const int axis = call_.steps[number].numbers[0], terms = call_.steps[number].operands[0];
   Instruction made = {Action::kFold};
   made.op = call_.steps[number].manner.op;
-  made.outer = own.product(1, axis), made.count = own.sizes[axis], made.inner = own.product(axis + 1, own.rank);
+  made.outer = own.product(1, axis);
+  made.count = own.sizes[axis];
+  made.inner = own.product(axis + 1, own.rank);
   made.width = made.outer * made.inner;
   const int* pair = call_.steps[terms].operands;
   const bool takes_a_summand = made.op == Operator::kSum && made.inner == 1;
   if (takes_a_summand && is_only_for(terms, Function::mul)) {
     const bool is_a_distance = pair[0] == pair[1] && is_only_for(pair[0], Function::sub, 2);
     made.summand = is_a_distance ? Summand::kSquaredDifference : Summand::kProduct;
-    if (is_a_distance) pair = call_.steps[pair[0]].operands;
+    if (is_a_distance) {
+      pair = call_.steps[pair[0]].operands;
+    }
   } else if (takes_a_summand && is_only_for(terms, Function::abs) && is_only_for(pair[0], Function::sub)) {
-    made.summand = Summand::kAbsoluteDifference, pair = call_.steps[pair[0]].operands;
+    made.summand = Summand::kAbsoluteDifference;
+    pair = call_.steps[pair[0]].operands;
   }
   const bool may_follow_a_chain = made.summand != Summand::kFirst && made.count >= habits_.chained_width;
-  if (may_follow_a_chain && (comes_from_a_link(pair[0]) || comes_from_a_link(pair[1])))
+  if (may_follow_a_chain && (comes_from_a_link(pair[0]) || comes_from_a_link(pair[1]))) {
     made.summand = Summand::kFirst;  // the summand's steps lengthen that chain instead
+  }
   made.operands[0] = made.summand == Summand::kFirst ? computed(terms) : spread(pair[0], own);
   made.operands[1] = made.summand == Summand::kFirst ? made.operands[0] : spread(pair[1], own);
   return add(made);
@@ -265,10 +292,13 @@ int Plan::cut_or_join(int number) {
   const Extent& own = call_.operand(number, 0).extent;
   const int axis = step.numbers[0], first = step.operands[0], after = own.product(axis + 1, own.rank);
   Instruction made = {step.verb == Verb::kJoin ? Action::kJoin : Action::kSlice};
-  made.width = call_.values[number].extent.width(), made.outer = own.product(1, axis);
-  made.count = own.sizes[axis] * after, made.operands[0] = computed(first);
+  made.width = call_.values[number].extent.width();
+  made.outer = own.product(1, axis);
+  made.count = own.sizes[axis] * after;
+  made.operands[0] = computed(first);
   if (step.verb == Verb::kJoin) {
-    made.inner = call_.operand(number, 1).extent.sizes[axis] * after, made.operands[1] = computed(step.operands[1]);
+    made.inner = call_.operand(number, 1).extent.sizes[axis] * after;
+    made.operands[1] = computed(step.operands[1]);
   } else {
     made.inner = std::min(step.numbers[1], own.sizes[axis]) * after;
   }
@@ -280,7 +310,9 @@ void Plan::store(int number, bool is_in_order) {
   const Reduction& result = call_.values[number].result;
   Instruction last = {Action::kStore, {}, {computed(call_.steps[number].operands[0]), -1, -1}, int(result.width)};
   last.stored = result.result;
-  if (!is_in_order) last.lookup = lookup_for(own_row(call_.values[number].extent));
+  if (!is_in_order) {
+    last.lookup = lookup_for(own_row(call_.values[number].extent));
+  }
   add(last);
 }
 
@@ -297,17 +329,25 @@ void Plan::reduce(int number) {
   for (int place = 0; may_be_scaled && place < 2 && last.operands[0] < 0; ++place) {
     const Extent& whole = call_.values[terms].extent;
     const int64_t run = scaled_run(call_.operand(terms, place).extent, whole);
-    if (run < kShortestScaledRun) continue;
+    if (run < kShortestScaledRun) {
+      continue;
+    }
     last.operands[1] = computed(call_.steps[terms].operands[place]);
     last.operands[0] = spread(call_.steps[terms].operands[1 - place], whole);
-    last.outer = result.width / run, last.inner = run;
+    last.outer = result.width / run;
+    last.inner = run;
   }
-  if (last.operands[0] < 0) last.operands[0] = computed(terms), last.inner = result.width;
+  if (last.operands[0] < 0) {
+    last.operands[0] = computed(terms);
+    last.inner = result.width;
+  }
   add(last);
 }
 
 bool Plan::is_wide_link(const Instruction& made) const {
-  if (made.action != Action::kApply || !is_link(made.function) || made.width < habits_.chained_width) return false;
+  if (made.action != Action::kApply || !is_link(made.function) || made.width < habits_.chained_width) {
+    return false;
+  }
   // A chain takes whole pieces of that width. A series is too dear to compute for a third more elements.
   const int64_t computed = divided_up(made.width, habits_.chained_width) * habits_.chained_width;
   return !is_long(made.function) || 3 * computed < 4 * int64_t(made.width);
@@ -318,14 +358,17 @@ bool Plan::may_end_a_chain(const Instruction& made) const {
     const bool is_a_plain_sum = made.op == Operator::kSum && made.summand == Summand::kFirst;
     return is_a_plain_sum && made.inner == 1 && made.count >= habits_.chained_width;
   }
-  const bool is_plain_result = made.action == Action::kStore ? made.lookup < 0 : made.action == Action::kReduce && made.operands[1] < 0;
+  const bool is_plain_result =
+      made.action == Action::kStore ? made.lookup < 0 : made.action == Action::kReduce && made.operands[1] < 0;
   return is_wide_link(made) || (is_plain_result && made.width >= habits_.chained_width);
 }
 
 void Plan::hoist() {
   for (Instruction& made : instructions) {
     made.is_invariant = !made.is_result() && (made.lookup < 0 || !lookups[made.lookup].step);
-    for (const int operand : made.operands) made.is_invariant &= operand < 0 || instructions[operand].is_invariant;
+    for (const int operand : made.operands) {
+      made.is_invariant &= operand < 0 || instructions[operand].is_invariant;
+    }
   }
 }
 
@@ -335,15 +378,23 @@ void Plan::join_chains() {
   std::vector<int> only_reader(instructions.size(), kNone);
   for (int number = 0; number < int(instructions.size()); ++number) {
     for (const int operand : instructions[number].operands) {
-      if (operand < 0 || only_reader[operand] == number) continue;
+      if (operand < 0 || only_reader[operand] == number) {
+        continue;
+      }
       only_reader[operand] = only_reader[operand] == kNone ? number : kSeveral;
     }
   }
   for (const Instruction& reader : instructions) {
-    if (!may_end_a_chain(reader)) continue;
+    if (!may_end_a_chain(reader)) {
+      continue;
+    }
     for (const int operand : reader.operands) {
-      if (operand < 0 || only_reader[operand] == kSeveral || !is_wide_link(instructions[operand])) continue;
-      if (instructions[operand].is_invariant != reader.is_invariant) continue;
+      if (operand < 0 || only_reader[operand] == kSeveral || !is_wide_link(instructions[operand])) {
+        continue;
+      }
+      if (instructions[operand].is_invariant != reader.is_invariant) {
+        continue;
+      }
       instructions[operand].is_held = true;
       break;
     }
@@ -357,18 +408,24 @@ void Plan::assign_registers() {
   for (int number = instructions.size() - 1; number >= 0; --number) {
     const int turn = instructions[number].is_held ? last_reader[number] : number;  // a chain runs at its end
     for (const int operand : instructions[number].operands) {
-      if (operand >= 0) last_reader[operand] = std::max(last_reader[operand], turn);
+      if (operand >= 0) {
+        last_reader[operand] = std::max(last_reader[operand], turn);
+      }
     }
   }
   for (int number = 0; number < int(instructions.size()); ++number) {
     Instruction& made = instructions[number];
     const bool is_in_place =
         made.action == Action::kLoad && made.type == call_.type && made.width >= habits_.in_place_width;
-    if (is_in_place || made.is_held || made.is_result()) continue;
+    if (is_in_place || made.is_held || made.is_result()) {
+      continue;
+    }
     const bool keeps_its_own = made.action == Action::kNumber || made.is_invariant;
     const int free_from = number + (habits_.overwrites && made.action == Action::kApply);
     size_t slot = keeps_its_own ? registers_.size() : 0;
-    while (slot < registers_.size() && (registers_[slot].width != made.width || busy_until[slot] >= free_from)) ++slot;
+    while (slot < registers_.size() && (registers_[slot].width != made.width || busy_until[slot] >= free_from)) {
+      ++slot;
+    }
     if (slot == registers_.size()) {
       registers_.push_back({made.width, has_one_row(made)});
       busy_until.push_back(0);

@@ -32,10 +32,18 @@ enum class Summand : uint8_t { kFirst, kProduct, kSquaredDifference, kAbsoluteDi
 template <class T>
 ON_BOTH void add_summand(Summand summand, const T& a, const T& b, T& total) {
   const T apart = a - b;
-  if (summand == Summand::kFirst) total += a;
-  if (summand == Summand::kProduct) total += a * b;
-  if (summand == Summand::kSquaredDifference) total += apart * apart;
-  if (summand == Summand::kAbsoluteDifference) total += apart > -apart ? apart : -apart;
+  if (summand == Summand::kFirst) {
+    total += a;
+  }
+  if (summand == Summand::kProduct) {
+    total += a * b;
+  }
+  if (summand == Summand::kSquaredDifference) {
+    total += apart * apart;
+  }
+  if (summand == Summand::kAbsoluteDifference) {
+    total += apart > -apart ? apart : -apart;
+  }
 }
 
 // Which row of a tensor belongs to an edge.
@@ -56,8 +64,12 @@ struct Flag {
 // An element of an input, whose type is T, float16 or bool.
 template <class T>
 ON_BOTH T number_at(const void* data, Type type, int64_t at) {
-  if (type == kHalf) return static_cast<const Half*>(data)[at];
-  if (type == kBool) return static_cast<const Flag*>(data)[at];
+  if (type == kHalf) {
+    return static_cast<const Half*>(data)[at];
+  }
+  if (type == kBool) {
+    return static_cast<const Flag*>(data)[at];
+  }
   return static_cast<const T*>(data)[at];
 }
 
@@ -73,12 +85,12 @@ struct Instruction {
   Lookup among = {};
   Sampling sampling = {};
   void* stored = nullptr;
-  int reduction = -1;  // of the plan's
+  int reduction = -1;            // of the plan's
   Operator op = Operator::kSum;  // of a fold
   Summand summand = Summand::kFirst;
-  bool is_held = false;  // it is a link whose only reader takes it over, so that it needs no register
+  bool is_held = false;       // it is a link whose only reader takes it over, so that it needs no register
   bool is_invariant = false;  // it is the same for all edges, and is computed for the first tile only
-  int slot = -1;         // the register that it fills, if any
+  int slot = -1;              // the register that it fills, if any
 
   ON_BOTH bool is_result() const { return action == Action::kStore || action == Action::kReduce; }
 };
@@ -87,11 +99,11 @@ class Plan {
  public:
   // Of a device.
   struct Habits {
-    int64_t in_place_width;  // rows from this width on are read where they lie
+    int64_t in_place_width;    // rows from this width on are read where they lie
     int64_t in_place_columns;  // likewise, for the matrix of a product
-    bool hoists;  // what is the same for all edges
-    bool overwrites;         // a function may fill the register of an operand that is then done with
-    int64_t chained_width;   // from this width on, links are joined into chains, which take pieces this wide
+    bool hoists;               // what is the same for all edges
+    bool overwrites;           // a function may fill the register of an operand that is then done with
+    int64_t chained_width;     // from this width on, links are joined into chains, which take pieces this wide
   };
 
   // For some results of a call, which have equally many edges.
@@ -104,7 +116,8 @@ class Plan {
   // Where each register starts for a tile of this many edges, and at the end their total. They are `slack` apart.
   std::vector<int64_t> places(int64_t tile, int64_t slack) const;
 
-  // Whether an instruction's register holds one row for all edges. A narrow one is repeated, to be taken as one long row.
+  // Whether an instruction's register holds one row for all edges. A narrow one is repeated, to be taken as one long
+  // row.
   bool has_one_row(const Instruction& made) const { return made.is_invariant && made.width >= habits_.in_place_width; }
 
   const int64_t edges;
@@ -157,8 +170,12 @@ std::vector<std::vector<int>> passes(const std::vector<int>& results, Alike alik
   std::vector<std::vector<int>> found;
   for (const int result : results) {
     size_t pass = 0;
-    while (pass < found.size() && !alike(found[pass][0], result)) ++pass;
-    if (pass == found.size()) found.emplace_back();
+    while (pass < found.size() && !alike(found[pass][0], result)) {
+      ++pass;
+    }
+    if (pass == found.size()) {
+      found.emplace_back();
+    }
     found[pass].push_back(result);
   }
   return found;

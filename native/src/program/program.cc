@@ -48,12 +48,16 @@ class Line {
   bool takes(const char* stem, const char* ending = "") {
     const size_t one = strlen(stem), other = strlen(ending), length = std::find(at_, end_, ' ') - at_;
     const bool matches = length == one + other && !memcmp(at_, stem, one) && !memcmp(at_ + one, ending, other);
-    if (matches) at_ += length;
+    if (matches) {
+      at_ += length;
+    }
     return matches;
   }
 
   bool takes_number(int64_t* number) {
-    if (is_done() || *at_++ != ' ') return false;
+    if (is_done() || *at_++ != ' ') {
+      return false;
+    }
     const bool is_negative = !is_done() && *at_ == '-';
     const char* const first = at_ += is_negative;
     for (*number = 0; !is_done() && *at_ >= '0' && *at_ <= '9' && *number <= kLargestNumber; ++at_) {
@@ -70,12 +74,16 @@ class Line {
 
 const Grammar* read_word(Line& line, Step& step) {
   for (const Grammar& entry : kGrammar) {
-    if (!line.takes(entry.word)) continue;
+    if (!line.takes(entry.word)) {
+      continue;
+    }
     step.manner.op = entry.op;
     return &entry;
   }
   for (const NamedManner& named : manners()) {
-    if (named.manner.has_groups() || !line.takes(named.reduction, named.start)) continue;
+    if (named.manner.has_groups() || !line.takes(named.reduction, named.start)) {
+      continue;
+    }
     step.manner = named.manner;
     return &kReducing;
   }
@@ -84,13 +92,20 @@ const Grammar* read_word(Line& line, Step& step) {
 
 const char* read_step(Line line, int64_t earlier, int format, Step& step) {
   const Grammar* const grammar = read_word(line, step);
-  if (!grammar || grammar->format > format) return "its word is unknown";
-  step.verb = grammar->verb, step.function = grammar->function;
+  if (!grammar || grammar->format > format) {
+    return "its word is unknown";
+  }
+  step.verb = grammar->verb;
+  step.function = grammar->function;
   for (int64_t number; step.operand_count < grammar->operands; step.operands[step.operand_count++] = number) {
-    if (!line.takes_number(&number) || number < 0 || number >= earlier) return "an operand is no earlier step";
+    if (!line.takes_number(&number) || number < 0 || number >= earlier) {
+      return "an operand is no earlier step";
+    }
   }
   while (!line.is_done() && step.number_count < grammar->most_numbers) {
-    if (!line.takes_number(&step.numbers[step.number_count++])) return "a number is malformed";
+    if (!line.takes_number(&step.numbers[step.number_count++])) {
+      return "a number is malformed";
+    }
   }
   return line.is_done() && step.number_count >= grammar->fewest_numbers ? nullptr
                                                                         : "it has too many or too few numbers";
@@ -127,14 +142,20 @@ bool has_valid_operands(const Step& step, const std::vector<Step>& steps) {
     const Step& operand = steps[step.operands[place]];
     return !operand.is_index() && operand.verb != Verb::kShape && !operand.is_result();
   };
-  if (step.verb == Verb::kGather) return verb(0) == Verb::kInput && steps[step.operands[1]].is_index();
-  if (step.verb == Verb::kSample) return verb(0) == Verb::kInput && verb(1) == Verb::kIndex && holds_numbers(2);
+  if (step.verb == Verb::kGather) {
+    return verb(0) == Verb::kInput && steps[step.operands[1]].is_index();
+  }
+  if (step.verb == Verb::kSample) {
+    return verb(0) == Verb::kInput && verb(1) == Verb::kIndex && holds_numbers(2);
+  }
   if (step.verb == Verb::kReduce) {
     const Verb start = step.manner.start == Start::kZeros ? Verb::kShape : Verb::kInput;
     return verb(0) == start && verb(1) == Verb::kIndex && holds_numbers(2);
   }
   for (int place = 0; place < step.operand_count; ++place) {
-    if (!holds_numbers(place)) return false;
+    if (!holds_numbers(place)) {
+      return false;
+    }
   }
   return true;
 }
@@ -144,11 +165,18 @@ const char* fault_of_the_whole(const std::vector<Step>& steps, int format) {
   int results = 0, stores = 0;
   for (size_t number = steps.size(); number--;) {
     const Step& step = steps[number];
-    if (!is_used[number] && !step.is_result()) return "an earlier step is not used";
-    for (int place = 0; place < step.operand_count; ++place) is_used[step.operands[place]] = true;
-    results += step.is_result(), stores += step.verb == Verb::kStore;
+    if (!is_used[number] && !step.is_result()) {
+      return "an earlier step is not used";
+    }
+    for (int place = 0; place < step.operand_count; ++place) {
+      is_used[step.operands[place]] = true;
+    }
+    results += step.is_result();
+    stores += step.verb == Verb::kStore;
   }
-  if (format == 2 && stores && results > 1) return "in this format, a store must be the only result";
+  if (format == 2 && stores && results > 1) {
+    return "in this format, a store must be the only result";
+  }
   return results >= 1 && results <= kMostResults ? nullptr : "it must have 1 to 8 results";
 }
 
@@ -156,12 +184,20 @@ const char* fault_of_the_whole(const std::vector<Step>& steps, int format) {
 
 const char* Program::read(const char* text, size_t length, int format) {
   for (const char *at = text, *const end = text + length; at < end;) {
-    if (steps.size() == kMostSteps) return "a program may have only 128 steps";
+    if (steps.size() == kMostSteps) {
+      return "a program may have only 128 steps";
+    }
     const char* const line_end = std::find(at, end, '\n');
     Step step = {};
-    if (const char* fault = read_step(Line(at, line_end), steps.size(), format, step)) return fault;
-    if (!has_valid_numbers(step)) return "a number is out of range";
-    if (!has_valid_operands(step, steps)) return "an operand is of the wrong kind";
+    if (const char* fault = read_step(Line(at, line_end), steps.size(), format, step)) {
+      return fault;
+    }
+    if (!has_valid_numbers(step)) {
+      return "a number is out of range";
+    }
+    if (!has_valid_operands(step, steps)) {
+      return "an operand is of the wrong kind";
+    }
     steps.push_back(step);
     at = line_end + (line_end < end);
   }

@@ -2,8 +2,8 @@
 // loading.
 #pragma once
 
-#include "program/functions.h"
 #include "ops/reduction.h"
+#include "program/functions.h"
 
 namespace onnx_ops {
 

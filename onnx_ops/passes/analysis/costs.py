@@ -30,7 +30,11 @@ def of(graph: ir.Graph) -> Costs:
 
 def removed_nodes_matter(costs: Costs) -> bool:
     """Whether those that have left their graph since took a noticeable share of its time."""
-    return sum(cost for node, cost in costs.items() if node.graph is None) >= _LEAST_SHARE * sum(costs.values())
+    return matters((node for node in costs if node.graph is None), costs)
+
+
+def matters(some: Iterable[ir.Node], costs: Costs) -> bool:
+    return sum(costs.get(node, 0) for node in some) >= _LEAST_SHARE * sum(costs.values())
 
 
 def _cost(node: ir.Node) -> float:

@@ -101,6 +101,15 @@ def _sampled(call: Operation) -> Partial:
     return grid.shape[0], maps.shape[1], *grid.shape[1:-1]
 
 
+def _tiled(call: Operation) -> Partial | None:
+    counts = stored(call.node.inputs[1])
+    return (
+        None
+        if counts is None
+        else [dim * count for dim, count in zip(call.operand(0).shape, counts.tolist(), strict=False)]
+    )
+
+
 def _filled(call: Operation) -> Partial | None:
     return call.asked(0)
 
@@ -160,6 +169,7 @@ _RULES: dict[str, Callable[[Operation], Partial | None]] = {
     "GatherElements": _as_the_index,
     "Transpose": _transposed,
     "Slice": _sliced,
+    "Tile": _tiled,
     "Conv": _convolved,
     "GridSample": _sampled,
     "ConstantOfShape": _filled,

@@ -8,9 +8,9 @@ from onnxscript import ir
 
 from onnx_ops.formats import programs
 from onnx_ops.graph.nodes import RESHAPING, inputs, is_op, is_standard, stored
-from onnx_ops.passes.fusion.jobs import Job, Store
+from onnx_ops.passes.fusion.jobs import Job, StoredRows
 from onnx_ops.passes.fusion.operators import obstacle
-from onnx_ops.passes.fusion.tracing import Origin
+from onnx_ops.passes.fusion.tracing import Handover
 from onnx_ops.passes.rules import rule
 
 
@@ -24,12 +24,12 @@ def note(members: Sequence[Job]) -> None:
 
 def _before(members: Sequence[Job]) -> Iterator[tuple[ir.Node, str | None]]:
     for term in programs.in_order(member.terms for member in members):
-        if isinstance(term.origin, Origin) and (node := term.origin.value.producer()):
+        if isinstance(term.origin, Handover) and (node := term.origin.value.producer()):
             yield node, obstacle(node) or term.origin.reason
 
 
 def _after(members: Sequence[Job]) -> Iterator[tuple[ir.Node, str | None]]:
     for member in members:
         words = {term.word for term in programs.in_order([member.terms])}
-        if isinstance(member, Store) and "gather" in words and "indices" not in words:
+        if isinstance(member, StoredRows) and "gather" in words and "indices" not in words:
             yield from ((reader, obstacle(reader)) for reader in member.result.consumers())

@@ -54,7 +54,7 @@ class TracedReduction:
 
 
 @dataclasses.dataclass(frozen=True)
-class Store:
+class StoredRows:
     """A value that a program computes and stores."""
 
     result: ir.Value
@@ -68,7 +68,7 @@ class Store:
         return maker(self.result)
 
 
-Job = TracedReduction | Store
+Job = TracedReduction | StoredRows
 
 
 def by_program(members: Sequence[Job], name_of: Namer) -> Replacements:
@@ -76,7 +76,7 @@ def by_program(members: Sequence[Job], name_of: Namer) -> Replacements:
     program = program_of(members)
     found: Replacements = {}
     for member, result in zip(members, program.call(name_of(program), _shapes(members)), strict=True):
-        if isinstance(member, Store):
+        if isinstance(member, StoredRows):
             found[member.result] = cast(member.view.tensor(result, member.shape), leaf(member.result).dtype)
         else:
             found[member.result] = found[member.start] + result if _is_chained(member, members) else result
@@ -91,7 +91,7 @@ def _shapes(members: Sequence[Job]) -> list[Shape]:
     """Of the node's outputs."""
     found: dict[ir.Value, Shape] = {}
     for member in members:
-        if isinstance(member, Store):
+        if isinstance(member, StoredRows):
             found[member.result] = product(member.view.counts(member.shape)), *member.view.row(member.shape)
         else:
             found[member.result] = found[member.start] if _is_chained(member, members) else leaf(member.start).shape
@@ -99,7 +99,7 @@ def _shapes(members: Sequence[Job]) -> list[Shape]:
 
 
 def _result(member: Job, shape: Shape, members: Sequence[Job]) -> Term:
-    if isinstance(member, Store):
+    if isinstance(member, StoredRows):
         return Term("store", (member.terms,))
     word = f"{member.kernel.reduction}_{'zeros' if member.starts_from_zeros else member.kernel.start}"
     if member.starts_from_zeros:
@@ -124,7 +124,7 @@ def program_of(members: Sequence[Job]) -> Program:
 
 def tensors_read(members: Sequence[Job]) -> list[Tensor]:
     """The inputs of their node, and the sizes that its outputs are then given."""
-    reshaped = [member.shape for member in members if isinstance(member, Store) and member.view.axes != (0,)]
+    reshaped = [member.shape for member in members if isinstance(member, StoredRows) and member.view.axes != (0,)]
     return [*program_of(members).inputs, *map(vector, reshaped)]
 
 

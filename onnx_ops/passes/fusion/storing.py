@@ -15,7 +15,7 @@ from onnx_ops.graph.nodes import RESHAPING, is_op
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis import costs
 from onnx_ops.passes.analysis.inference import dims, leaf
-from onnx_ops.passes.fusion.jobs import Store
+from onnx_ops.passes.fusion.jobs import StoredRows
 from onnx_ops.passes.fusion.keeping import Cone
 from onnx_ops.passes.fusion.tracing import Tracer
 from onnx_ops.passes.fusion.views import EdgeView
@@ -29,7 +29,7 @@ _FREE = (*programs.INPUTS, "gather", "reshape", "transpose")  # the steps that a
 _FOLDS = ("sum", "amax", "amin", "matmul")
 
 
-def store(value: ir.Value, cone: Cone, tracer: Tracer) -> Store:
+def store(value: ir.Value, cone: Cone, tracer: Tracer) -> StoredRows:
     """The cheapest way of those that save work."""
     decline_unless(value.dtype != BOOL and dims(value), "it has no rows of numbers")
     has_softplus = any(node.op_type == "Softplus" for node in cone.nodes)
@@ -39,7 +39,7 @@ def store(value: ir.Value, cone: Cone, tracer: Tracer) -> Store:
     return min(worthwhile, key=_cost)
 
 
-def _ways(value: ir.Value, cone: Cone, tracer: Tracer) -> Iterator[Store]:
+def _ways(value: ir.Value, cone: Cone, tracer: Tracer) -> Iterator[StoredRows]:
     """Leading axes may count the edges. With channels first, so may all axes but one."""
     measurable = editing.shape_from_inputs(value)
     shape = measurable or leaf(value).shape
@@ -53,10 +53,10 @@ def _ways(value: ir.Value, cone: Cone, tracer: Tracer) -> Iterator[Store]:
         with contextlib.suppress(Declined):
             term = tracer.opened(value, view)
             decline_unless(not term.is_short, "one row may stand for all its edges")
-            yield Store(value, tracer.dtype, term, view, shape)
+            yield StoredRows(value, tracer.dtype, term, view, shape)
 
 
-def _saves_work(way: Store, cone: Cone, tracer: Tracer) -> bool:
+def _saves_work(way: StoredRows, cone: Cone, tracer: Tracer) -> bool:
     """Work on gathered rows does. So do Softplus, and several passes over the result of a kernel."""
     terms = list(programs.in_order([way.terms]))
     words = [term.word for term in terms]
@@ -73,7 +73,7 @@ def _leads(view: EdgeView) -> bool:
     return view.axes == tuple(range(len(view.axes)))
 
 
-def _widest_row(way: Store) -> int:
+def _widest_row(way: StoredRows) -> int:
     terms = list(programs.in_order([way.terms]))
     counts = {term.row[0] for term in terms if term.word == "indices"}
 
@@ -90,7 +90,7 @@ def _tables(terms: list[Term]) -> set[Term]:
     return {term.operands[0] for term in terms if term.word in ("gather", "sample")}
 
 
-def _cost(way: Store) -> float:
+def _cost(way: StoredRows) -> float:
     """In elements that go through memory, beyond those that every way reads and writes."""
     terms, edges = list(programs.in_order([way.terms])), costs.size(way.view.counts(way.shape))
     tables = _tables(terms)

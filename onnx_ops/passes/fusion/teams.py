@@ -20,8 +20,8 @@ from onnx_ops.graph.expression import Tensor
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis import costs
 from onnx_ops.passes.fusion import jobs
-from onnx_ops.passes.fusion.jobs import Job, Store, TracedReduction
-from onnx_ops.passes.fusion.tracing import Origin
+from onnx_ops.passes.fusion.jobs import Job, StoredRows, TracedReduction
+from onnx_ops.passes.fusion.tracing import Handover
 from onnx_ops.passes.rules.rule import Declined, decline_unless
 
 # Beside a reduction, rows are stored in the order of their destinations. That does not pay for narrower ones.
@@ -117,7 +117,7 @@ def _gains(later: _Team, earlier: _Team) -> bool:
     if later.members[0].dtype != earlier.members[0].dtype:
         return False
     origins, is_dense = {term.origin for term in later.terms}, later.has_a_product or earlier.has_a_product
-    handed_over = [x for x in earlier.members if isinstance(x, Store) and _origin(x) in origins]
+    handed_over = [x for x in earlier.members if isinstance(x, StoredRows) and _origin(x) in origins]
     if any(is_dense or costs.size(store.terms.row) >= _NARROWEST_STORED for store in handed_over):
         return True
     if later.members[-1].node is earlier.members[-1].node:  # the parts of a Split
@@ -126,8 +126,8 @@ def _gains(later: _Team, earlier: _Team) -> bool:
     return both_reduce and not later.shareable.isdisjoint(earlier.shareable)
 
 
-def _origin(store: Store) -> Origin:
-    return Origin(store.result, store.view.axes)
+def _origin(store: StoredRows) -> Handover:
+    return Handover(store.result, store.view.axes)
 
 
 def _without_reading_back(members: Sequence[Job]) -> Iterator[Job]:
@@ -139,6 +139,6 @@ def _without_reading_back(members: Sequence[Job]) -> Iterator[Job]:
             operands = tuple(new[x] for x in term.operands)
             same = term if operands == term.operands else dataclasses.replace(term, operands=operands)
             new[term] = stored.get(term.origin, same)
-        if isinstance(member, Store):
+        if isinstance(member, StoredRows):
             stored[_origin(member)] = new[member.terms]
         yield dataclasses.replace(member, terms=new[member.terms])

@@ -12,7 +12,7 @@ from collections.abc import Callable, Sequence
 
 from onnx_ops.formats import programs
 from onnx_ops.formats.programs import Term
-from onnx_ops.graph.expression import Shape, broadcast, replaced
+from onnx_ops.graph.expression import Shape, Tensor, broadcast, replaced
 from onnx_ops.passes.fusion import axes
 from onnx_ops.passes.rules.rule import decline_unless
 
@@ -103,13 +103,13 @@ def sliced(term: Term, axis: int, start: int, stop: int) -> Term:
     return _along(term, axis, cut)
 
 
-def joined(parts: Sequence[Term], axis: int) -> Term:
+def joined(parts: Sequence[Term], axis: int, checks: tuple[Tensor, ...] = ()) -> Term:
     order = next((as_it_lies(part)[1] for part in parts if part.word == "transpose"), as_it_lies(parts[0])[1])
     own_axis = order[axis]
 
     def join(front: Term, back: Term) -> Term:
         length = front.row[own_axis] + back.row[own_axis]
-        return Term("join", (front, back), (own_axis + 1,), replaced(front.row, own_axis, length))
+        return Term("join", (front, back), (own_axis + 1,), replaced(front.row, own_axis, length), checks=checks)
 
     return transposed(functools.reduce(join, (transposed(part, axes.inverse(order)) for part in parts)), order)
 

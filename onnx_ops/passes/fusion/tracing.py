@@ -24,7 +24,7 @@ TYPES = {FLOAT: (FLOAT, FLOAT16, BOOL), DOUBLE: (DOUBLE, BOOL)}  # that a progra
 
 
 @dataclasses.dataclass(frozen=True)
-class Origin:
+class Handover:
     """What an input of a program holds, and why the program does not compute that itself."""
 
     value: ir.Value
@@ -52,7 +52,7 @@ class Tracer:
             except Declined as reason:
                 found = self.input(leaf(value), view)
                 if found.word == "input" and view.is_plain:
-                    found = dataclasses.replace(found, origin=Origin(value, view.axes, str(reason)))
+                    found = dataclasses.replace(found, origin=Handover(value, view.axes, str(reason)))
             self._terms[value, view] = found
         return self._terms[value, view]
 
@@ -60,7 +60,8 @@ class Tracer:
         """The term of the traceable node that makes this value."""
         decline_unless(self.takes(value), "it has another type")
         decline_unless(not view.is_repeated(leaf(value).shape), "it is computed once for several edges")
-        return self.rules[maker(value).op_type](self, value, view)
+        term, row = self.rules[maker(value).op_type](self, value, view), view.row(leaf(value).shape)
+        return term if term.row == row else dataclasses.replace(term, row=row)  # under the names that inference gave
 
     def takes(self, value: ir.Value) -> bool:
         return value.dtype in TYPES[self.dtype]
@@ -89,8 +90,8 @@ class Tracer:
     def _index(self, value: ir.Value, view: EdgeView) -> Term:
         x = leaf(value)
         if product(view.row(x.shape)) != 1:
-            decline_unless(view.fills(x.shape) and view.picks is None, "its index is broadcast")
-            return programs.indices(emit.flatten(view.rows(x), 1))
+            decline_unless(view.picks is None, "only some of its edges are read")
+            return programs.indices(emit.flatten(view.rows(x, spread=True), 1))
         # As in `edge_index[0]` or `source, target = edge_index`, which a program reads where it lies.
         if view.grid is None and (found := patterns.row_of_a_matrix(value, self.knowledge)):
             return programs.index(leaf(found[0]), found[1])
@@ -101,7 +102,6 @@ class Tracer:
         rows, counts = view.rows(x), view.counts(x.shape)
         if product(counts) == 1 or (view.fills(x.shape) and view.picks is None):
             return programs.given(rows)
-        decline_unless(view.group == 1, "an operand may be broadcast")
         if view.picks is not None and view.fills(x.shape):
             return programs.gathered(rows, programs.index(emit.flatten(leaf(view.picks))))
         numbers = emit.reshape(emit.iota(rows.shape[0]), counts)

@@ -61,7 +61,9 @@ def test_in_a_stock_file_too():
 def test_a_dynamic_size_never_makes_it_a_loss(kernels, provider):
     layer, runs = Layer(joined, 68), [graph(50, 4000), graph(9000, 10), graph(3, 0), graph(1, 1)]
     model = export(layer, runs[:2], route="export", kernels=kernels)
-    assert [multiplications(model, inputs) for inputs in runs[:2]] == [32 * (50 * 64 + 4000 * 4), 32 * 10 * 68]
+    left = 0 if kernels else 4  # columns for a Gemm on the edges, which a program takes in
+    expected = [32 * (50 * 64 + 4000 * left), 32 * 10 * (64 + left)]
+    assert [multiplications(model, inputs) for inputs in runs[:2]] == expected
     assert_matches(model, layer, runs, provider, kernels=kernels)
     with pytest.raises(Exception, match="ONNXRuntimeError"):  # which a sum would broadcast
         assert_matches(model, lambda *_: (), [(*runs[0][:3], randn(1, 4))])

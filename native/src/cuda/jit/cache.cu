@@ -12,11 +12,10 @@
 namespace onnx_ops {
 namespace {
 
-#define TUNE(name, value) (getenv(#name) ? atoll(getenv(#name)) : value)
 constexpr double kLeastWork = 1 << 22;  // in elements. With less, a launch takes longer than the interpreter does.
 constexpr int64_t kProductsPerElement = 8;
-constexpr size_t kMostVariants = 16;  // of one program. Rows whose widths keep changing are then interpreted.
-constexpr int kBlocksAtOnce = 3;      // that share the memory of a multiprocessor
+constexpr size_t kMostVariants = 16;      // of one program. Rows whose widths keep changing are then interpreted.
+constexpr int64_t kReservedBytes = 1024;  // of shared memory, by the system for each block
 constexpr int64_t kPlainSharedBytes = 48 << 10;
 
 enum class Mode { kWhereItPays, kAlways, kNever };
@@ -31,9 +30,12 @@ double work_of(const Call& call, const Pass& pass) {
   const std::vector<bool> is_live = live_steps(call, pass.results);
   double total = 0;
   for (size_t step = 0; step < call.steps.size(); ++step) {
-    if (!is_live[step] || call.values[step].extent.count() == 1) continue;
+    if (!is_live[step] || call.values[step].extent.count() == 1) {
+      continue;
+    }
     const bool multiplies = call.steps[step].verb == Verb::kMatMul;
-    total += call.values[step].extent.width() * (1 + (multiplies ? call.operand(step, 1).extent.sizes[1] / kProductsPerElement : 0));
+    total += call.values[step].extent.width() *
+             (1 + (multiplies ? call.operand(step, 1).extent.sizes[1] / kProductsPerElement : 0));
   }
   return total * call.edges(pass.results[0]);
 }
@@ -46,11 +48,15 @@ struct Entry {
 Entry new_entry(const Call& call, const Pass& pass, int device) {
   int most_bytes = 0;
   cudaDeviceGetAttribute(&most_bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, device);
-  const Source source = generate(call, pass.results, TUNE(SHARED, std::max<int64_t>(most_bytes / kBlocksAtOnce - 1024, kPlainSharedBytes)));
-  if (source.text.empty()) return {};
+  const Source source =
+      generate(call, pass.results, std::max<int64_t>(most_bytes / kBlocksAtOnce - kReservedBytes, kPlainSharedBytes));
+  if (source.text.empty()) {
+    return {};
+  }
   const Entry entry = {compile(source.text, kKernelName, device), source.tile, source.shared_bytes};
   if (entry.compiled.kernel && source.shared_bytes > kPlainSharedBytes) {
-    cudaKernelSetAttributeForDevice(entry.compiled.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, source.shared_bytes, device);
+    cudaKernelSetAttributeForDevice(entry.compiled.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                                    source.shared_bytes, device);
   }
   return entry;
 }
@@ -63,13 +69,16 @@ const Entry* entry_for(const Call& call, const Pass& pass, cudaStream_t stream) 
   cudaGetDevice(&device);
   Signature signature = signature_of(call, pass.results);
   signature.program.push_back(device);
-  signature.program.push_back(TUNE(EPOCH, 0));
   const std::lock_guard<std::mutex> guard(lock);
   auto& variants = programs[signature.program];
-  if (const auto found = variants.find(signature.sizes); found != variants.end()) return &found->second;
+  if (const auto found = variants.find(signature.sizes); found != variants.end()) {
+    return &found->second;
+  }
   cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
   cudaStreamIsCapturing(stream, &capture);
-  if (capture != cudaStreamCaptureStatusNone || variants.size() == kMostVariants) return nullptr;
+  if (capture != cudaStreamCaptureStatusNone || variants.size() == kMostVariants) {
+    return nullptr;
+  }
   return &(variants[signature.sizes] = new_entry(call, pass, device));
 }
 
@@ -79,14 +88,21 @@ bool run_compiled(const Call& call, const Pass& pass, Context& context) {
   const int64_t edges = call.edges(pass.results[0]);
   const Mode chosen = mode();
   const bool is_wanted = chosen == Mode::kAlways || (chosen == Mode::kWhereItPays && work_of(call, pass) >= kLeastWork);
-  if (!is_wanted || !edges || edges > INT32_MAX || context.has_failed()) return false;
+  if (!is_wanted || !edges || edges > INT32_MAX || context.has_failed()) {
+    return false;
+  }
   const cudaStream_t stream = stream_of(context);
   const Entry* const entry = entry_for(call, pass, stream);
-  if (entry && chosen == Mode::kAlways && !entry->compiled.cause.empty()) context.fail(entry->compiled.cause.c_str());
-  if (!entry || !entry->compiled.kernel) return false;
+  if (entry && chosen == Mode::kAlways && !entry->compiled.cause.empty()) {
+    context.fail(entry->compiled.cause.c_str());
+  }
+  if (!entry || !entry->compiled.kernel) {
+    return false;
+  }
   Arguments arguments = arguments_of(call, pass);
   void* parameters[] = {&arguments};
-  check(context, cudaLaunchKernel(reinterpret_cast<const void*>(entry->compiled.kernel), divided_up(edges, entry->tile), kBlockThreads, parameters, entry->shared_bytes, stream));
+  check(context, cudaLaunchKernel(reinterpret_cast<const void*>(entry->compiled.kernel), divided_up(edges, entry->tile),
+                                  kBlockThreads, parameters, entry->shared_bytes, stream));
   return true;
 }
 

@@ -1,6 +1,6 @@
-// A block computes a whole tile even at the end of the edges, where it repeats the last one. So only writes need a test.
+// A block computes a whole tile even at the end of the edges, where it repeats the last one. So only writes need a
+// test.
 #include <algorithm>
-#include <cstdlib>
 
 #include "cuda/jit/elements.h"
 #include "cuda/jit/kernel.h"
@@ -8,8 +8,8 @@
 namespace onnx_ops {
 namespace {
 
-#define TUNE(name, value) (getenv(#name) ? atoll(getenv(#name)) : value)
 constexpr int kWarp = 32;
+constexpr int64_t kLongestRun = 4;  // of edges whose terms one thread combines
 
 int pack_for(int64_t run) { return run % kPack ? 1 : kPack; }
 
@@ -21,23 +21,35 @@ class Generator {
   std::string kernel() {
     out_.line("using T = $;", call_.type == kDouble ? "double" : "float");
     out_.line("extern __shared__ __align__(32) T shared[];");
-    out_.block(filled_in("extern \"C\" __global__ void __launch_bounds__($, $) $(const __grid_constant__ Arguments given)", kBlockThreads, TUNE(BLOCKS, 3), kKernelName), [&] {
-      out_.line("const int64_t first = int64_t(blockIdx.x) * $;", stages_.tile);
-      out_.line("const unsigned last = given.edges - first < $ ? given.edges - first - 1 : $;", stages_.tile, stages_.tile - 1);
-      for (const int step : stages_.steps) {
-        out_.block("", [&] { stage(step); });
-        if (stages_.elements && step != stages_.steps.back()) out_.line("__syncthreads();");
-      }
-    });
+    out_.block(
+        filled_in("extern \"C\" __global__ void __launch_bounds__($, $) $(const __grid_constant__ Arguments given)",
+                  kBlockThreads, kBlocksAtOnce, kKernelName),
+        [&] {
+          out_.line("const int64_t first = int64_t(blockIdx.x) * $;", stages_.tile);
+          out_.line("const unsigned last = given.edges - first < $ ? given.edges - first - 1 : $;", stages_.tile,
+                    stages_.tile - 1);
+          for (const int step : stages_.steps) {
+            out_.block("", [&] { stage(step); });
+            if (stages_.elements && step != stages_.steps.back()) {
+              out_.line("__syncthreads();");
+            }
+          }
+        });
     return out_.source;
   }
 
  private:
   void stage(int step) {
     const Verb verb = call_.steps[step].verb;
-    if (stages_.is_tiled_product(step)) return multiply(step);
-    if (verb == Verb::kFold) return fold(step);
-    if (verb == Verb::kReduce) return reduce(step);
+    if (stages_.is_tiled_product(step)) {
+      return multiply(step);
+    }
+    if (verb == Verb::kFold) {
+      return fold(step);
+    }
+    if (verb == Verb::kReduce) {
+      return reduce(step);
+    }
     keep_or_store(step);
   }
 
@@ -47,14 +59,18 @@ class Generator {
     out_.line("#pragma unroll $", unrolled);
     out_.block(filled_in("for (unsigned turn = 0; turn < $; ++turn)", divided_up(items, kBlockThreads)), [&] {
       out_.line("const unsigned item = turn * $ + threadIdx.x;", kBlockThreads);
-      if (items % kBlockThreads) out_.line("if (item >= $) break;", items);
+      if (items % kBlockThreads) {
+        out_.line("if (item >= $) break;", items);
+      }
       body();
     });
   }
 
   void take_edge(const std::string& wanted) { out_.line("const unsigned edge = min($, last);", wanted); }
 
-  void write(const std::string& place, const Lanes& lanes) { out_.line("write<$, T>($, {$});", lanes.size(), place, listed(lanes)); }
+  void write(const std::string& place, const Lanes& lanes) {
+    out_.line("write<$, T>($, {$});", lanes.size(), place, listed(lanes));
+  }
 
   int pack_of_result(int step) const {
     return is_aligned(call_.values[step], call_.type) ? pack_for(call_.values[step].extent.width()) : 1;
@@ -63,11 +79,12 @@ class Generator {
   void keep_or_store(int step) {
     const int64_t width = call_.values[step].extent.width();
     const int count = pack_of_result(step);
-    for_each_item(stages_.tile * width / count, TUNE(UNROLL, 4), [&] {
+    for_each_item(stages_.tile * width / count, 4, [&] {
       take_edge(filled_in("item / $u", width / count));
       const std::string at = out_.let("item % $u * $u", width / count, count);
       if (stages_.is_kept[step]) {
-        return write(filled_in("shared + $ + item * $", stages_.places[step], count), elements_.computed(step, at, count));
+        return write(filled_in("shared + $ + item * $", stages_.places[step], count),
+                     elements_.computed(step, at, count));
       }
       const Lanes lanes = elements_.of(call_.steps[step].operands[0], at, count);
       out_.block(filled_in("if (item / $u <= last)", width / count), [&] {
@@ -76,7 +93,8 @@ class Generator {
     });
   }
 
-  // A team of neighbouring threads shares the terms of each total. Along the last axis, each member takes packs of terms.
+  // A team of neighbouring threads shares the terms of each total. Along the last axis, each member takes packs of
+  // terms.
   void fold(int number) {
     const Step& step = call_.steps[number];
     const Extent& whole = call_.operand(number, 0).extent;
@@ -87,7 +105,10 @@ class Generator {
     const int64_t packs = call_.values[number].extent.width() / count;
     const int64_t totals = stages_.tile * packs;
     int64_t team = 1;
-    while (team < kWarp && 2 * team * stride <= terms && (2 * team * totals <= kBlockThreads || (inner == 1 && 3 * team * stride < terms))) team *= 2;
+    while (team < kWarp && 2 * team * stride <= terms &&
+           (2 * team * totals <= kBlockThreads || (inner == 1 && 3 * team * stride < terms))) {
+      team *= 2;
+    }
     const char* const op = name_of(step.manner.op);
     for_each_item(divided_up(totals * team, kWarp) * kWarp, 1, [&] {
       take_edge(filled_in("item / $u", team * packs));
@@ -96,16 +117,19 @@ class Generator {
       out_.line("#pragma unroll 4");
       out_.block(filled_in("for (unsigned round = 0; round < $; ++round)", divided_up(terms, team * stride)), [&] {
         const std::string term = out_.let("(round * $u + item % $u) * $u", team, team, stride);
-        if (terms % (team * stride)) out_.line("if ($ >= $) break;", term, terms);
+        if (terms % (team * stride)) {
+          out_.line("if ($ >= $) break;", term, terms);
+        }
         const Lanes found = elements_.of(step.operands[0], elements_.term_of(number, at, term), count * stride);
         for (int lane = 0; lane < count * stride; ++lane) {
           out_.line("$ = combined<$>($, $);", lanes[lane % count], op, lanes[lane % count], found[lane]);
         }
       });
-      for (const std::string& lane : lanes) out_.line("$ = over_the_team<$, $>($);", lane, op, team, lane);
-      out_.block(filled_in("if (item % $u == 0 && item < $)", team, totals * team), [&] {
-        write(filled_in("shared + $ + item / $u * $", stages_.places[number], team, count), lanes);
-      });
+      for (const std::string& lane : lanes) {
+        out_.line("$ = over_the_team<$, $>($);", lane, op, team, lane);
+      }
+      out_.block(filled_in("if (item % $u == 0 && item < $)", team, totals * team),
+                 [&] { write(filled_in("shared + $ + item / $u * $", stages_.places[number], team, count), lanes); });
     });
   }
 
@@ -120,15 +144,19 @@ class Generator {
     out_.line("#pragma unroll 1");
     out_.block(filled_in("for (unsigned chunk = 0; chunk < $; chunk += $)", tiling.depth, tiling.chunk), [&] {
       const bool has_short_chunk = tiling.depth % tiling.chunk;
-      bring(tiling.rows, tiling.chunk, pack_for(tiling.depth), rows_place, tiling.apart, has_short_chunk ? filled_in("chunk + column < $", tiling.depth) : "true", [&](int count) {
-        take_edge(filled_in("row / $u", rows_each));
-        return elements_.of(step.operands[0], out_.let("row % $u * $u + chunk + column", rows_each, tiling.depth), count);
-      });
-      const std::string is_in_matrix = filled_in("($ || chunk + row < $) && column < $", !has_short_chunk, tiling.depth, tiling.columns);
-      bring(tiling.chunk, tiling.padded_columns(), pack_for(tiling.columns), matrix_place, tiling.padded_columns(), is_in_matrix, [&](int count) {
-        take_edge("0u");
-        return elements_.of(step.operands[1], out_.let("(chunk + row) * $u + column", tiling.columns), count);
-      });
+      bring(tiling.rows, tiling.chunk, pack_for(tiling.depth), rows_place, tiling.apart,
+            has_short_chunk ? filled_in("chunk + column < $", tiling.depth) : "true", [&](int count) {
+              take_edge(filled_in("row / $u", rows_each));
+              return elements_.of(step.operands[0], out_.let("row % $u * $u + chunk + column", rows_each, tiling.depth),
+                                  count);
+            });
+      const std::string is_in_matrix =
+          filled_in("($ || chunk + row < $) && column < $", !has_short_chunk, tiling.depth, tiling.columns);
+      bring(tiling.chunk, tiling.padded_columns(), pack_for(tiling.columns), matrix_place, tiling.padded_columns(),
+            is_in_matrix, [&](int count) {
+              take_edge("0u");
+              return elements_.of(step.operands[1], out_.let("(chunk + row) * $u + column", tiling.columns), count);
+            });
       out_.line("__syncthreads();");
       out_.line("product.add<$, $>(shared + $, shared + $);", tiling.chunk, tiling.apart, rows_place, matrix_place);
       out_.line("__syncthreads();");
@@ -138,8 +166,9 @@ class Generator {
 
   // Fills a matrix in shared memory with what `compute` gives for the variables `row` and `column`, or else with zeros.
   template <class Compute>
-  void bring(int64_t rows, int64_t columns, int count, int64_t place, int64_t apart, const std::string& condition, Compute compute) {
-    for_each_item(rows * columns / count, TUNE(BRING, 8), [&] {
+  void bring(int64_t rows, int64_t columns, int count, int64_t place, int64_t apart, const std::string& condition,
+             Compute compute) {
+    for_each_item(rows * columns / count, 8, [&] {
       out_.line("const unsigned row = item / $u;", columns / count);
       out_.line("const unsigned column = item % $u * $u;", columns / count, count);
       const Lanes lanes = out_.variables(count, "0");
@@ -154,7 +183,8 @@ class Generator {
     const int64_t width = call_.values[number].extent.width();
     const int count = pack_of_result(number);
     const int64_t packs = width / count;
-    const int64_t run = std::clamp<int64_t>(stages_.tile * packs / kBlockThreads, 1, std::min<int64_t>(stages_.tile, TUNE(RUN, 4)));
+    const int64_t run =
+        std::clamp<int64_t>(stages_.tile * packs / kBlockThreads, 1, std::min<int64_t>(stages_.tile, kLongestRun));
     const size_t place = std::find(results_.begin(), results_.end(), number) - results_.begin();
     for_each_item(divided_up(stages_.tile, run) * packs, 1, [&] {
       const std::string at = out_.let("item % $u * $u", packs, count);
@@ -168,7 +198,8 @@ class Generator {
         out_.line("rows[member] = $ <= last ? $ : -1;", wanted, elements_.row_at(step.operands[1], number));
       });
       const std::string counts = step.manner.needs_counts() ? filled_in("given.counts[$]", place) : "nullptr";
-      out_.line("reduce<$>(terms, rows, given.slots[$], $, $, $, $);", name_of(step.manner.op), number, width, at, counts, step.manner.is_mean);
+      out_.line("reduce<$>(terms, rows, given.slots[$], $, $, $, $);", name_of(step.manner.op), number, width, at,
+                counts, step.manner.is_mean);
     });
   }
 
@@ -184,9 +215,13 @@ class Generator {
 Source generate(const Call& call, const std::vector<int>& results, int64_t most_bytes) {
   const Stages stages(call, results, most_bytes);
   const std::string kernel = stages.tile ? Generator(call, results, stages).kernel() : "";
-  if (kernel.empty() || kernel.size() > kLongestSource) return {};
+  if (kernel.empty() || kernel.size() > kLongestSource) {
+    return {};
+  }
   std::string text;
-  for (const char* part : kPrelude) text += filled_in("$\n", part);
+  for (const char* part : kPrelude) {
+    text += filled_in("$\n", part);
+  }
   return {text + kernel, stages.tile, stages.elements * (call.type == kDouble ? 8 : 4)};
 }
 
@@ -197,16 +232,22 @@ Signature signature_of(const Call& call, const std::vector<int>& results) {
   for (size_t number = 0; number < call.steps.size(); ++number) {
     const Step& step = call.steps[number];
     const Value& value = call.values[number];
-    found.program.insert(found.program.end(), {-1, int(step.verb), int(step.function), int(step.manner.op), int(step.manner.start), step.manner.is_mean});
+    found.program.insert(found.program.end(), {-1, int(step.verb), int(step.function), int(step.manner.op),
+                                               int(step.manner.start), step.manner.is_mean});
     found.program.insert(found.program.end(), step.operands, step.operands + step.operand_count);
     found.program.insert(found.program.end(), step.numbers, step.numbers + step.number_count);
-    found.sizes.insert(found.sizes.end(), {value.type, value.extent.count() == 1, !step.is_index() && is_aligned(value, call.type)});
-    if (step.is_source()) continue;
+    found.sizes.insert(found.sizes.end(),
+                       {value.type, value.extent.count() == 1, !step.is_index() && is_aligned(value, call.type)});
+    if (step.is_source()) {
+      continue;
+    }
     const auto add_row = [&](const Extent& extent) {
       found.sizes.insert(found.sizes.end(), extent.sizes + 1, extent.sizes + std::max(extent.rank, 1));
     };
     add_row(value.extent);
-    for (const int place : computed_places(step)) add_row(call.operand(number, place).extent);
+    for (const int place : computed_places(step)) {
+      add_row(call.operand(number, place).extent);
+    }
   }
   return found;
 }

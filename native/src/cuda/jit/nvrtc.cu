@@ -11,10 +11,14 @@ namespace {
 void* open_nvrtc() {
   const int major = CUDART_VERSION / 1000;
   const std::string name = filled_in("libnvrtc.so.$", major);
-  if (void* const found = dlopen(name.c_str(), RTLD_NOW)) return found;
+  if (void* const found = dlopen(name.c_str(), RTLD_NOW)) {
+    return found;
+  }
   void* const cublas = dlopen(filled_in("libcublas.so.$", major).c_str(), RTLD_NOW | RTLD_NOLOAD);
   char folder[4096];
-  if (!cublas || dlinfo(cublas, RTLD_DI_ORIGIN, folder)) return nullptr;
+  if (!cublas || dlinfo(cublas, RTLD_DI_ORIGIN, folder)) {
+    return nullptr;
+  }
   // NVRTC loads this one by its name alone.
   dlopen(filled_in("$/libnvrtc-builtins.so.$.$", folder, major, CUDART_VERSION % 1000 / 10).c_str(), RTLD_NOW);
   return dlopen(filled_in("$/$", folder, name).c_str(), RTLD_NOW);
@@ -52,7 +56,9 @@ Compiled compile(const std::string& source, const char* name, int device) {
   const bool is_compiled = call(library, "nvrtcCompileProgram", program, int(std::size(options)), options + 0);
   const std::string output = output_of(library, program, is_compiled ? "nvrtcGetCUBIN" : "nvrtcGetProgramLog");
   call(library, "nvrtcDestroyProgram", &program);
-  if (!is_compiled) return {nullptr, output};
+  if (!is_compiled) {
+    return {nullptr, output};
+  }
 
   cudaLibrary_t loaded;
   cudaKernel_t kernel;

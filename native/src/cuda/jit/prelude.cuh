@@ -169,7 +169,11 @@ struct Product {
 constexpr char kFormulas[] = ONNX_OPS_FOR_EACH_FUNCTION(ONNX_OPS_TEXT);
 #undef ONNX_OPS_TEXT
 
-constexpr const char* kPrelude[] = {kStandIns, ONNX_OPS_EXPANDED(ONNX_OPS_FROM_CUDAS_LIBRARY), kHalfText, kTangentText, kEitherText, kFormulas,
-                                    kOperatorText, kReadingText, kAtomicsText, kSamplingText, kArgumentsText, kBuildingBlocks};
+constexpr const char* kPrelude[] = {kStandIns,      ONNX_OPS_EXPANDED(ONNX_OPS_FROM_CUDAS_LIBRARY),
+                                    kHalfText,      kTangentText,
+                                    kEitherText,    kFormulas,
+                                    kOperatorText,  kReadingText,
+                                    kAtomicsText,   kSamplingText,
+                                    kArgumentsText, kBuildingBlocks};
 
 }  // namespace onnx_ops

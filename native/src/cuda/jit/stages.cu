@@ -1,6 +1,5 @@
 #include <algorithm>
 #include <bitset>
-#include <cstdlib>
 #include <map>
 
 #include "cuda/jit/stages.h"
@@ -8,10 +7,10 @@
 namespace onnx_ops {
 namespace {
 
-#define TUNE(name, value) (getenv(#name) ? atoll(getenv(#name)) : value)
-constexpr int64_t kShortFold = 8;  // terms that one thread adds up where they are needed
-constexpr int64_t kCheapToRepeat = 4, kCheapToRecompute = 16;  // instructions
-constexpr int64_t kMostAccumulatorBytes = 384;  // in the registers of one thread
+constexpr int64_t kShortFold = 8;                             // terms that one thread adds up where they are needed
+constexpr int64_t kCheapToRepeat = 4, kCheapToRecompute = 9;  // instructions
+constexpr int64_t kTileElements = 4096;
+constexpr int64_t kMostAccumulatorBytes = 256;  // in the registers of one thread
 
 // The free stretches of shared memory are those between the taken ones.
 class Arena {
@@ -20,7 +19,9 @@ class Arena {
     count = divided_up(count, 2 * kPack) * 2 * kPack;
     int64_t place = 0;
     for (const auto& [start, end] : taken_) {
-      if (start - place >= count) break;
+      if (start - place >= count) {
+        break;
+      }
       place = end;
     }
     taken_[place] = place + count;
@@ -38,22 +39,48 @@ class Arena {
 
 int64_t padded(int64_t count, int64_t step) { return divided_up(count, step) * step; }
 
+// Of the usual lengths, the longest that needs the least padding.
+int64_t chunk_for(int64_t depth) {
+  if (depth <= 36) {
+    return padded(depth, kPack);
+  }
+  int64_t best = 32;
+  for (int64_t chunk = 28; chunk >= 20; chunk -= kPack) {
+    if (padded(depth, chunk) < padded(depth, best)) {
+      best = chunk;
+    }
+  }
+  return best;
+}
+
 }  // namespace
 
 std::vector<int> computed_places(const Step& step) {
-  if (step.verb == Verb::kGather) return {};
-  if (step.verb == Verb::kSample || step.verb == Verb::kReduce) return {2};
+  if (step.verb == Verb::kGather) {
+    return {};
+  }
+  if (step.verb == Verb::kSample || step.verb == Verb::kReduce) {
+    return {2};
+  }
   std::vector<int> all;
-  for (int place = 0; place < step.operand_count; ++place) all.push_back(place);
+  for (int place = 0; place < step.operand_count; ++place) {
+    all.push_back(place);
+  }
   return all;
 }
 
 std::vector<bool> live_steps(const Call& call, const std::vector<int>& results) {
   std::vector<bool> is_live(call.steps.size());
-  for (const int result : results) is_live[result] = true;
+  for (const int result : results) {
+    is_live[result] = true;
+  }
   for (int step = call.steps.size() - 1; step >= 0; --step) {
-    if (!is_live[step]) continue;
-    for (const int place : computed_places(call.steps[step])) is_live[call.steps[step].operands[place]] = true;
+    if (!is_live[step]) {
+      continue;
+    }
+    for (const int place : computed_places(call.steps[step])) {
+      is_live[call.steps[step].operands[place]] = true;
+    }
   }
   return is_live;
 }
@@ -66,21 +93,29 @@ Stages::Stages(const Call& call, const std::vector<int>& results, int64_t most_b
       is_live_(live_steps(call, results)),
       last_stage_(call.steps.size()) {
   for (size_t step = 0; step < call.steps.size(); ++step) {
-    if (is_live_[step] && !call.values[step].extent.width()) return;
+    if (is_live_[step] && !call.values[step].extent.width()) {
+      return;
+    }
   }
   choose_kept();
   for (size_t step = 0; step < call.steps.size(); ++step) {
-    if (!is_live_[step] || !(is_kept[step] || call.steps[step].is_result())) continue;
+    if (!is_live_[step] || !(is_kept[step] || call.steps[step].is_result())) {
+      continue;
+    }
     steps.push_back(step);
     std::vector<bool> seen(call.steps.size());
     note_reads(step, step, seen);
   }
   const int64_t most_elements = most_bytes / (call.type == kDouble ? 8 : 4);
-  for (tile = longest_tile(); tile && !(place_values() && elements <= most_elements);) tile /= 2;
+  for (tile = longest_tile(); tile && !(place_values() && elements <= most_elements);) {
+    tile /= 2;
+  }
 }
 
 bool Stages::is_tiled_product(int step) const {
-  if (call_.steps[step].verb != Verb::kMatMul) return false;
+  if (call_.steps[step].verb != Verb::kMatMul) {
+    return false;
+  }
   const Extent& matrix = call_.operand(step, 1).extent;
   return matrix.count() == 1 && matrix.sizes[1] > kShortFold && matrix.sizes[2] >= 8 && matrix.sizes[2] <= 512;
 }
@@ -96,12 +131,14 @@ Tiling Stages::tiling(int step) const {
   Tiling best = {tile * call_.operand(step, 0).extent.width() / matrix.sizes[1], matrix.sizes[1], matrix.sizes[2]};
   for (int64_t across = 32; across >= 1; across /= 2) {
     const int64_t packs = divided_up(best.columns, kPack * across);
-    if (best.across && (packs > 3 || across * packs * kPack > best.padded_columns())) continue;
+    if (best.across && (packs > 3 || across * packs * kPack > best.padded_columns())) {
+      continue;
+    }
     best.across = across;
     best.packs = packs;
   }
   best.height = divided_up(best.rows, kBlockThreads / best.across);
-  best.chunk = padded(divided_up(best.depth, divided_up(best.depth, TUNE(CHUNK, 36))), kPack);
+  best.chunk = chunk_for(best.depth);
   best.apart = best.chunk | kPack;  // an odd number of packs puts neighbouring rows into different banks
   return best;
 }
@@ -109,14 +146,20 @@ Tiling Stages::tiling(int step) const {
 // Whether a step reads each element of an operand several times.
 bool Stages::reads_repeatedly(int reader, int place) const {
   const Verb verb = call_.steps[reader].verb;
-  if (verb == Verb::kMatMul) return !is_tiled_product(reader);
+  if (verb == Verb::kMatMul) {
+    return !is_tiled_product(reader);
+  }
   const bool may_broadcast = verb == Verb::kApply || verb == Verb::kExpand || verb == Verb::kSample;
   return may_broadcast && call_.values[reader].extent.width() > call_.operand(reader, place).extent.width();
 }
 
 int64_t Stages::own_cost(int number) const {
   const Step& step = call_.steps[number];
-  if (step.verb == Verb::kApply) return is_long(step.function) || step.function == Function::pow ? 20 : step.function == Function::div || step.function == Function::sqrt ? 8 : 1;
+  if (step.verb == Verb::kApply) {
+    return is_long(step.function) || step.function == Function::pow            ? 20
+           : step.function == Function::div || step.function == Function::sqrt ? 8
+                                                                               : 1;
+  }
   return step.verb == Verb::kSample ? 20 : step.verb == Verb::kInput || step.verb == Verb::kGather;
 }
 
@@ -126,7 +169,9 @@ void Stages::choose_kept() {
   std::vector<std::bitset<kMostSteps>> stages(count);  // that each step goes into
   std::vector<bool> is_repeated(count), is_forked(count);
   for (int step = count - 1; step >= 0; --step) {
-    if (!is_live_[step]) continue;
+    if (!is_live_[step]) {
+      continue;
+    }
     is_kept[step] = is_tiled_product(step) || is_long_fold(step);
     const bool is_a_stage = is_kept[step] || call_.steps[step].is_result();
     const auto own = is_a_stage ? std::bitset<kMostSteps>().set(step) : stages[step];
@@ -140,13 +185,25 @@ void Stages::choose_kept() {
   std::vector<int64_t> costs(count);
   for (int step = 0; step < count; ++step) {
     const Step& own = call_.steps[step];
-    if (!is_live_[step] || own.is_result()) continue;
-    for (const int place : computed_places(own)) costs[step] += costs[own.operands[place]];
-    if (own.verb == Verb::kFold) costs[step] *= call_.operand(step, 0).extent.sizes[own.numbers[0]];
-    if (own.verb == Verb::kMatMul) costs[step] *= call_.operand(step, 1).extent.sizes[1];
+    if (!is_live_[step] || own.is_result()) {
+      continue;
+    }
+    for (const int place : computed_places(own)) {
+      costs[step] += costs[own.operands[place]];
+    }
+    if (own.verb == Verb::kFold) {
+      costs[step] *= call_.operand(step, 0).extent.sizes[own.numbers[0]];
+    }
+    if (own.verb == Verb::kMatMul) {
+      costs[step] *= call_.operand(step, 1).extent.sizes[1];
+    }
     costs[step] = std::min<int64_t>(costs[step] + own_cost(step), INT32_MAX);
-    if ((is_repeated[step] && costs[step] > kCheapToRepeat) || (is_forked[step] && costs[step] > TUNE(RECOMPUTE, kCheapToRecompute))) is_kept[step] = true;
-    if (is_kept[step]) costs[step] = 1;
+    if ((is_repeated[step] && costs[step] > kCheapToRepeat) || (is_forked[step] && costs[step] > kCheapToRecompute)) {
+      is_kept[step] = true;
+    }
+    if (is_kept[step]) {
+      costs[step] = 1;
+    }
   }
 }
 
@@ -168,13 +225,21 @@ int64_t Stages::longest_tile() const {
   int64_t most_rows = 0;
   for (size_t step = 0; step < call_.steps.size(); ++step) {
     const Extent& extent = call_.values[step].extent;
-    if (!is_live_[step] || extent.count() == 1) continue;
+    if (!is_live_[step] || extent.count() == 1) {
+      continue;
+    }
     widest = std::max(widest, extent.width());
-    if (is_tiled_product(step)) most_rows = std::max(most_rows, extent.product(1, extent.rank - 1));
+    if (is_tiled_product(step)) {
+      most_rows = std::max(most_rows, extent.product(1, extent.rank - 1));
+    }
   }
-  if (most_rows) return std::max<int64_t>(TUNE(ROWS, kBlockThreads) / most_rows, 1);
+  if (most_rows) {
+    return std::max<int64_t>(kBlockThreads / most_rows, 1);
+  }
   int64_t longest = 1;
-  while (longest < 4 * kBlockThreads && longest * widest < TUNE(ELEMENTS, 4096)) longest *= 2;
+  while (longest < 4 * kBlockThreads && longest * widest < kTileElements) {
+    longest *= 2;
+  }
   return longest;
 }
 
@@ -185,16 +250,23 @@ bool Stages::place_values() {
     const int64_t count = tile * call_.values[stage].extent.width();
     if (is_tiled_product(stage)) {
       const Tiling product = tiling(stage);
-      if (product.height * product.packs * kPack * (call_.type == kDouble ? 8 : 4) > kMostAccumulatorBytes) return false;
+      if (product.height * product.packs * kPack * (call_.type == kDouble ? 8 : 4) >
+          kMostAccumulatorBytes * (tile == 1 ? 2 : 1)) {
+        return false;
+      }
       chunk_places[stage] = arena.take(product.room());
       arena.release(chunk_places[stage]);
     } else if (is_kept[stage]) {
       places[stage] = arena.take(count);
     }
     for (const int earlier : steps) {
-      if (is_kept[earlier] && last_stage_[earlier] == stage) arena.release(places[earlier]);
+      if (is_kept[earlier] && last_stage_[earlier] == stage) {
+        arena.release(places[earlier]);
+      }
     }
-    if (is_tiled_product(stage)) places[stage] = arena.take(count);
+    if (is_tiled_product(stage)) {
+      places[stage] = arena.take(count);
+    }
   }
   elements = arena.peak;
   return true;

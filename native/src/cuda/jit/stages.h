@@ -1,7 +1,7 @@
 // Cutting a program into stages, for a block of threads that takes a tile of edges.
 //
-// A stage computes one value for the whole tile, and keeps it in shared memory or hands it to a result. All other values
-// are computed where they are read, and stay in registers.
+// A stage computes one value for the whole tile, and keeps it in shared memory or hands it to a result. All other
+// values are computed where they are read, and stay in registers.
 #pragma once
 
 #include "program/call.h"
@@ -9,13 +9,15 @@
 namespace onnx_ops {
 
 constexpr int kBlockThreads = 128;
-constexpr int kPack = 4;  // elements
+constexpr int kBlocksAtOnce = 3;  // that share the registers and the memory of a multiprocessor
+constexpr int kPack = 4;          // elements
 
 // How the threads share a product with a matrix that is the same for all edges.
 struct Tiling {
-  int64_t rows, depth, columns;  // of the whole tile's product
+  int64_t rows, depth, columns;   // of the whole tile's product
   int64_t across, packs, height;  // as in `Product`
-  int64_t chunk, apart;  // the terms of each sum that are brought to shared memory at a time, and how far apart its rows lie
+  int64_t chunk,
+      apart;  // the terms of each sum that are brought to shared memory at a time, and how far apart its rows lie
 
   int64_t padded_rows() const { return height * (kBlockThreads / across); }
   int64_t padded_columns() const { return across * packs * kPack; }
@@ -31,10 +33,10 @@ class Stages {
   Tiling tiling(int step) const;
 
   int64_t tile = 0;
-  int64_t elements = 0;         // of shared memory
-  std::vector<int> steps;       // one for each stage, in order
-  std::vector<bool> is_kept;    // in shared memory, by step
-  std::vector<int64_t> places;  // there
+  int64_t elements = 0;               // of shared memory
+  std::vector<int> steps;             // one for each stage, in order
+  std::vector<bool> is_kept;          // in shared memory, by step
+  std::vector<int64_t> places;        // there
   std::vector<int64_t> chunk_places;  // of a tiled product's operands
 
  private:

@@ -32,7 +32,9 @@ using Lanes = std::vector<std::string>;
 
 inline std::string listed(const Lanes& lanes) {
   std::string text;
-  for (const std::string& lane : lanes) text += (text.empty() ? "" : ", ") + lane;
+  for (const std::string& lane : lanes) {
+    text += (text.empty() ? "" : ", ") + lane;
+  }
   return text;
 }
 
@@ -57,7 +59,9 @@ class Writer {
   template <class Make>
   Lanes remembered(const std::string& key, Make make) {
     for (const auto& scope : scopes_) {
-      if (const auto found = scope.find(key); found != scope.end()) return found->second;
+      if (const auto found = scope.find(key); found != scope.end()) {
+        return found->second;
+      }
     }
     const Lanes made = make();
     return scopes_.back()[key] = made;
@@ -86,7 +90,9 @@ class Writer {
   }
 
   void assign(const Lanes& variables, const Lanes& values) {
-    for (size_t lane = 0; lane < variables.size(); ++lane) line("$ = $;", variables[lane], values[lane]);
+    for (size_t lane = 0; lane < variables.size(); ++lane) {
+      line("$ = $;", variables[lane], values[lane]);
+    }
   }
 
   std::string source;

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import itertools
+
 from onnxscript import ir
 
 from onnx_ops.formats.programs import Term
-from onnx_ops.graph import nodes
-from onnx_ops.graph.expression import padded
+from onnx_ops.graph import guards, nodes
+from onnx_ops.graph.expression import padded, product
 from onnx_ops.graph.nodes import RESHAPING, attribute, inputs
 from onnx_ops.passes.analysis import patterns
 from onnx_ops.passes.analysis.inference import dims, leaf
@@ -61,8 +63,14 @@ def _concat(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     axis = view.row_axis(attribute(node, "axis") % len(dims(value)))
     parts = [tracer.operand(x, view) for x in inputs(node)]
     decline_unless(not any(part.is_short for part in parts), "a part is repeated")
-    decline_unless(all(view.fills(leaf(x).shape) for x in inputs(node)), "its parts may differ")
-    return terms.joined(parts, axis)
+    with guards.collected() as zeros:  # the grid would spread a part that Concat refuses
+        for one, other in itertools.pairwise(inputs(node) if view.grid else ()):
+            guards.ensure_equal(
+                view.counts(leaf(one).shape), view.counts(leaf(other).shape), "the parts must agree in their other axes"
+            )
+    has_rows_alike = view.grid is None or len({product(view.counts(leaf(x).shape)) == 1 for x in inputs(node)}) == 1
+    decline_unless(has_rows_alike, "its parts may differ")
+    return terms.joined(parts, axis, tuple(zeros.values()))
 
 
 def _reshape(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
@@ -74,7 +82,7 @@ def _reshape(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
 def _transpose(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     order = nodes.permutation(maker(value), len(dims(value)))
     inner = view.renumbered(order.__getitem__)
-    within_a_row = [0] * (view.group > 1) + [inner.row_axis(order[axis]) for axis in view.others(len(order))]
+    within_a_row = [0] * (view.grouping is not None) + [inner.row_axis(order[axis]) for axis in view.others(len(order))]
     return terms.transposed(tracer.operand(inputs(maker(value))[0], inner), within_a_row)
 
 
@@ -91,6 +99,15 @@ def _expand(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
     return Term("expand", (term,), numbers, row, is_short=is_short)
 
 
+def _tile(tracer: Tracer, value: ir.Value, view: EdgeView) -> Term:
+    """As PyTorch's `repeat` of unit axes, which is an Expand."""
+    small, repeats = inputs(maker(value))
+    counts = tracer.knowledge.integers(repeats)
+    if counts is None or not all(1 in pair for pair in zip(counts, dims(small), strict=True)):
+        decline("it repeats an axis that is longer than 1")
+    return _expand(tracer, value, view)
+
+
 RULES = {
     **dict.fromkeys(RESHAPING, _reshape),
     "Slice": _slice,
@@ -98,4 +115,5 @@ RULES = {
     "Concat": _concat,
     "Transpose": _transpose,
     "Expand": _expand,
+    "Tile": _tile,
 }

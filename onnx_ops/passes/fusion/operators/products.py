@@ -8,7 +8,7 @@ from onnx_ops import targets
 from onnx_ops.formats import programs
 from onnx_ops.formats.programs import Term
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Shape, Tensor, padded, product
+from onnx_ops.graph.expression import Shape, Tensor, product
 from onnx_ops.graph.nodes import attribute, inputs, is_pointwise_convolution, made_by
 from onnx_ops.passes.analysis.costs import size
 from onnx_ops.passes.analysis.inference import dims, leaf
@@ -18,6 +18,7 @@ from onnx_ops.passes.fusion.tracing import Tracer, maker, rounded
 from onnx_ops.passes.fusion.views import EdgeView
 from onnx_ops.passes.rules.rule import decline_unless
 
+_MOST_COLUMNS = 512  # that the threads of a block keep in their registers on a GPU
 _MOST_OWN_PRODUCTS = 2**15  # for an edge that computes its own matrix. Beyond that, it is rather attention.
 
 
@@ -26,19 +27,28 @@ def obstacle(node: ir.Node) -> str | None:
         return "it is no plain 1 x 1 convolution"
     if attribute(node, "transA", 0):
         return "it works across edges"
-    left, right = (leaf(x).shape for x in inputs(node)[:2])
-    matrix = right[:2] if node.op_type == "Conv" else left if _is_shared(left, right) else padded(right, 2)[-2:]
-    if not all(isinstance(dim, int) and dim for dim in matrix):
+    depth, columns = _matrix_of(node)
+    if not (isinstance(depth, int) and isinstance(columns, int) and depth * columns):
         return "the size of its matrix is unknown"
-    rows, columns = size(matrix[:1]), size(matrix[1:])
     # What a program saves grows with the rows that are read and written, and what it loses with the products.
-    widest = targets.tuning().widest_fused_product
+    is_wide = depth * columns > targets.tuning().widest_fused_product * (depth + columns) or columns > _MOST_COLUMNS
+    left, right = map(dims, inputs(node)[:2])
     is_own = node.op_type == "MatMul" and min(len(left), len(right)) > 2 and not made_by(node.inputs[1], "Gather")
-    if rows * columns > widest * (rows + columns) or (is_own and size(left[-2:]) * columns > _MOST_OWN_PRODUCTS):
+    if is_wide or (is_own and size(left[-2:]) * columns > _MOST_OWN_PRODUCTS):
         return "the runtime's own product is faster for a matrix this large"
     if targets.current().minds_gpu and node.outputs[0].dtype == ir.DataType.FLOAT16:
         return "the runtime's own product is faster in float16"
     return None
+
+
+def _matrix_of(node: ir.Node) -> Shape:
+    """The terms of each sum, and the sums of each row."""
+    left, right = (leaf(x).shape for x in inputs(node)[:2])
+    if node.op_type == "Conv" or attribute(node, "transB", 0):
+        return right[1], right[0]
+    if _is_shared(left, right):
+        return left[::-1]
+    return right[-2:] if len(right) > 1 else (*right, 1)
 
 
 def _is_shared(left: Shape, right: Shape) -> bool:
