@@ -80,6 +80,7 @@ VARIANTS = {
     "layers_large": Variant(WIDE_MESSAGES, scale=10, with_torchlib=False),
     "molecules": Variant(MOLECULES, dynamic="lengths"),
     "networks": Variant(NETWORKS, with_torchlib=False, is_whole=True),
+    "networks_tenfold": Variant(NETWORKS, scale=10, with_torchlib=False, is_whole=True),
     "networks_large": Variant(NETWORKS, scale=8, with_torchlib=False, is_whole=True),
     "in_place": Variant(CACHES, in_place=True),
     "in_place_short": Variant(CACHES, scale=0.1, with_torchlib=False, in_place=True),

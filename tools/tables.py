@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 import json
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -101,6 +101,16 @@ def headline(*variants: str) -> str:
     return markdown(["Speed over PyTorch", *columns], rows)
 
 
+def memory(device: str, *variants: str) -> str:
+    def cell(row: Mapping[str, Figures], name: str) -> str:
+        return f"{row[name].ms:.3g} ms, {row[name].peak_mb:.0f} MB"
+
+    tables = {variant: _figures(device, variant) for variant in variants}
+    columns = [(variant, name) for variant in variants for name in ("kernels", "eager")]
+    rows = [[row, *(cell(tables[variant][row], name) for variant, name in columns)] for row in tables[variants[0]]]
+    return markdown(["Time, peak memory", *(f"`{variant}`, {name}" for variant, name in columns)], rows)
+
+
 def _outcomes(run: str, ops: Iterable[str] = OPS, dtypes: Iterable[str] | None = None) -> collections.Counter[str]:
     saved = _load("opinfo")[run]
     cells = [counts for op in ops for dtype, counts in saved.get(op, {}).items() if not dtypes or dtype in dtypes]
@@ -177,6 +187,7 @@ _MAKERS: list[Callable[..., str]] = [
     means,
     times,
     headline,
+    memory,
     scores,
     engines,
     runs,

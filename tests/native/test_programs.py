@@ -13,7 +13,7 @@ from tests.helpers import NATIVE
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
 from tests.native import programs
 
-STORED = Path(__file__).parents[1] / "files" / "kernels_2.onnx"
+FILES = Path(__file__).parents[1] / "files"
 BOTH_WAYS = [True, pytest.param(False, marks=NATIVE)]
 
 
@@ -126,9 +126,10 @@ def test_any_number_of_threads_gives_the_same_bits(size):
 
 
 @pytest.mark.parametrize("by_body", BOTH_WAYS)
-def test_the_file_of_version_2_still_runs(by_body, provider):
-    """It has every word. Its inputs and results are stored beside it."""
-    model, arrays = onnx.load(STORED), dict(np.load(STORED.with_suffix(".npz")))
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_stored_file_still_runs(version, by_body, provider):
+    """It has every word that its version added. Its inputs and results are stored beside it."""
+    model, arrays = onnx.load(FILES / f"kernels_{version}.onnx"), dict(np.load(FILES / f"kernels_{version}.npz"))
     feed = {entry.name: arrays[entry.name] for entry in model.graph.input}
     assert_no_nan_in_spinning_scatters(model, feed)
     session = runtime.session(model.SerializeToString(), provider, kernels=not by_body)

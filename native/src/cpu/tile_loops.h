@@ -403,7 +403,7 @@ void sum_long_runs(Rows<T> a, Rows<T> b, int64_t runs, int64_t count, T* filled,
 
 template <Summand summand, class T>
 void sum_runs(Rows<T> a, Rows<T> b, int64_t runs, int64_t count, T* filled, int64_t edges) {
-  with_short_length(count, [&](auto known) {
+  with_short_length<7>(count, [&](auto known) {
     if constexpr (known != 0) {
       sum_short_runs<summand, known>(a, b, runs, filled, edges);
     } else {

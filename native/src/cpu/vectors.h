@@ -100,7 +100,7 @@ inline INLINED void written_out(Visit visit) {
   visit(count - 1);
 }
 
-// Calls `visit` with a length from 1 to 4 as a type, and for any other with 0.
+// Calls `visit` with a length from 1 to `longest` as a type, and for any other with 0.
 template <int longest = 4, class Visit>
 void with_short_length(int64_t length, Visit visit) {
   if constexpr (longest > 0) {

@@ -26,7 +26,7 @@ def read(plan: Plan) -> Tensor:
         for axis, index in plan.indices.items()
     )
     grid = _is_grid(plan)
-    tuples_are_fast = tables_cost and tuples_pay(plan.data) and not (may_fuse(plan) and len(plan.batch) > 1)
+    tuples_are_fast = tables_cost and tuples_pay(plan.data) and not is_a_neighbourhood(plan)
     return cheapest(
         Way(Strategy.READ_BY_AXES, lambda: _by_axes(plan), grid, grid and _grid_grows(plan)),
         Way(Strategy.READ_BY_TUPLES, lambda: _by_tuples(plan), suits_tuples, tuples_are_fast),
@@ -37,6 +37,11 @@ def read(plan: Plan) -> Tensor:
 def may_fuse(plan: Plan) -> bool:
     """Whether a program could take in these rows, if a Gather read them."""
     return targets.settings().has_kernels and plan.data.dtype.is_floating_point() and plan.last < plan.data.rank - 1
+
+
+def is_a_neighbourhood(plan: Plan) -> bool:
+    """As `points[batch, table]`, which a program would take in."""
+    return may_fuse(plan) and len(plan.batch) > 1 and plan.adjacent and plan.first == 0
 
 
 def take(data: Tensor, axis: int, positions: Tensor) -> Tensor:

@@ -7,13 +7,14 @@ import dataclasses
 from onnxscript import ir
 
 from onnx_ops.formats.families import is_bare_reduction
-from onnx_ops.graph.nodes import is_op
+from onnx_ops.graph.nodes import RESHAPING, is_op
 from onnx_ops.passes.analysis.costs import size
 from onnx_ops.passes.analysis.inference import dims
 from onnx_ops.passes.fusion.operators import computed_operands, is_dear, obstacle
 from onnx_ops.passes.fusion.operators.lookups import looks_up
 
 _MOST_NODES = 40  # before one value, so that a program stays within its steps
+_VIEWS = ("Split", "Slice", *RESHAPING)  # to store their result would copy what is stored already
 _NARROW = 4  # a value is narrow if it is this many times smaller than one that it is computed from
 
 
@@ -93,6 +94,6 @@ def _ends(traceable: dict[ir.Node, None]) -> dict[ir.Value, list[ir.Value]]:
                     found[reader.outputs[0]] = None
                 else:
                     is_stored = True
-            is_stored |= len(found) > 1 and value in dear
+            is_stored |= len(found) > 1 and value in dear and not is_op(node, *_VIEWS)
             ends[value] = [value] if is_stored else list(found)[:2]
     return ends

@@ -87,13 +87,15 @@ def _contracted(a: _Factor, b: _Factor, needed: str, wanted: str) -> _Factor:
         return _multiplied(large, small, wanted if set(wanted) == {*a.letters, *b.letters} else None)
     columns = large.besides(shared)
     cannot_broadcast = large.sizes(terms) == small.sizes(terms)
-    if small.besides(shared) or not batch:
+    if small.besides(shared) or (columns and cannot_broadcast and not batch):
         is_few = at_most(product(large.sizes(terms)), _FEW_TERMS)
         decline_unless(cannot_broadcast and (is_few or not batch), "the runtime has a product as fast for it")
-        return _by_matmul(large, small, batch, terms)
-    is_a_matrix_each = large.letters == batch + terms + columns and size(large.sizes(columns)) >= _WIDE_ROW
-    if is_a_matrix_each and cannot_broadcast:
-        return _by_matmul(small, large, batch, terms)
+        return _by_matmul(large, small, batch, terms, wanted)
+    if cannot_broadcast and size(large.sizes(columns)) >= _WIDE_ROW:  # a matrix and a vector, if nothing must move
+        if large.letters == batch + terms + columns:
+            return _by_matmul(small, large, batch, terms, wanted)
+        if large.letters == batch + columns + terms and at_most(product(large.sizes(terms)), _FEW_TERMS):
+            return _by_matmul(large, small, batch, terms, wanted)
     large, small = (dataclasses.replace(x, tensor=emit.widened("arithmetic", x.tensor)) for x in (large, small))
     total = _multiplied(large, small).summed(terms)
     return dataclasses.replace(total, tensor=cast(total.tensor, a.tensor.dtype))
@@ -104,8 +106,10 @@ def _multiplied(large: _Factor, small: _Factor, order: str | None = None) -> _Fa
     return _Factor(large.arranged(letters) * small.arranged(letters), letters)
 
 
-def _by_matmul(left: _Factor, right: _Factor, batch: str, terms: str) -> _Factor:
-    rows, columns = left.besides(batch + terms), right.besides(batch + terms)
+def _by_matmul(left: _Factor, right: _Factor, batch: str, terms: str, wanted: str) -> _Factor:
+    """The columns that a later product sums come last, where that product needs no transpose."""
+    rows = left.besides(batch + terms)
+    columns = "".join(sorted(right.besides(batch + terms), key=lambda letter: letter not in wanted))
     depth, width = product(left.sizes(terms)), product(right.sizes(columns))
     # Without a batch the rows keep their axes, so that fusion can tell which of them count edges.
     height = left.sizes(rows) if rows and not batch else (product(left.sizes(rows)),)

@@ -13,7 +13,7 @@ from onnx_ops.graph.expression import Tensor, at_most, cast, exceeds, product
 from onnx_ops.graph.nodes import attribute, inputs, reduction_of
 from onnx_ops.lowering.indexing.layers import read_past_writes
 from onnx_ops.lowering.indexing.plan import Plan
-from onnx_ops.lowering.indexing.read import read
+from onnx_ops.lowering.indexing.read import is_a_neighbourhood, read
 from onnx_ops.lowering.indexing.write import fitted, write
 from onnx_ops.lowering.reducing.combine import Reduction
 from onnx_ops.lowering.reducing.reduce import accumulate
@@ -34,7 +34,8 @@ def read_by_tuples(node: ir.Node, knowledge: Knowledge) -> Lift:
 
     def lower(tensors: Tensors) -> Tensor:
         plan, labels = indexing.plan(tensors)
-        decline_unless(not is_as_ours or read_past_writes(plan) is not None, "it is a plain read already")
+        gains = read_past_writes(plan) is not None or is_a_neighbourhood(plan)
+        decline_unless(not is_as_ours or gains, "it is a plain read already")
         return arranged(read(plan), labels, indexing.labels(indexing.kept))
 
     return Lift(indexing.values, lower)

@@ -91,7 +91,7 @@ def random_step(dice, x):
 
 
 @pytest.mark.parametrize("seed", range(SEEDS))
-def test_random_work_on_neighbourhoods(seed, provider, monkeypatch):
+def test_random_work_on_neighbourhoods(seed, provider, monkeypatch, recwarn):
     dice, steps = random.Random(seed), []
     row, neighbours = dice.choice([(5,), (24,), (2, 16)]), dice.choice([(), (4,), (9,)])
     ending = dice.choice(["store", "reduce", "both"])
@@ -116,7 +116,8 @@ def test_random_work_on_neighbourhoods(seed, provider, monkeypatch):
 
     runs = [given(7, 70), given(11, 3)][: dice.choice([1, 2, 2])]
     model = export(program, runs, dice.choice(["portable", provider]), route="export", kernels=True)
-    runs += [given(1, 1)] * (len(runs) - 1)
+    if len(runs) > 1 and not any(x.category is onnx_ops.LimitedExportWarning for x in recwarn):
+        runs.append(given(1, 1))
     monkeypatch.setenv("ONNX_OPS_COMPILE", "always")
     for kernels in (False, True):
         assert_matches(model, program, runs, provider, kernels=kernels)

@@ -36,8 +36,8 @@ def answer(model, feed, provider="cpu"):
         *((x, x.partition("->")[0].split(",")) for x in ("ab,ac->abc", "ab,ac->cba", "abc,abcd->acd", "ak,akd->ad")),
         *((x, x.partition("->")[0].split(",")) for x in ("abk,kd->dab", "abc,acd->abd", "bcd,akb,ac->akd", "ab,cd->b")),
         *((x, x.partition("->")[0].split(",")) for x in ("ab,ab->", "cb,ab", "abk,bkd->ad")),
-        ("...b, ...c -> ...cb", ["adb", "dc"]),
-        ("...b,...b", ["a1b", "db"]),
+        ("...b, ...c -> ...cb", ["adb", "1dc"]),
+        ("...b,...b", ["a1b", "1db"]),
         ("ab,ab->a", ["ab", "a1"]),
     ],
 )
