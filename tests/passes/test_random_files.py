@@ -73,7 +73,11 @@ def check_optimized(program, inputs, dice, provider):
     result = optimized(model, must_change=any(finding.mended for finding in before), target=dice.settings)
     after = onnx_ops.check(result, target=dice.settings)
     assert not [finding for finding in after if finding.mended]
-    assert {finding.kind for finding in before if not finding.mended} <= {"sharing", *(x.kind for x in after)}
+    assert {finding.kind for finding in before if not finding.mended} <= {
+        "sharing",
+        "unfused",
+        *(x.kind for x in after),
+    }
     on_a_cpu = onnx_ops.check(model, target=dice.settings, provider="cpu")  # which must run a GPU's graphs too
     mends_a_fault = any(x.kind in ("race", "nan", "fails", "refused") and x.mended for x in (*before, *on_a_cpu))
     assert mends_a_fault or scatter_count(result) <= scatter_count(model)

@@ -173,6 +173,7 @@ int Plan::multiply(int number) {
   if (made.type != call_.type || matrix.sizes[2] < habits_.in_place_columns) {
     made = {};
     made.operands[1] = computed(second);
+    instructions[made.operands[1]].is_overrun |= matrix.sizes[2] < habits_.in_place_columns;
   }
   made.action = Action::kMatMul;
   made.operands[0] = computed(call_.steps[number].operands[0]);
@@ -417,7 +418,7 @@ void Plan::assign_registers() {
     Instruction& made = instructions[number];
     const bool is_in_place =
         made.action == Action::kLoad && made.type == call_.type && made.width >= habits_.in_place_width;
-    if (is_in_place || made.is_held || made.is_result()) {
+    if ((is_in_place && !made.is_overrun) || made.is_held || made.is_result()) {
       continue;
     }
     const bool keeps_its_own = made.action == Action::kNumber || made.is_invariant;

@@ -89,6 +89,7 @@ struct Instruction {
   Operator op = Operator::kSum;  // of a fold
   Summand summand = Summand::kFirst;
   bool is_held = false;       // it is a link whose only reader takes it over, so that it needs no register
+  bool is_overrun = false;    // by a reader, so that it needs the slack of a register
   bool is_invariant = false;  // it is the same for all edges, and is computed for the first tile only
   int slot = -1;              // the register that it fills, if any
 

@@ -30,6 +30,7 @@ def with_specials(given):
 )
 @pytest.mark.parametrize("is_dynamic", [pytest.param(False, marks=pytest.mark.long), True])
 def test_no_row_is_stored_for_an_edge_or_a_neighbour(network, is_dynamic, provider, monkeypatch):
+    monkeypatch.setattr(torch.backends.opt_einsum, "enabled", False)  # whose order can turn an infinity into NaN
     model, runs = Layers(network).eval(), [inputs(50, 700), inputs(31, 90)][: 1 + is_dynamic]
     exported = export(model, runs, route="export", kernels=True)
     runs += [inputs(1, 1), inputs(3, 0)] * is_dynamic
