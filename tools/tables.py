@@ -27,7 +27,7 @@ _TITLES = {
     "fused": "Message passing",
     "edge_layers": "Layers that compute on edges",
     "dense_layers": "Layers with a Linear on edges",
-    "models": "Four small models",
+    "models": "Four other models",
     "networks": "Whole networks with MLPs on edges",
 }
 
