@@ -74,6 +74,7 @@ def whole_rows(dice):
         (aten.index.Tensor, (x, [rows, columns]), {}),
         (torch.gather, (x, 1, spread), {}),
         (torch.scatter_add, (x, 1, spread, dice.tensor(shape)), {}),
+        (torch.scatter_add, (torch.cat([x, x], 2), 1, spread, dice.tensor(shape)), {}),
         (torch.slice_scatter, (x, dice.tensor(x[:, 1:2].shape), 1, 1, 2), {}),
         (torch.slice_scatter, (x.repeat(1, 2, 1), dice.tensor(x.shape), 1, dice.int(0, 1), None, 2), {}),
     ]

@@ -116,6 +116,4 @@ def test_eager_tensors_give_eager_tensors():
 
 def test_the_signature_shows_the_shared_keywords():
     parameters = inspect.signature(onnx_ops.aten_index_select).parameters
-    assert (
-        list(parameters) == ["self", "dim", "index", "target", "before"] and parameters["target"].default == "portable"
-    )
+    assert list(parameters) == ["self", "dim", "index", "target", "before"] and parameters["target"].default is None

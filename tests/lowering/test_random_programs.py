@@ -147,7 +147,9 @@ def test_other_engines_match_eager(family, engine, seed):
         note(onnx.printer.to_text(model))
         return BACKENDS[engine](model, feed)[0]
 
-    check_family(family, Dice(seed, engine=True), run)
+    dice = Dice(seed, engine=True)
+    dice.settings = dataclasses.replace(dice.settings, wants_checks=False)
+    check_family(family, dice, run)
 
 
 @TVM

@@ -175,4 +175,4 @@ def test_speed_is_promised_only_for_nodes_that_matter(width, promises):
     model = parse(f"""g (float[n, 64] table, int64[e] at, float[e, 64] x, float[64, {width}] w)
         => (float[e, {width}] y) {{
         rows = Gather(table, at)  sum = Add(rows, x)  active = Relu(sum)  y = MatMul(active, w) }}""")
-    assert bool(onnx_ops.check(model)) == promises
+    assert any(finding.kind in ("slow", "kernels") for finding in onnx_ops.check(model)) == promises

@@ -10,7 +10,7 @@ from onnxscript import DOUBLE, FLOAT, INT64
 
 from onnx_ops import TranslationError, aten_index_add, to_model
 from onnx_ops.exporter.arrays import to_array, to_tensor
-from onnx_ops.targets import TARGETS, Tuning
+from onnx_ops.targets import TARGETS, Tuning, resolve
 from opinfo.backends import BACKENDS
 from tests.helpers import (
     ALL,
@@ -35,8 +35,9 @@ ENGINES = [
 ]
 
 
-def check_engine(engine, program, runs, route="table"):
-    model = export(program, runs, "tensorrt" if engine == "tensorrt" else "portable", route)
+def check_engine(engine, program, runs, route="table", checks=True):
+    target = resolve("tensorrt" if engine == "tensorrt" else "portable", checks=checks and engine != "tvm")
+    model = export(program, runs, target, route)
     for inputs in runs:
         outputs, _ = BACKENDS[engine](model, {f"input_{i}": to_array(x) for i, x in enumerate(inputs)})
         expected = program(*inputs)
@@ -160,7 +161,10 @@ def test_tensorrt_builds_a_start_known_only_at_run_time():
     def program(x, start):
         return x.narrow(1, start, 2), assign(x, (ALL, start), 1.0)
 
-    check_engine("tensorrt", program, [(torch.randn(3, n), T(start)) for n, start in ((6, 2), (5, -2))], "export")
+    runs = [(torch.randn(3, n), T(start)) for n, start in ((6, 2), (5, -2))]
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"input_0.shape\[1\] >= 2"):
+        check_engine("tensorrt", program, runs, "export")
+    check_engine("tensorrt", program, runs, "export", checks=False)
 
 
 @TENSORRT

@@ -20,6 +20,7 @@ from onnx_ops.passes.analysis.inference import Knowledge, dims, leaf
 from onnx_ops.passes.rules.rule import Lift, decline_unless
 
 _T = ir.DataType
+_AS_WRITTEN = "onnx_ops: for a long table"  # the doc string of the product in the other branch
 _FEWEST_READS = 2  # of each row of a table, on average
 _NARROWEST = 16  # with fewer columns, a product costs less than gathering its result
 _FEWEST_SAVED = 2**20  # multiplications, for which the further nodes are repaid
@@ -61,6 +62,8 @@ class _Linear:
 
 def may_read_gathered_rows(node: ir.Node) -> bool:
     """It needs no shapes."""
+    if node.doc_string == _AS_WRITTEN:
+        return False
     source = made_by(node.inputs[0], "Gather", "Concat") if is_op(node, "Gemm", "MatMul") else None
     return source is not None and any(made_by(x, "Gather") for x in (source.outputs[0], *inputs(source)))
 
@@ -89,7 +92,7 @@ def move_to_the_nodes(node: ir.Node, _: Knowledge) -> Lift:
         return Lift.to(result)
     pays = functools.reduce(operator.and_, (_turns_out_short(parts[place]) for place in unsure))
     as_written = linear.of(emit.concat([part.whole for part in parts], result.rank - 1), [range(sum(widths))], True)
-    return Lift.to(control.branch(pays, result, as_written, ()))
+    return Lift.to(control.branch(pays, result, dataclasses.replace(as_written, note=_AS_WRITTEN), ()))
 
 
 def _linear(node: ir.Node) -> _Linear:

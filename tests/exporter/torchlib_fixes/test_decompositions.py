@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import randn
 from torch.utils import _pytree as pytree
 
+from onnx_ops import runtime
 from opinfo import arithmetic
 from tests.helpers import INF, NAN, T, export, op_types, run
 
@@ -69,7 +70,7 @@ def test_the_answer_is_pytorchs(name, provider):
 
 @pytest.mark.long
 @pytest.mark.xfail(reason="torchlib's translation is wrong")
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", [x for x in CASES if x != "fmod" or runtime.version() < (1, 32)])  # which has it right
 def test_stock_export_has_it_too(name):
     program, *inputs = CASES[name]
     assert_exact(export(program, [tuple(inputs)], route="stock"), program, inputs)
