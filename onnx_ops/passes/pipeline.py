@@ -29,6 +29,7 @@ from onnx_ops.passes.rules import (
     joins,
     linears,
     masks,
+    measures,
     reshapes,
     scales,
     scans,
@@ -129,5 +130,6 @@ AFTER_EXPORT: list[Pass] = [
     indices.complete,
     Rules(_AS_IN_PYTORCH, needs_shapes=False),
     *FINISHING,
+    _only(Rule(measures.measures_an_int64_input, measures.measure_on_the_device), needs_shapes=False),
     _only(Rule(activations.has_its_tail_magnified, activations.expand_sigmoid), needs_shapes=False),
 ]

@@ -14,7 +14,7 @@ from opinfo.backends import BACKENDS
 from opinfo.routes import Direct
 from tests import families
 from tests.dice import Dice
-from tests.helpers import ALL, NAN, WEBGPU, T, assign, direct, export, forcing
+from tests.helpers import ALL, NAN, WEBGPU, T, assign, check, check_names, direct, export, forcing
 from tests.lowering.test_random_programs import EXAMPLES, check_family, seeded
 from tests.targets import probes
 from tests.texts import parse
@@ -131,3 +131,9 @@ def test_a_constant_index_of_one_is_wrapped_in_a_dynamic_length():
     mode = Direct("webgpu", True, lambda model, feed: BACKENDS["cpu"](model, feed)[0])
     mode.is_constant = lambda name: name == "indices_1"
     torch.testing.assert_close(mode(lambda x: x.index_put((row, T(1)), values), x), x.index_put((row, T(1)), values))
+
+
+def test_a_check_on_sizes_measures_no_int64_input():
+    runs = [(torch.randn(10, n + 1), torch.randint(10, (n, n))) for n in (5, 4)]
+    model = check(lambda x, index: x.gather(0, index), runs, "webgpu", route="export")
+    assert check_names(model) and not [x for x in model.graph.node if x.op_type == "Shape" and "input_1" in x.input]
