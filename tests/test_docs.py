@@ -24,7 +24,7 @@ WITHOUT_TORCH = ("functions", "existing-files")
 MARKS = {
     "kernels": NATIVE,
     "graph-networks": MODELS,
-    "transformers": MODELS,
+    "transformers": [MODELS, pytest.mark.long],
     "detectors": [TORCHVISION, pytest.mark.long],
 }
 

@@ -131,15 +131,15 @@ def _bags(
         # PyTorch's maximum skips NaN, unless it comes first in its bag.
         return emit.where(emit.is_nan(found), -math.inf, found) if mode == 2 else found
 
+    totals = (groups.means if mode == 1 else groups.totals)(rows, bounds, reduction)
     starts, ends = group_bounds.starts_and_ends(bounds)
-    totals, sizes = groups.totals(rows, bounds, reduction), emit.placed(ends - starts, 0, 2)
     if mode == 2 and picks.numel != 0:
         spare = emit.concat([picks, constant([0], picks.dtype)], 0)
         first = emit.widened("arithmetic", emit.gather(weight, 0, emit.lookup(spare, starts)))
         totals = reduction.pair(first, totals)
     if mode == 2:
-        totals = emit.where(sizes.equals(0), 0, totals)
-    return cast(reduction.averaged(totals, binary("Max", sizes, 1)), weight.dtype)
+        totals = emit.where(emit.placed(ends.equals(starts), 0, 2), 0, totals)
+    return cast(totals, weight.dtype)
 
 
 @aten_op("embedding_renorm.default")

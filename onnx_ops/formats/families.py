@@ -15,7 +15,7 @@ from typing import ClassVar
 
 from onnxscript import ir
 
-from onnx_ops.graph.expression import DOMAIN, INT32, INT64, OWN, Shape, Tensor, replaced, vector
+from onnx_ops.graph.expression import BOOL, DOMAIN, INT32, INT64, OWN, Shape, Tensor, replaced, vector
 
 VERSION = 1
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
@@ -78,7 +78,7 @@ class Reduce(Kernel):
     @classmethod
     def members(cls) -> Iterator[Kernel]:
         of_rows = itertools.product(("sum", "mean", "amax", "amin"), ("zeros", "onto", "over"))
-        of_groups = itertools.product(("sum", "amax", "amin"), [None])
+        of_groups = itertools.product(("sum", "mean", "amax", "amin"), [None])
         for (reduction, start), dtype in itertools.product((*of_rows, *of_groups), cls.types):
             for is_gathered, is_scaled in itertools.product(_BOTH, _BOTH):
                 yield cls(dtype, reduction, start, is_gathered, is_scaled)
@@ -188,6 +188,27 @@ class Scan(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
+class Within(Kernel):
+    """The condition of a run-time check on an index, or on bounds if they must ascend."""
+
+    must_ascend: bool = False
+    types = (INT32, INT64)
+    inputs = ("limits", "numbers")
+    result_type = BOOL
+
+    @classmethod
+    def members(cls) -> Iterator[Kernel]:
+        return itertools.starmap(cls, itertools.product(cls.types, _BOTH))
+
+    @property
+    def name(self) -> str:
+        return f"Within{'_ascending' * self.must_ascend}_{_TYPE_NAMES[self.dtype]}"
+
+    def result_shape(self, shapes: dict[str, Shape]) -> Shape:
+        return (1,)
+
+
+@dataclasses.dataclass(frozen=True)
 class Edges(Kernel):
     """EdgeProgram. Its inputs and results are those of its program, and its number only tells bodies apart.
 
@@ -216,7 +237,7 @@ class Edges(Kernel):
 
 @functools.cache
 def by_name() -> dict[str, Kernel]:
-    all_families = Reduce, Sort, Search, Repeat, Join, Scan, Edges
+    all_families = Reduce, Sort, Search, Repeat, Join, Scan, Within, Edges
     return {kernel.name: kernel for family in all_families for kernel in family.members()}
 
 

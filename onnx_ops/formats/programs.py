@@ -14,6 +14,7 @@ from onnx_ops.graph.expression import BOOL, INT64, OWN, Shape, Tensor, constant,
 
 MOST_STEPS, MOST_RESULTS, MOST_AXES = 128, 8, 5
 LARGEST_NUMBER = 2**31 - 1
+WIDEST_FUSED_ROW = 2**14  # beyond this a row is rather an image, of which there are too few to share among threads
 ATTRIBUTE = "program"
 INPUTS = ("input", "index", "indices")  # the steps that each take an input of the node
 

@@ -77,8 +77,9 @@ def start_pass(graph: ir.Graph) -> None:
 def _share_names(graph: ir.Graph) -> None:
     """Number the calls in a graph and its subgraphs together, and after those that it holds already."""
     graphs = [graph, *graph.subgraphs()]
-    made = (x for inner in graphs for node in inner for x in node.outputs)
-    names = [x.name or "" for x in (*made, *graph.initializers.values())]
+    made = [node for inner in graphs for node in inner]
+    names = [node.name or "" for node in made]  # a node keeps its name when its value takes over another
+    names += [x.name or "" for x in (*(x for node in made for x in node.outputs), *graph.initializers.values())]
     used = [int(number) for name in names for number in re.findall(r"_call(\d+)_", name)]
     numbers = itertools.count(max(used, default=-1) + 1)
     for inner in graphs:

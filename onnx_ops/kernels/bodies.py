@@ -14,11 +14,12 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.formats import programs
-from onnx_ops.formats.families import FLOAT, Join, Kernel, Reduce, Repeat, Scan, Search, Sort
+from onnx_ops.formats.families import FLOAT, Join, Kernel, Reduce, Repeat, Scan, Search, Sort, Within
 from onnx_ops.formats.programs import Program, Step
 from onnx_ops.graph import control, emit, guards, record
 from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Size, Tensor, cast, constant, larger, measure, vector
 from onnx_ops.kernels import steps
+from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.ordering import search, sort
 from onnx_ops.lowering.ragged import bounds as group_bounds
@@ -133,6 +134,20 @@ def _scanned(kernel: Scan, inputs: Inputs) -> Tensor:
 
 
 @_body.register
+def _within(kernel: Within, inputs: Inputs) -> Tensor:
+    limits, numbers = _sized(inputs["limits"], INT64, 1), cast(inputs["numbers"], INT64)
+    parts, listed = limits.numel - 1, _sized(Tensor(INT64, (), "Reshape", (numbers, constant([-1]))), INT64, 1)
+    lows, high = emit.sliced(limits, 0, 0, -1, parts), emit.sliced(limits, 0, -1, emit.END, 1)
+    first_size = emit.size_of(
+        emit.sliced(emit.concat([Tensor(INT64, (1,), "Shape", (numbers,)), constant([1])], 0), 0, 0, 1, 1)
+    )
+    guards.ensure_broadcasts((parts,), (first_size,), "there must be one lower limit, or one for each row")
+    rows = emit.reshape(listed, (parts, listed.numel // parts))
+    is_within = emit.none_set((rows < emit.placed(lows, 0, 2)) | (rows > high))
+    return is_within & emit.none_set(listed < counts.previous(listed)) if kernel.must_ascend else is_within
+
+
+@_body.register
 def _repeated(kernel: Repeat, inputs: Inputs) -> Tensor:
     length = emit.size_of(_sized(inputs["shape"], INT64, 1))
     bounds, rows = _sized(inputs["bounds"], INT64, 1), _sized(inputs["rows"], kernel.dtype, 1)
@@ -217,7 +232,8 @@ def _into_groups(data: Tensor, given_bounds: Tensor, terms: _Terms, reduction: R
     guards.ensure_equal(rows.shape[1:], data.shape[1:], "the rows must be as wide as the result's")
     guards.ensure_equal((bounds.numel - 1,), data.shape[:1], "there must be one more bound than the result has rows")
     bounds = group_bounds.checked(bounds, rows.shape[0], "the bounds must ascend, and stay within the terms")
-    return groups.totals(lambda places: rows if places is None else emit.gather(rows, 0, places), bounds, reduction)
+    reduce = groups.means if reduction.name == "mean" else groups.totals
+    return reduce(lambda places: rows if places is None else emit.gather(rows, 0, places), bounds, reduction)
 
 
 def _into_rows(data: Tensor, given_keys: Tensor, terms: _Terms, reduction: Reduction) -> Tensor:

@@ -20,9 +20,12 @@ def emitted(x: Tensor, before: ir.Node, op: str = DOMAIN) -> ir.Value:
     return all_emitted([x], before, op)[0]
 
 
-def all_emitted(results: Sequence[Tensor], before: ir.Node, op: str = DOMAIN) -> list[ir.Value]:
+def all_emitted(
+    results: Sequence[Tensor], before: ir.Node, op: str = DOMAIN, shared: dict[Tensor, ir.Value] | None = None
+) -> list[ir.Value]:
+    """Calls that pass one dict as `shared` emit each tensor once. They must come in the order of the graph."""
     rewrite = webgpu.rewriter([x.dtype for x in results])
-    return record.record(op, results, {}, record.into_host([], before), rewrite=rewrite)
+    return record.record(op, results, {}, record.into_host([], before), shared, rewrite)
 
 
 def values_in(x: Tensor) -> list[ir.Value]:

@@ -30,6 +30,7 @@ from onnx_ops.passes.rules import (
     linears,
     masks,
     measures,
+    neighbourhoods,
     reshapes,
     scales,
     scans,
@@ -117,6 +118,7 @@ LOWERING: list[Pass] = [Rules([_DETOURS, _UPDATES, _INDEXING])]
 LOWERING_FOREIGN_NODES: list[Pass] = [Rules([_DETOURS, _UPDATES, _INDEXING], marks_indices=True)]
 FINISHING: list[Pass] = [
     _only(Rule(reshapes.may_restore_an_inputs_shape, reshapes.write_to_the_input)),
+    _only(Rule(neighbourhoods.may_read_neighbours, neighbourhoods.flatten_to_edges)),
     _only(Rule(on("Einsum"), einsums.write_out)),
     _only(Rule(linears.may_read_gathered_rows, linears.move_to_the_nodes)),
     _only(Rule(activations.may_be_a_threshold, activations.drop_the_threshold)),

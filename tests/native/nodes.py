@@ -26,7 +26,7 @@ REDUCTIONS = [
         for start in ("zeros", "onto", "over")
         for end in _ENDINGS
     ),
-    *(f"ReduceGroups_{op}_{end}" for op in ("sum", "amax", "amin") for end in _ENDINGS),
+    *(f"ReduceGroups_{op}_{end}" for op in ("sum", "mean", "amax", "amin") for end in _ENDINGS),
 ]
 ORDERINGS = [
     f"{kind}_{dtype}"
@@ -36,7 +36,8 @@ ORDERINGS = [
 REPEATS = [f"RepeatRows_{dtype}" for dtype in TYPES]
 JOINS = [f"Join_{along}_{dtype}" for along in ("first", "last") for dtype in TYPES]
 SCANS = [f"CumSum_{dtype}" for dtype in TYPES]
-NAMES = REDUCTIONS + ORDERINGS + REPEATS + JOINS + SCANS
+CHECKS = [f"Within{way}_{dtype}" for way in ("", "_ascending") for dtype in ("int32", "int64")]
+NAMES = REDUCTIONS + ORDERINGS + REPEATS + JOINS + SCANS + CHECKS
 
 
 def _type_of(name):
@@ -50,7 +51,7 @@ def model_of(calls, with_bodies=False):
     for name, arrays in calls:
         values = [ir.val(f"{name}_{i}", ir.DataType.from_numpy(x.dtype), [None] * x.ndim) for i, x in enumerate(arrays)]
         feed |= {value.name: x for value, x in zip(values, arrays, strict=True)}
-        dtype = np.int64 if name.startswith("S") else _type_of(name)
+        dtype = np.int64 if name.startswith("S") else bool if name in CHECKS else _type_of(name)
         result = ir.val(f"{name}_result", ir.DataType.from_numpy(np.dtype(dtype)))
         graph.inputs.extend(values)
         graph.append(ir.node(name, values, domain="onnx_ops", outputs=[result]))
@@ -69,6 +70,13 @@ def run(name, arrays, provider="cpu", threads=2):
     return runtime.run(runtime.session(model.SerializeToString(), provider, threads, options, kernels=True), feed)[0]
 
 
+def _limits_and_numbers(random, rows):
+    if rows.size and random.random() < 0.5:
+        rows.flat[random.integers(rows.size)] = random.integers(-4, 5)
+    lows = random.choice([[-3, -3, -3], [-3, 0, -3], [-3, -3, 0]])[: random.choice([1, 3])]
+    return [np.array([*lows, 3]), rows]
+
+
 def arguments(name, random, length=5, terms=9, width=6, spread="even", special=True):
     """Small whole numbers, whose sums are exact in any order."""
     dtype = _type_of(name)
@@ -84,6 +92,8 @@ def arguments(name, random, length=5, terms=9, width=6, spread="even", special=T
 
     if name.startswith(("Sort", "CumSum")):
         return [numbers(length, terms) * dtype(random.choice([1, 2**28]))]
+    if name in CHECKS:
+        return _limits_and_numbers(random, np.sort(numbers(3 * terms)).reshape(3, terms))
     if name in JOINS:
         return [numbers(count, width) if "first" in name else numbers(width, count) for count in (length, terms)]
     if name.startswith("Search"):
@@ -117,15 +127,21 @@ def expected(name, arrays):
     if kind == "CumSum":
         with np.errstate(invalid="ignore"):
             return np.cumsum(arrays[0], 1, arrays[0].dtype)
+    if kind == "Within":
+        limits, rows = arrays
+        ascends = way != "ascending" or (np.diff(rows.ravel()) >= 0).all()
+        return np.array([ascends and ((limits[:-1, None] <= rows) & (rows <= limits[-1])).all()])
     if kind == "Join":
         return np.concatenate(arrays, 0 if way == "first" else -1)
     if kind == "Search":
         return np.array([np.searchsorted(*line, way) for line in zip(*arrays, strict=True)], np.int64).reshape(
             arrays[1].shape
         )
-    start, keys, rows, *extra = arrays
-    if kind == "RepeatRows":
-        return np.repeat(rows, np.diff(keys), 0)
+    return np.repeat(arrays[2], np.diff(arrays[1]), 0) if kind == "RepeatRows" else _reduced(name, *arrays)
+
+
+def _reduced(name, start, keys, rows, *extra):
+    kind, way = name.split("_")[:2]
     dtype = _type_of(name)
     old = start if start.dtype.kind == "f" else np.zeros(start, dtype)
     rows = (rows[extra[0]] if "gathered" in name else rows).astype(dtype)
@@ -139,7 +155,7 @@ def expected(name, arrays):
         combine.at(totals, keys, rows)
         np.add.at(counts, keys, 1)
         totals = totals / (counts + ("onto" in name)) if way == "mean" else totals
-    return totals if kind == "ReduceGroups" else np.where(counts > 0, totals, old)
+    return totals if kind == "ReduceGroups" and way != "mean" else np.where(counts > 0, totals, old)
 
 
 def check_sizes(names, provider="cpu"):
@@ -231,6 +247,8 @@ def bad_calls():
         yield "RepeatRows_float", [np.array(total), np.array(bounds), np.ones((2, 3), np.float32)], cause
     yield "Join_first_float", [np.ones((2, 3), np.float32), np.ones((2, 4), np.float32)], "agree in their other axes"
     yield "Join_last_float", [np.ones((2, 3), np.float32), np.ones(2, np.float32)], "same rank"
+    yield "Within_int64", [np.array([[0, 1]]), keys.astype(np.int64)], "must be 1-d"
+    yield "Within_int64", [np.array([0, 0, 9]), np.ones((3, 1), np.int64)], "one for each row"
     yield "CumSum_float", [scale.ravel()], "must be 2-d"
     yield "Sort_ascending_float", [scale.ravel()], "must be 2-d"
     yield "Search_left_float", [np.ones((2, 3), np.float32), np.ones((3, 3), np.float32)], "equally many lines"
@@ -278,7 +296,9 @@ def digest():
 if __name__ == "__main__":
     runtime.onnxruntime().set_default_logger_severity(4)
     check_sizes(
-        NAMES if "--all" in sys.argv else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5] + SCANS[::2]
+        NAMES
+        if "--all" in sys.argv
+        else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5] + SCANS[::2] + CHECKS
     )
     check_refusals()
     programs.check_random(range(400 if "--all" in sys.argv else 48))

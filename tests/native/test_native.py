@@ -48,6 +48,7 @@ def supported_vectors():
     return ["sse2", *["avx2"] * features["AVX2"], *["avx512"] * features["AVX512BW"]]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("vectors", supported_vectors())
 def test_each_kind_of_vectors_gives_the_same_bits(vectors):
     command, settings = [sys.executable, "-m", "tests.native.nodes"], os.environ | {"ONNX_OPS_VECTORS": vectors}

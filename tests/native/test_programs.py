@@ -126,7 +126,7 @@ def test_any_number_of_threads_gives_the_same_bits(size):
 
 
 @pytest.mark.parametrize("by_body", BOTH_WAYS)
-@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("version", [pytest.param(2, marks=pytest.mark.long), 3])
 def test_a_stored_file_still_runs(version, by_body, provider):
     """It has every word that its version added. Its inputs and results are stored beside it."""
     model, arrays = onnx.load(FILES / f"kernels_{version}.onnx"), dict(np.load(FILES / f"kernels_{version}.npz"))

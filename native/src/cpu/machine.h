@@ -77,6 +77,9 @@ inline int64_t most_gathered_rows(const Plan& plan) {
   return most;
 }
 
+template <class T>
+constexpr Type kTypeOf = sizeof(T) == sizeof(double) ? kDouble : kFloat;
+
 // The registers of one task.
 template <class T>
 class Machine {
@@ -198,7 +201,7 @@ class Machine {
         if (step.slot < 0) {
           return find_rows(step, step.width, edges);
         }
-        return Loops<T>::load(step, positions_of(step), filled_by(step), edges);
+        return load(step, edges);
       case Action::kApply:
         return Loops<T>::apply(step, operands, is_flat, filled_by(step), edges);
       case Action::kSpread:
@@ -222,6 +225,18 @@ class Machine {
         return Loops<T>::reduce(step, plan_.reductions[step.reduction].op, operands, positions_of(step),
                                 totals_[step.reduction], edges);
     }
+  }
+
+  // The edges' own numbers ascend, so the first and the last tell whether their rows lie side by side.
+  void load(const Instruction& step, int64_t edges) const {
+    const Positions positions = positions_of(step);
+    const bool are_own = !plan_.lookups[step.lookup].indices.data;
+    if (are_own && step.type == kTypeOf<T> && positions[edges - 1] - positions[0] == edges - 1) {
+      const T* const first = static_cast<const T*>(step.data) + int64_t(positions[0]) * step.width;
+      std::copy_n(first, edges * step.width, filled_by(step));
+      return;
+    }
+    Loops<T>::load(step, positions, filled_by(step), edges);
   }
 
   void find_neighbours(const Instruction& step, int64_t edges) const {

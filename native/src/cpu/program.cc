@@ -9,6 +9,8 @@ constexpr int64_t kMostStoringTasks = 32;
 constexpr int64_t kWorkForCopies = 64, kWholeBytes = 1 << 19;
 // Larger ones stay whole too, if that spares computing this much once more for other destinations.
 constexpr int64_t kWorkForLargeCopies = 256;
+// So little work for an edge costs less than dealing it out, unless it scatters over a result far beyond the cache.
+constexpr int64_t kLightWork = 9, kWholeBytesForLightWork = 1 << 22;
 
 template <class T>
 constexpr Plan::Habits kOnCpu = {kLanes<T>, kLanes<T>, true, false, kLanes<T>};
@@ -57,6 +59,9 @@ bool stays_whole(const Plan& plan, bool spares_a_pass) {
   const Sizes sizes(plan);
   const double elements = double(sizes.length) * sizes.width, work = double(plan.edges) * plan.work();
   if (spares_a_pass && elements * kWorkForLargeCopies <= work) {
+    return true;
+  }
+  if (plan.work() <= kLightWork && sizes.length <= 4 * plan.edges && elements * sizeof(T) <= kWholeBytesForLightWork) {
     return true;
   }
   return work < 4 * kSmallestTask || (elements * sizeof(T) <= kWholeBytes && elements * kWorkForCopies <= work);

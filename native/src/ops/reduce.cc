@@ -49,7 +49,7 @@ void Problem::read_rows(Context& context) {
 void Problem::read_scale(Context& context) {
   const Input given(context, 3 + is_gathered);
   REQUIRE(given.shape.size() == 2, "the scale must be 2-d");
-  const int64_t count = given.shape[0];
+  const int64_t count = scale_rows = given.shape[0];
   scale = given.data;
   heads = given.shape[1];
   scale_step = count == 1 ? 0 : heads;

@@ -26,7 +26,7 @@ struct Problem : Reduction {
   Indices sources = {};
   const void* scale = nullptr;
   int64_t heads = 1;
-  int64_t source_count = 0;
+  int64_t source_count = 0, scale_rows = 0;
   int64_t source_step, scale_step = 0;  // 0 where one entry serves every term
 
   ON_BOTH int64_t source(int64_t term) const { return is_gathered ? sources[term * source_step] : term * source_step; }
@@ -68,7 +68,9 @@ void run_as(const Problem& problem, Context& context) {
   Kernel<op, float, Half>::run(problem, context);
 }
 
-void reduce_on_cpu(const Problem& problem, Context& context);
-void reduce_on_cuda(const Problem& problem, Context& context);
+void reduce_rows_on_cpu(const Problem& problem, Context& context);
+void reduce_rows_on_cuda(const Problem& problem, Context& context);
+void reduce_groups_on_cpu(const Problem& problem, Context& context);
+void reduce_groups_on_cuda(const Problem& problem, Context& context);
 
 }  // namespace onnx_ops

@@ -8,9 +8,7 @@ std::vector<NamedManner> manners() {
     all.push_back({reduction, "_zeros", {op, Start::kZeros, is_mean}});
     all.push_back({reduction, "_onto", {op, Start::kOnto, is_mean}});
     all.push_back({reduction, "_over", {op, Start::kOver, is_mean}});
-    if (!is_mean) {
-      all.push_back({reduction, "", {op, Start::kIdentity, is_mean}});
-    }
+    all.push_back({reduction, "", {op, Start::kIdentity, is_mean}});
   };
   add("sum", Operator::kSum, false);
   add("mean", Operator::kSum, true);

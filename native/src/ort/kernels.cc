@@ -7,10 +7,11 @@ namespace onnx_ops {
 namespace {
 
 constexpr Device kDevices[] = {
-    {"CPUExecutionProvider", reduce_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu, join_on_cpu, scan_on_cpu,
-     run_on_cpu},
+    {"CPUExecutionProvider", reduce_rows_on_cpu, reduce_groups_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu,
+     join_on_cpu, scan_on_cpu, within_on_cpu, run_on_cpu},
 #ifdef ONNX_OPS_CUDA
-    {kCuda, reduce_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda, join_on_cuda, scan_on_cuda, run_on_cuda},
+    {kCuda, reduce_rows_on_cuda, reduce_groups_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda, join_on_cuda,
+     scan_on_cuda, within_on_cuda, run_on_cuda},
 #endif
 };
 
@@ -30,7 +31,10 @@ void run(void (*work)(const Read&, Context&), const Read& read, Context& context
   }
 }
 
-void reduce(const Kernel& k, Context& context) { run(k.device->reduce, Problem(context, k.traits), context); }
+void reduce(const Kernel& k, Context& context) {
+  run(k.traits.manner.has_groups() ? k.device->reduce_groups : k.device->reduce_rows, Problem(context, k.traits),
+      context);
+}
 void sort(const Kernel& k, Context& context) { run(k.device->sort, Lines(context, false, k.is_second_way), context); }
 void search(const Kernel& k, Context& context) {
   run(k.device->search, Lines(context, true, k.is_second_way), context);
@@ -38,6 +42,7 @@ void search(const Kernel& k, Context& context) {
 void repeat(const Kernel& k, Context& context) { run(k.device->repeat, Repeats(context), context); }
 void join(const Kernel& k, Context& context) { run(k.device->join, Parts(context, k.is_second_way), context); }
 void scan(const Kernel& k, Context& context) { run(k.device->scan, Scan(context), context); }
+void within(const Kernel& k, Context& context) { run(k.device->within, Within(context, k.is_second_way), context); }
 void run_program(const Kernel& k, Context& context) { run(k.device->run, Call(context, k.program, k.output), context); }
 
 Kernel reduction(const Device& device, const char* operation, const char* start, const Traits& traits) {
@@ -90,6 +95,9 @@ void add_others(std::vector<Kernel>& kernels, const Device& device, Word<Type> w
     add(second ? "Join_last" : "Join_first", {"", &device, {type, type}, type, false, join, {}, second});
     add(second ? "Sort_descending" : "Sort_ascending", {"", &device, {type}, kInt64, false, sort, {}, second});
     add(second ? "Search_right" : "Search_left", {"", &device, {type, type}, kInt64, false, search, {}, second});
+    if (type == kInt32 || type == kInt64) {
+      add(second ? "Within_ascending" : "Within", {"", &device, {kInt64, type}, kBool, true, within, {}, second});
+    }
   }
 }
 

@@ -6,6 +6,7 @@
 #include "ops/reduce.h"
 #include "ops/repeat.h"
 #include "ops/scan.h"
+#include "ops/within.h"
 #include "program/call.h"
 
 namespace onnx_ops {
@@ -19,12 +20,14 @@ constexpr bool kHasCuda = false;
 
 struct Device {
   const char* provider;
-  void (*reduce)(const Problem&, Context&);
+  void (*reduce_rows)(const Problem&, Context&);
+  void (*reduce_groups)(const Problem&, Context&);
   void (*sort)(const Lines&, Context&);
   void (*search)(const Lines&, Context&);
   void (*repeat)(const Repeats&, Context&);
   void (*join)(const Parts&, Context&);
   void (*scan)(const Scan&, Context&);
+  void (*within)(const Within&, Context&);
   void (*run)(const Call&, Context&);
 };
 

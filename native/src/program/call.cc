@@ -95,6 +95,18 @@ void multiply(Context& context, Extent& extent, const Extent& matrix) {
 Call::Call(Context& context, const Program& program, Type type)
     : steps(program.steps), type(type), values(steps.size()) {
   read_sources(context);
+  work_out(context);
+  if (!context.has_failed()) {
+    allocate(context);
+  }
+}
+
+Call::Call(Context& context, const Program& program, Type type, std::vector<Value> given)
+    : steps(program.steps), type(type), values(std::move(given)) {
+  work_out(context);
+}
+
+void Call::work_out(Context& context) {
   for (size_t step = 0; step < steps.size() && !context.has_failed(); ++step) {
     if (!steps[step].is_source()) {
       work_out(context, step);
@@ -103,9 +115,6 @@ Call::Call(Context& context, const Program& program, Type type)
       results.push_back(step);
     }
     check_limits(context, values[step].extent);
-  }
-  if (!context.has_failed()) {
-    allocate(context);
   }
 }
 

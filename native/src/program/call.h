@@ -38,6 +38,8 @@ struct Value {
 class Call {
  public:
   Call(Context& context, const Program& program, Type type);
+  // For sources that have been read, and results that have been allocated.
+  Call(Context& context, const Program& program, Type type, std::vector<Value> given);
 
   const Value& operand(int step, int place) const { return values[steps[step].operands[place]]; }
 
@@ -60,6 +62,7 @@ class Call {
   void read_sources(Context& context);
   void read_input(Context& context, size_t position, int step);
   void read_index(Context& context, size_t position, int step);
+  void work_out(Context& context);
   void work_out(Context& context, int step);
   void check_sampling(Context& context, int step);
   void check_reduction(Context& context, int step);

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from onnx_ops import targets
 from onnx_ops.formats.families import Reduce, can_reduce
 from onnx_ops.graph import emit
-from onnx_ops.graph.expression import Dim, Tensor, at_most, product
+from onnx_ops.graph.expression import Dim, Tensor, at_most, binary, product
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing.plan import Index, Plan
 from onnx_ops.lowering.indexing.write import write
@@ -26,6 +26,21 @@ def checked(bounds: Tensor, count: Dim, reduction: Reduction, cause: str) -> Ten
     target = targets.current()
     has_kernel = targets.settings().has_kernels and can_reduce(reduction.dtype, reduction.name)
     return bounds if has_kernel and not target.minds_gpu else group_bounds.checked(bounds, count, cause)
+
+
+def means(rows: Rows, bounds: Tensor, reduction: Reduction) -> Tensor:
+    """Like `totals`, for the mean of floats. That of no rows is 0."""
+    whole = emit.widened("arithmetic", rows(None))
+
+    def by_kernel() -> Tensor:
+        return Reduce(whole.dtype, "mean", None).node((bounds.numel - 1, *whole.shape[1:]), keys=bounds, rows=whole)
+
+    def by_dividing() -> Tensor:
+        starts, ends = group_bounds.starts_and_ends(bounds)
+        sizes = binary("Max", emit.placed(ends - starts, 0, whole.rank), 1)
+        return reduction.averaged(totals(rows, bounds, reduction), sizes)
+
+    return by_kernel() if targets.settings().has_kernels and can_reduce(reduction.dtype, "mean") else by_dividing()
 
 
 def totals(rows: Rows, bounds: Tensor, reduction: Reduction) -> Tensor:

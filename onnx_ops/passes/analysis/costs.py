@@ -14,6 +14,7 @@ from onnx_ops.passes.analysis.inference import dims
 Costs = dict[ir.Node, float]
 
 _UNKNOWN_LENGTH = 1024  # what a dynamic size counts as
+_USUAL_NEIGHBOURS = 32
 _PRODUCTS_PER_ELEMENT = 10
 _BY_COORDINATES = 20  # an element that is moved or sorted by itself
 _LEAST_SHARE = 0.1  # of a model's time, for a gain to be worth promising
@@ -21,6 +22,11 @@ _LEAST_SHARE = 0.1  # of a model's time, for a gain to be worth promising
 
 def size(lengths: Iterable[object]) -> int:
     return math.prod(length if isinstance(length, int) else _UNKNOWN_LENGTH for length in lengths)
+
+
+def neighbours(lengths: Iterable[object]) -> int:
+    """Like `size`, for axes that count the neighbours of a node."""
+    return math.prod(length if isinstance(length, int) else _USUAL_NEIGHBOURS for length in lengths)
 
 
 def of(graph: ir.Graph) -> Costs:

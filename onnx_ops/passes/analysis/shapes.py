@@ -14,7 +14,18 @@ from onnxscript import ir
 from onnx_ops.errors import TranslationError
 from onnx_ops.formats.families import Kernel, kernel_of
 from onnx_ops.graph import emit, nodes
-from onnx_ops.graph.expression import Dim, Shape, Size, Tensor, broadcast, product, static_part
+from onnx_ops.graph.expression import (
+    Dim,
+    Shape,
+    Size,
+    Tensor,
+    broadcast,
+    if_less,
+    larger,
+    product,
+    smaller,
+    static_part,
+)
 from onnx_ops.graph.nodes import attribute, inputs, is_standard, is_typed, stored
 
 Partial = Sequence[Dim | None]  # None is a size of which a rule knows nothing
@@ -87,7 +98,16 @@ def _sliced(call: Operation) -> Partial | None:
         return None
     data = call.operand(0)
     cut = {range(data.rank)[axis] for axis in axes.ravel().tolist()}
-    return [None if axis in cut else dim for axis, dim in enumerate(data.shape)]
+    return [_sliced_length(call, dim) if axis in cut else dim for axis, dim in enumerate(data.shape)]
+
+
+def _sliced_length(call: Operation, length: Dim) -> Dim | None:
+    """For a Slice of numbers along one axis, in steps of 1."""
+    starts, stops, steps = call.asked(1), call.asked(2), stored(call.node.inputs[4]) if call.node.inputs[4:] else 1
+    if not (starts and stops and len(starts) == 1 and steps == 1 and call.operand(0).dtype.is_floating_point()):
+        return None
+    start, stop = (if_less(x, 0, larger(length + x, 0), smaller(x, length)) for x in (*starts, *stops))
+    return larger(stop - start, 0)
 
 
 def _convolved(call: Operation) -> Partial | None:
@@ -127,6 +147,19 @@ def _regrouped(call: Operation) -> Partial | None:
     return [missing if dim is None else dim for dim in call.known]
 
 
+def _as_asked(call: Operation) -> Partial | None:
+    """For a Reshape of numbers. One of integers may be a check, which must stay."""
+    data, asked = call.operand(0), call.asked(1)
+    if (simple := _regrouped(call)) or asked is None or call.known is None or not data.dtype.is_floating_point():
+        return simple
+    copies = () if attribute(call.node, "allowzero", 0) else data.shape
+    sizes = [dim if known is None else known for dim, known in zip(asked, call.known, strict=False)]
+    for axis, own in enumerate(copies[: len(sizes)]):
+        sizes[axis] = if_less(0, sizes[axis] * sizes[axis], sizes[axis], own)
+    missing = data.numel // larger(0 - product(sizes), 1)
+    return [if_less(dim, 0, missing, dim) for dim in sizes]
+
+
 def _missing(before: Shape, others: Sequence[Dim]) -> Dim | None:
     """The size that completes `others` to as many elements as `before` has."""
     left = [dim for dim in before if isinstance(dim, Size)]
@@ -164,7 +197,8 @@ _RULES: dict[str, Callable[[Operation], Partial | None]] = {
     **dict.fromkeys(("Add", "Sub", "Mul", "Div", "Pow", "Sum", "Max", "Min", "Where", "And", "Or", "Xor"), _broadcast),
     **dict.fromkeys(("Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Equal"), _broadcast),
     **dict.fromkeys(("Identity", "Cast", *nodes.SCATTERS), _as_the_data),
-    **dict.fromkeys(nodes.RESHAPING, _regrouped),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "Flatten"), _regrouped),
+    "Reshape": _as_asked,
     "Gather": _gathered,
     "GatherElements": _as_the_index,
     "Transpose": _transposed,

@@ -12,8 +12,9 @@ from collections.abc import Iterator, Sequence
 from onnxscript import ir
 
 from onnx_ops import targets
+from onnx_ops.formats.families import Within
 from onnx_ops.graph import emit, guards, nodes, ranges, record
-from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Size, Tensor, as_tensor, binary, constant, vector
+from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Size, Tensor, as_tensor, at_most, binary, constant, vector
 from onnx_ops.graph.nodes import attribute, inputs, is_op, is_typed
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis import sharing
@@ -106,10 +107,21 @@ def _emitted(root: Root, knowledge: Knowledge) -> _Check:
     index = leaf(root.value) if is_typed(root.value) else Tensor(root.value.dtype or INT64, (), value=root.value)
     if known is not None and known.size and not root.range.rows_that_wrap:
         index = constant([known.min(), known.max()], index.dtype)
-    zero = guards.zero_if(root.range.holds_of(index), ranges.cause(root.range))
+    is_on_host = _is_on_host(root.value, knowledge)
+    has_a_kernel = targets.settings().has_kernels and not is_on_host and not at_most(index.numel, 1)
+    holds = _by_kernel(root.range, index) if has_a_kernel else root.range.holds_of(index)
+    zero = guards.zero_if(holds, ranges.cause(root.range))
     with record.watched() as made:
         value = editing.emitted(zero, first, attribute(first, "caller"))
-    return _Check(root, next(filter(nodes.is_a_check, made)), value, _is_on_host(root.value, knowledge))
+    return _Check(root, next(filter(nodes.is_a_check, made)), value, is_on_host)
+
+
+def _by_kernel(needed: ranges.Range, index: Tensor) -> Tensor:
+    """It takes one pass, where standard operators take five."""
+    rows = [dataclasses.replace(needed, wraps=wraps) for wraps in needed.rows_that_wrap] or [needed]
+    lows = [row.limits(index)[0] if needed.has_low else -emit.END - 1 for row in rows]
+    high = needed.limits(index)[1] if needed.has_high else emit.END
+    return Within(index.dtype).node(limits=vector([*lows, high]), numbers=index)
 
 
 def _make_writes_in_place_wait(graph: ir.Graph, checks: Sequence[_Check]) -> None:

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from onnxscript import ir
 
-from onnx_ops.graph import guards, nodes, record
+from onnx_ops.graph import emit, guards, nodes, record
 from onnx_ops.graph.expression import INT64, Tensor, constant, measure, static_part
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis.inference import leaf
@@ -18,6 +18,18 @@ def after(x: ir.Value, zeros: Sequence[ir.Value], before: ir.Node) -> ir.Value:
     """A value equal to `x`, once the checks of these zeros have passed."""
     total = functools.reduce(operator.add, (Tensor(INT64, (1,), value=zero) for zero in zeros))
     return editing.like(x, editing.emitted(guards.after(leaf(x), total), before))
+
+
+def before_waiting(x: ir.Value) -> tuple[ir.Value, list[Tensor]]:
+    """The reverse of `after`: an equal value that waits for no check, and the zeros of those that `x` waits for."""
+    zeros = []
+    while (wait := x.producer()) and nodes.is_a_wait(wait) and (widened := nodes.made_by(wait.inputs[0], "Reshape")):
+        earlier, sizes = nodes.inputs(widened)
+        if not nodes.is_typed(earlier, sizes):
+            break
+        x = earlier
+        zeros.append(emit.sliced(leaf(sizes), 0, 0, 1, 1) - 1)
+    return x, zeros
 
 
 def tie_to_the_results(graph: ir.Graph, zero: ir.Value) -> None:

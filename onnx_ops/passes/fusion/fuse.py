@@ -15,7 +15,7 @@ from onnx_ops.graph.nodes import RESHAPING, inputs, is_op, is_typed
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis import sharing
 from onnx_ops.passes.analysis.inference import Knowledge, dims
-from onnx_ops.passes.fusion import boundaries, jobs, keeping, operators, storing, teams
+from onnx_ops.passes.fusion import boundaries, jobs, keeping, operators, sorting, storing, teams
 from onnx_ops.passes.fusion.jobs import Job, Namer, Replacements, TracedReduction
 from onnx_ops.passes.fusion.operators.lookups import looks_up
 from onnx_ops.passes.fusion.tracing import Tracer
@@ -34,9 +34,11 @@ def fuse(graph: ir.Graph, knowledge: Knowledge, name_of: Namer) -> None:
     for inner in [*reversed(list(graph.subgraphs())), graph]:  # a subgraph reads the values around it
         planned = _Planner(inner, knowledge, name_of).plan()
         made: dict[ir.Value, ir.Value] = {}
+        shared: dict[Tensor, ir.Value] = {}
         for node, replacements in planned.items():
             with rule.replacing(node, "fuse"):
-                made |= zip(replacements, editing.all_emitted(list(replacements.values()), node), strict=True)
+                emitted = editing.all_emitted(list(replacements.values()), node, shared=shared)
+                made |= zip(replacements, emitted, strict=True)
         for old, new in made.items():
             editing.replace(old, new)
         unused += made
@@ -64,7 +66,8 @@ class _Planner:
         exposed = self._plan_stores()
         in_order = [self._jobs[x] for node in self._graph for x in node.outputs if x in self._jobs]
         replaced = {value: new for replacements in self._planned.values() for value, new in replacements.items()}
-        for members in teams.teams(in_order, exposed, replaced):
+        index_of = functools.partial(self._tracers[FLOAT].index, view=_FIRST_AXIS)
+        for members in sorting.with_sorted_edges(teams.teams(in_order, exposed, replaced), index_of):
             with rule.attempt(members[-1].node, "fuse"):
                 self._planned.setdefault(members[-1].node, {}).update(self._node_for(members))
                 boundaries.note(members)

@@ -133,6 +133,9 @@ def without_a_program(member: TracedReduction) -> Replacements:
     kernel, terms = member.kernel, programs.unshaped(member.terms)
     decline_unless(kernel.start or not member.terms.is_short, "one row may stand for all its terms")
     rows, scale = _rows_and_scale(terms, is_scale_open=not kernel.start)
+    decline_unless(
+        not any(term.checks for term in programs.in_order([member.keys, terms])), "only a program waits for a check"
+    )
     table, sources = rows.operands if _is_one_row(rows) else (rows, None)
     if not (table.word == "input" and isinstance(table.source, Tensor) and table.source.dtype.is_floating_point()):
         decline("its rows are computed")
@@ -141,7 +144,7 @@ def without_a_program(member: TracedReduction) -> Replacements:
     if fused == kernel and table.source.dtype == inputs(member.node)[2].dtype:  # only its views would change
         return {}
     first = _sizes_of(member.start) if member.starts_from_zeros else leaf(member.start)
-    keys = leaf(inputs(member.node)[1])
+    keys = programs.listed(member.keys)
     given = [first, keys, table.source, sources and programs.listed(sources)]
     given.append(None if scale is None else cast(scale, kernel.dtype))
     return {member.result: fused.call(leaf(member.result).shape, [x for x in given if isinstance(x, Tensor)])}

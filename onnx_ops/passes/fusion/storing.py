@@ -22,9 +22,7 @@ from onnx_ops.passes.fusion.views import EdgeView
 from onnx_ops.passes.rules.rule import Declined, decline_unless
 
 _DEEPEST_GRID = 3  # axes that count edges
-_WIDEST_ROW = 2**14  # beyond this a row is rather an image, of which there are too few to share among threads
 _WIDEST_CACHED = 2**12  # a wider one leaves the first-level cache
-_USUAL_NEIGHBOURS = 32  # what a dynamic number of them counts as
 _FREE = (*programs.INPUTS, "gather", "reshape", "transpose")  # the steps that are no work to save
 _FOLDS = ("sum", "amax", "amin", "matmul")
 
@@ -34,7 +32,9 @@ def store(value: ir.Value, cone: Cone, tracer: Tracer) -> StoredRows:
     decline_unless(value.dtype != BOOL and dims(value), "it has no rows of numbers")
     has_softplus = any(node.op_type == "Softplus" for node in cone.nodes)
     ways = _ways(value, cone, tracer) if cone.has_a_lookup or has_softplus or cone.follows_a_kernel else ()
-    worthwhile = [way for way in ways if _saves_work(way, cone, tracer) and _widest_row(way) <= _WIDEST_ROW]
+    worthwhile = [
+        way for way in ways if _saves_work(way, cone, tracer) and _widest_row(way) <= programs.WIDEST_FUSED_ROW
+    ]
     decline_unless(worthwhile, "a program would save it no work")
     return min(worthwhile, key=_cost)
 
@@ -78,9 +78,7 @@ def _widest_row(way: StoredRows) -> int:
     counts = {term.row[0] for term in terms if term.word == "indices"}
 
     def width(row: Shape) -> int:
-        return math.prod(
-            _USUAL_NEIGHBOURS if dim in counts and not isinstance(dim, int) else costs.size([dim]) for dim in row
-        )
+        return math.prod(costs.neighbours([dim]) if dim in counts else costs.size([dim]) for dim in row)
 
     read_in_place = {term.operands[1] for term in terms if term.word == "matmul"} | _tables(terms)
     return max(width(term.row) for term in terms if term not in read_in_place or term.word not in ("input", "gather"))

@@ -25,9 +25,13 @@ _WIDE_ROW = 8  # from here on a row times a matrix is faster as a MatMul
 
 
 @dataclasses.dataclass(frozen=True)
-class _Factor:
+class Factor:
     tensor: Tensor
     letters: str  # one for each axis
+
+    def without_unit_axes(self) -> Factor:
+        kept = "".join(letter for letter, dim in zip(self.letters, self.tensor.shape, strict=True) if dim != 1)
+        return Factor(emit.reshape(self.tensor, [dim for dim in self.tensor.shape if dim != 1]), kept)
 
     def among(self, letters: Container[str]) -> str:
         return "".join(letter for letter in self.letters if letter in letters)
@@ -43,28 +47,28 @@ class _Factor:
         in_order = emit.permuted(self.tensor, [self.letters.index(x) for x in letters if x in self.letters])
         return emit.reshape(in_order, self.sizes(letters) if shape is None else shape)
 
-    def summed(self, letters: Container[str]) -> _Factor:
+    def summed(self, letters: Container[str]) -> Factor:
         """On CUDA, the sum of an empty tensor needs `keepdims`."""
         axes, kept = [axis for axis, x in enumerate(self.letters) if x in letters], self.besides(letters)
         if not axes:
             return self
         total = Tensor(self.tensor.dtype, (), "ReduceSum", (self.tensor, constant(axes)), {"keepdims": 1})
-        return _Factor(Tensor(total.dtype, self.sizes(kept), "Squeeze", (total, constant(axes))), kept)
+        return Factor(Tensor(total.dtype, self.sizes(kept), "Squeeze", (total, constant(axes))), kept)
 
 
 def write_out(node: ir.Node, _: Knowledge) -> Lift:
     decline_unless(is_typed(*node.inputs, *node.outputs), "a type or a rank is unknown")
     operands, dtype = [leaf(x) for x in inputs(node)], leaf(node.outputs[0]).dtype
     decline_unless(dtype in (_T.FLOAT, _T.DOUBLE, _T.FLOAT16) and len(operands) > 1, "it multiplies no floats")
-    subscripts, wanted = _subscripts(attribute(node, "equation"), [x.rank for x in operands])
+    subscripts, wanted = subscripts_of(attribute(node, "equation"), [x.rank for x in operands])
     decline_unless(all(len(set(letters)) == len(letters) for letters in subscripts), "it takes a diagonal")
-    first, *others = map(_Factor, operands, subscripts)
+    first, *others = map(Factor, operands, subscripts)
     for place, other in enumerate(others, start=2):
         first = _contracted(first, other, wanted + "".join(subscripts[place:]), wanted)
     return Lift.to(first.arranged(wanted))
 
 
-def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
+def subscripts_of(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     """Those of the operands and of the result, with unused letters in place of the ellipsis."""
     given, arrow, wanted = equation.replace(" ", "").partition("->")
     parts = given.split(",")
@@ -78,7 +82,7 @@ def _subscripts(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
     return subscripts, wanted.replace("...", spare)
 
 
-def _contracted(a: _Factor, b: _Factor, needed: str, wanted: str) -> _Factor:
+def _contracted(a: Factor, b: Factor, needed: str, wanted: str) -> Factor:
     a, b = a.summed(a.besides(needed + b.letters)), b.summed(b.besides(needed + a.letters))
     large, small = sorted((a, b), key=lambda factor: -size(factor.tensor.shape))
     shared = large.among(small.letters)
@@ -101,12 +105,12 @@ def _contracted(a: _Factor, b: _Factor, needed: str, wanted: str) -> _Factor:
     return dataclasses.replace(total, tensor=cast(total.tensor, a.tensor.dtype))
 
 
-def _multiplied(large: _Factor, small: _Factor, order: str | None = None) -> _Factor:
+def _multiplied(large: Factor, small: Factor, order: str | None = None) -> Factor:
     letters = order or large.letters + small.besides(large.letters)
-    return _Factor(large.arranged(letters) * small.arranged(letters), letters)
+    return Factor(large.arranged(letters) * small.arranged(letters), letters)
 
 
-def _by_matmul(left: _Factor, right: _Factor, batch: str, terms: str, wanted: str) -> _Factor:
+def _by_matmul(left: Factor, right: Factor, batch: str, terms: str, wanted: str) -> Factor:
     """The columns that a later product sums come last, where that product needs no transpose."""
     rows = left.besides(batch + terms)
     columns = "".join(sorted(right.besides(batch + terms), key=lambda letter: letter not in wanted))
@@ -117,4 +121,4 @@ def _by_matmul(left: _Factor, right: _Factor, batch: str, terms: str, wanted: st
     b = right.arranged(batch + terms + columns, (*right.sizes(batch), depth, width))
     whole = broadcast(left.sizes(batch), right.sizes(batch))
     result = Tensor(a.dtype, (*whole, *height, width), "MatMul", (a, b))
-    return _Factor(emit.reshape(result, (*whole, *left.sizes(rows), *right.sizes(columns))), batch + rows + columns)
+    return Factor(emit.reshape(result, (*whole, *left.sizes(rows), *right.sizes(columns))), batch + rows + columns)

@@ -145,7 +145,7 @@ def test_other_types_and_the_default_keep_to_standard_operators():
             x.index_reduce(0, t, w, "prod"),
         )
 
-    assert not export(program, graphs((7, 9)), route="export", kernels=True).functions
+    assert not export(program, graphs((7, 9)), route="export", kernels=True, checks=False).functions
     assert {node.domain for node in export(SPELLINGS["by edge"][0], graphs((7, 9)), route="export").graph.node} == {""}
 
 
@@ -184,7 +184,7 @@ def feed(x, a, b=1.0, width=2):
     ],
 )
 def test_the_arithmetic_keeps_its_written_order(body, inputs):
-    assert kept(messages(body), inputs, kernels=True).functions[0].name == PROGRAM
+    assert kept(messages(body), inputs, kernels=True).functions[-1].name == PROGRAM
 
 
 def test_a_width_that_is_known_only_at_run_time_broadcasts_as_written():

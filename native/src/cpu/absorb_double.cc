@@ -1,3 +1,0 @@
-#include "cpu/absorb_loops.h"
-
-template struct onnx_ops::Absorber<double, double>;
