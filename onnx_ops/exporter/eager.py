@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import inspect
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from numpy.typing import NDArray
 
+from onnx_ops.exporter import libraries, objects
 from onnx_ops.exporter.arrays import to_array, to_tensor
 from onnx_ops.exporter.capture.state import State
 from onnx_ops.exporter.torch_private import Observer, pytree, written_tensors
@@ -51,7 +51,7 @@ def _run(model: Any, arguments: Any, state: State, mode: Any, with_gradients: bo
         torch.Tensor, lambda x: x.detach().clone().requires_grad_(x.requires_grad), arguments
     )
     undoing = _Undoing(state)
-    with state.restored(), torch.set_grad_enabled(with_gradients):
+    with state.restored(), torch.set_grad_enabled(with_gradients), libraries.choosing_as_the_file_does():
         try:
             with undoing, mode or contextlib.nullcontext():
                 results = pytree.tree_leaves(model(*args, **kwargs))
@@ -74,10 +74,10 @@ class Eager:
 
     def leaves(self, arguments: Sequence[Any], count: int) -> list[tuple[str | None, NDArray[Any]]]:
         """The arrays that an exported model of `count` inputs takes, each with its name if it is a keyword's."""
-        args, kwargs = self._call(arguments)
+        args, kwargs = objects.opened(objects.split_keywords(self._module, arguments))
         named: list[tuple[str | None, Any]] = [(None, x) for x in pytree.tree_leaves(args)]
         for path, x in pytree.tree_flatten_with_path(kwargs)[0]:
-            named.append(("_".join(str(getattr(step, "key", getattr(step, "idx", step))) for step in path), x))
+            named.append((objects.name_of(path), x))
         found = [(name, x) for name, x in named if isinstance(x, torch.Tensor | int | float)]
         if len(found) != count:  # numbers are inputs only if they were exported as dynamic
             found = [(name, x) for name, x in found if isinstance(x, torch.Tensor)]
@@ -85,7 +85,7 @@ class Eager:
 
     def with_leaves(self, arguments: Sequence[Any], arrays: Sequence[NDArray[Any]]) -> Sequence[Any]:
         """The arguments with these arrays in place of those that `leaves` gives."""
-        leaves, structure = pytree.tree_flatten(tuple(arguments))
+        leaves, structure = pytree.tree_flatten(objects.opened(tuple(arguments)))
         has_numbers, coming = len(arrays) > sum(isinstance(x, torch.Tensor) for x in leaves), iter(arrays)
 
         def replaced(old: Any) -> Any:
@@ -94,17 +94,11 @@ class Eager:
             new = to_tensor(next(coming)).to(old.device)
             return (torch.view_as_complex(new) if old.is_complex() else new).requires_grad_(old.requires_grad)
 
-        return pytree.tree_unflatten(list(map(replaced, leaves)), structure)
+        return objects.Packaging(tuple(arguments)).closed(pytree.tree_unflatten(list(map(replaced, leaves)), structure))
 
     def outputs(self, arguments: Sequence[Any], _: Any) -> list[NDArray[Any]]:
-        return list(map(to_array, tensors_in(run(self._module, *self._call(arguments), self._state))))
-
-    def _call(self, arguments: Sequence[Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        """A dict at the end holds keywords, unless the model has no such parameters and takes the dict itself."""
-        if arguments and isinstance(arguments[-1], dict):
-            try:
-                inspect.signature(getattr(self._module, "forward", self._module)).bind(*arguments[:-1], **arguments[-1])
-                return tuple(arguments[:-1]), arguments[-1]
-            except TypeError:
-                pass
-        return tuple(arguments), {}
+        call = objects.split_keywords(self._module, arguments)
+        args, kwargs = objects.opened(call)
+        return list(
+            map(to_array, tensors_in(run(objects.Packaging(call).opening(self._module), args, kwargs, self._state)))
+        )

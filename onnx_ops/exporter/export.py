@@ -14,7 +14,7 @@ from torch.export import Dim, ExportedProgram
 
 from onnx_ops import targets
 from onnx_ops.errors import ExportWarning, LimitedExportWarning
-from onnx_ops.exporter import messages, saving, sizes, torch_private
+from onnx_ops.exporter import messages, objects, saving, sizes, torch_private
 from onnx_ops.exporter.capture import programs
 from onnx_ops.exporter.capture.attempts import capture
 from onnx_ops.exporter.capture.decisions import Outcome
@@ -47,7 +47,8 @@ def export(
 
     Args:
         model: A module, a function of tensors, or an `ExportedProgram`.
-        args: Example arguments. As in `torch.onnx.export`, a dict at their end holds keywords.
+        args: Example arguments. As in `torch.onnx.export`, a dict at their end holds keywords, unless the
+            model takes the dict itself. They may hold PyTorch Geometric's `Data`, `Batch` and `HeteroData`.
         f: Where to save the model, if anywhere.
         target: "portable", "cpu", "cuda", "tensorrt" or "webgpu". It affects speed, and not results.
         kernels: Whether to use our custom ops. Each has a fallback function, so the model runs without the library.
@@ -75,8 +76,8 @@ def export(
     if kernels and (options.get("opset_version") or OPSET) < OPSET:
         raise ValueError(f"kernels=True needs opset_version={OPSET} or later")
     args, kwargs = args if isinstance(args, tuple) else (args,), options.pop("kwargs", None)
-    if not kwargs and args and isinstance(args[-1], dict):
-        args, kwargs = args[:-1], args[-1]
+    if not kwargs:
+        args, kwargs = objects.split_keywords(model, args)
     resolved = targets.resolve(target, kernels, checks)
     with watched() as choices:
         program = _export(model, args, kwargs or {}, resolved, validate, options)
@@ -142,7 +143,7 @@ def _export(
             example = _example(module, args, kwargs, options)
             state, declared = State(module, model), example.sizes
             outcomes = capture(module, example, state, options.get("verbose") is not False)
-            validation = Validation(module, example.args, example.kwargs, state)
+            validation = Validation(example.packaging.opening(module), example.args, example.kwargs, state)
         program, limits = _translated(outcomes, declared, settings, options, validation if validates else None)
     if "cpu" in settings.target.providers[:1] and precision.computes_in_bfloat16(program.model):
         warnings.warn(messages.LACKS_BFLOAT16, ExportWarning, stacklevel=3)
@@ -206,18 +207,22 @@ def _example(model: torch.nn.Module, args: Any, kwargs: Any, options: dict[str, 
         for name in ("input_names", "output_names", "dynamic_shapes"):
             options[name] = getattr(own, name)() if options.get(name) is None else options[name]
     if isinstance(options.get("dynamic_shapes"), torch.export.ShapesCollection | torch.export.AdditionalInputs):
-        options["dynamic_shapes"] = options["dynamic_shapes"].dynamic_shapes(model, args, kwargs)
+        options["dynamic_shapes"] = options["dynamic_shapes"].dynamic_shapes(model, *objects.opened((args, kwargs)))
     args, kwargs = sizes.made_distinct(args, kwargs)
     if options.get("dynamic_shapes") is None and options.get("dynamic_axes") is not None:
         call = inspect.signature(model.forward).bind(*args, **kwargs)  # the names go by the signature's order
         args, kwargs, axes = call.args, call.kwargs, _by_tensor(call, options)
-        options["dynamic_shapes"] = axes.dynamic_shapes(model, args, kwargs)
+        options["dynamic_shapes"] = axes.dynamic_shapes(model, *objects.opened((args, kwargs)))
+    elif options.get("dynamic_shapes") and objects.has_graphs((args, kwargs)):
+        call = inspect.signature(model.forward).bind(*args, **kwargs)
+        options["dynamic_shapes"] = objects.opened_shapes(call, options["dynamic_shapes"])
     return Example(model, args, kwargs, options.get("dynamic_shapes"), options.get("input_names"))
 
 
 def _by_tensor(call: inspect.BoundArguments, options: dict[str, Any]) -> torch.export.ShapesCollection:
     """`dynamic_axes`, which goes by the names of the model's inputs."""
-    leaves = [(name, x) for name, argument in call.arguments.items() for x in pytree.tree_leaves(argument)]
+    paths = pytree.tree_flatten_with_path(objects.opened(dict(call.arguments)))[0]
+    leaves = [(objects.name_of(path), x) for path, x in paths]
     names, shapes = iter(options.get("input_names") or ()), torch.export.ShapesCollection()
     tensors = {next(names, name): x for name, x in leaves if isinstance(x, torch.Tensor)}
     for name, axes in options["dynamic_axes"].items():

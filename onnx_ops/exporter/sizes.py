@@ -15,7 +15,7 @@ import sympy
 import torch
 from torch.export import Dim, ExportedProgram
 
-from onnx_ops.exporter import formulas
+from onnx_ops.exporter import formulas, objects
 from onnx_ops.exporter.torch_private import graphs, pytree, symbols
 
 _LONGEST_CONDITION = 200  # characters
@@ -137,7 +137,9 @@ class Example:
     """The example's arguments, which can be given other sizes."""
 
     def __init__(self, model: torch.nn.Module, args: Any, kwargs: Any, dynamic_shapes: Any, names: Any = None) -> None:
-        """No tensor may stand twice among the arguments: see `made_distinct`. `names` are those of the inputs."""
+        """`names` are those of the inputs."""
+        self.packaging = objects.Packaging((args, kwargs))
+        args, kwargs = made_distinct(*objects.opened((args, kwargs)))
         self.args, self.kwargs, self._model, self._shapes = args, kwargs, model, dynamic_shapes
         self.leaves, self._structure = pytree.tree_flatten((args, kwargs))
         # An integer has no identity by which to find it again, so a mark stands in for it.
@@ -163,7 +165,7 @@ class Example:
         if leaf is None or not isinstance(given, torch.Tensor | int):
             return []
         position = sum(isinstance(x, torch.Tensor) for x in self.leaves[:leaf])
-        name = "_".join(str(getattr(step, "key", getattr(step, "idx", step))) for step in path)
+        name = objects.name_of(path)
         if not isinstance(given, torch.Tensor):
             return [Axis(leaf, None, said, name)] if symbols.is_dynamic(said) else []
         name = names[position] if position < len(names) else name

@@ -145,7 +145,10 @@ def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) 
     table = translation_table(steps.settings) | steps.checks.entries()
     for module in (arithmetic, shapes, operators, custom_ops, selections):
         table |= module.entries(steps.settings)
-    table |= {overload: _for_a_library(op, steps.settings) for overload, op in torchvision.lowerings().items()}
+    table |= {
+        overload: _for_a_library(op, steps.settings)
+        for overload, op in (torchvision.lowerings() | custom_ops.searches()).items()
+    }
     users_own = dict(options.get("custom_translation_table") or {})
     options = options | {"custom_translation_table": table | users_own}
     with (
@@ -155,6 +158,7 @@ def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) 
         patches.exact_identities(),
         patches.keeping_shapes_within_branches(),
         patches.naming_new_constants_apart(),
+        patches.matching_in_linear_time(),
         patches.quiet_about_constant_results(),
         patches.before_assertions_go(steps.checks.mark_assertions),
         patches.around_translation(steps.after_decomposition, steps.before_the_optimizer),

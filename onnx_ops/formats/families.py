@@ -15,7 +15,7 @@ from typing import ClassVar
 
 from onnxscript import ir
 
-from onnx_ops.graph.expression import BOOL, DOMAIN, INT32, INT64, OWN, Shape, Tensor, replaced, vector
+from onnx_ops.graph.expression import BOOL, DOMAIN, INT32, INT64, OWN, Shape, Size, Tensor, replaced, vector
 
 VERSION = 1
 FLOAT, DOUBLE = ir.DataType.FLOAT, ir.DataType.DOUBLE
@@ -209,6 +209,35 @@ class Within(Kernel):
 
 
 @dataclasses.dataclass(frozen=True)
+class PointSearch(Kernel):
+    query: str
+    types = (FLOAT, DOUBLE)
+    result_type = INT64
+    _INPUTS: ClassVar[dict[str, tuple[str, ...]]] = {
+        "Nearest": ("shape", "points", "bounds", "queries", "query_bounds"),
+        "Radius": ("settings", "points", "bounds", "queries", "query_bounds", "squared_radius"),
+        "Farthest": ("shape", "points", "bounds", "sample_bounds"),
+    }
+
+    @classmethod
+    def members(cls) -> Iterator[Kernel]:
+        return itertools.starmap(cls, itertools.product(cls.types, cls._INPUTS))
+
+    @property
+    def name(self) -> str:
+        return f"{self.query}_{_TYPE_NAMES[self.dtype]}"
+
+    @property
+    def inputs(self) -> tuple[str, ...]:
+        return self._INPUTS[self.query]
+
+    def result_shape(self, shapes: dict[str, Shape]) -> Shape:
+        if self.query == "Radius":
+            return 2, Size.fresh(Tensor(INT64, (1,)))
+        return (shapes["queries"][0], *shapes["shape"]) if self.query == "Nearest" else shapes["shape"]
+
+
+@dataclasses.dataclass(frozen=True)
 class Edges(Kernel):
     """EdgeProgram. Its inputs and results are those of its program, and its number only tells bodies apart.
 
@@ -237,7 +266,7 @@ class Edges(Kernel):
 
 @functools.cache
 def by_name() -> dict[str, Kernel]:
-    all_families = Reduce, Sort, Search, Repeat, Join, Scan, Within, Edges
+    all_families = Reduce, Sort, Search, Repeat, Join, Scan, Within, PointSearch, Edges
     return {kernel.name: kernel for family in all_families for kernel in family.members()}
 
 

@@ -14,11 +14,12 @@ from onnxscript import ir
 
 from onnx_ops import targets
 from onnx_ops.formats import programs
-from onnx_ops.formats.families import FLOAT, Join, Kernel, Reduce, Repeat, Scan, Search, Sort, Within
+from onnx_ops.formats.families import FLOAT, Join, Kernel, PointSearch, Reduce, Repeat, Scan, Search, Sort, Within
 from onnx_ops.formats.programs import Program, Step
 from onnx_ops.graph import control, emit, guards, record
 from onnx_ops.graph.expression import DOMAIN, INT64, Dim, Size, Tensor, cast, constant, larger, measure, vector
 from onnx_ops.kernels import steps
+from onnx_ops.lowering import points
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.indexing.indices import axis_plan
 from onnx_ops.lowering.ordering import search, sort
@@ -145,6 +146,21 @@ def _within(kernel: Within, inputs: Inputs) -> Tensor:
     rows = emit.reshape(listed, (parts, listed.numel // parts))
     is_within = emit.none_set((rows < emit.placed(lows, 0, 2)) | (rows > high))
     return is_within & emit.none_set(listed < counts.previous(listed)) if kernel.must_ascend else is_within
+
+
+@_body.register
+def _searched_points(kernel: PointSearch, inputs: Inputs) -> Tensor:
+    def clouds(members: str, bounds: str) -> points.Clouds:
+        return points.Clouds(_sized(inputs[members], kernel.dtype, 2), _sized(inputs[bounds], INT64, 1))
+
+    settings = _sized(inputs[kernel.inputs[0]], INT64, 1)
+    count, skips_itself = (emit.size_of(emit.sliced(settings, 0, place, place + 1, 1)) for place in (0, 1))
+    if kernel.query == "Farthest":
+        return points.farthest(clouds("points", "bounds"), _sized(inputs["sample_bounds"], INT64, 1), count)
+    both = clouds("points", "bounds"), clouds("queries", "query_bounds")
+    if kernel.query == "Nearest":
+        return points.nearest(*both, count)
+    return points.within_radius(*both, _sized(inputs["squared_radius"], kernel.dtype, 1), count, skips_itself)
 
 
 @_body.register

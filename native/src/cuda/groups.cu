@@ -1,5 +1,7 @@
 // ReduceGroups on CUDA. A thread reduces a few columns of the first terms of one group, and writes their totals.
-// A second launch shares out the further terms of long groups, and hands those over by atomic instructions.
+// If it meets a long group, a second launch shares out the further terms and hands them over by atomic instructions.
+#include <atomic>
+
 #include "cuda/terms.cuh"
 
 namespace onnx_ops {
@@ -10,7 +12,11 @@ constexpr int64_t kShare = 64;  // the most terms for one thread
 template <Operator op, class T, class Row, int columns>
 struct Groups {
   Problem p;
+  // The one is written to the other if a group is long. A stale mark only wastes a little time, so none is cleared.
+  uint64_t mark;
+  uint64_t* marked;
 
+  __device__ bool has_long_groups() const { return *marked == mark; }
   __device__ int64_t packs() const { return p.width / columns; }
 
   // Bad bounds are kept within the terms.
@@ -20,8 +26,7 @@ struct Groups {
     return static_cast<T*>(p.result) + group * p.width + column;
   }
 
-  // What the terms from `first` up to `last` contribute to a group of `count`.
-  __device__ Pack<T, columns> reduced(int64_t first, int64_t last, int64_t column, int64_t count) const {
+  __device__ Pack<T, columns> reduced(int64_t first, int64_t last, int64_t column) const {
     Pack<T, columns> total;
     for (T& value : total.values) {
       value = identity<op, T>();
@@ -35,9 +40,6 @@ struct Groups {
         }
       }
     }
-    for (T& value : total.values) {
-      value = p.is_mean && count > 0 ? value / static_cast<T>(count) : with_winning_nan<op>(value);
-    }
     return total;
   }
 };
@@ -47,8 +49,15 @@ struct FirstTerms : Groups<op, T, Row, columns> {
   __device__ void operator()(int64_t number) const {
     const int64_t group = number / this->packs(), column = number % this->packs() * columns;
     const int64_t start = this->bound(group), end = this->bound(group + 1);
-    *reinterpret_cast<Pack<T, columns>*>(this->totals_of(group, column)) =
-        this->reduced(start, min(end, start + kShare), column, end - start);
+    const bool is_long = end - start > kShare, divides = this->p.is_mean && start < end && !is_long;
+    Pack<T, columns> total = this->reduced(start, min(end, start + kShare), column);
+    for (T& value : total.values) {
+      value = divides ? value / static_cast<T>(end - start) : with_winning_nan<op>(value);
+    }
+    *reinterpret_cast<Pack<T, columns>*>(this->totals_of(group, column)) = total;
+    if (is_long) {
+      *this->marked = this->mark;
+    }
   }
 };
 
@@ -56,11 +65,30 @@ struct FirstTerms : Groups<op, T, Row, columns> {
 template <Operator op, class T, class Row, int columns>
 struct FurtherTerms : Groups<op, T, Row, columns> {
   __device__ void operator()(int64_t number) const {
+    if (!this->has_long_groups()) {
+      return;
+    }
     const int64_t share = number / this->packs() * kShare, column = number % this->packs() * columns;
     const int64_t group = this->p.group_of(share), start = this->bound(group), end = this->bound(group + 1);
     const int64_t first = max(share, start + kShare), last = min(share + kShare, end);
     if (first < last) {
-      hand_over<op>(this->totals_of(group, column), this->reduced(first, last, column, end - start));
+      hand_over<op>(this->totals_of(group, column), this->reduced(first, last, column));
+    }
+  }
+};
+
+// The first share that starts in a long group divides its totals.
+template <Operator op, class T, class Row, int columns>
+struct LongMeans : Groups<op, T, Row, columns> {
+  __device__ void operator()(int64_t number) const {
+    if (!this->has_long_groups()) {
+      return;
+    }
+    const int64_t share = number / this->packs() * kShare, column = number % this->packs() * columns;
+    const int64_t group = this->p.group_of(share), start = this->bound(group), count = this->bound(group + 1) - start;
+    const bool is_first_in_group = start <= share && share < start + kShare;
+    for (int at = 0; is_first_in_group && count > kShare && at < columns; ++at) {
+      this->totals_of(group, column)[at] /= static_cast<T>(count);
     }
   }
 };
@@ -74,8 +102,14 @@ struct Reducer {
   template <int columns>
   static void run_with(const Problem& p, Context& context) {
     const int64_t packs = p.width / columns, shares = p.terms > kShare ? divided_up(p.terms, kShare) : 0;
-    launch(context, p.length * packs, FirstTerms<op, T, Row, columns>{{p}});
-    launch(context, shares * packs, FurtherTerms<op, T, Row, columns>{{p}});
+    static std::atomic<uint64_t> runs = 1;
+    const Scratch<uint64_t> marked(context, p.device, 1);
+    const Groups<op, T, Row, columns> groups = {p, runs++, marked.data()};
+    launch(context, p.length * packs, FirstTerms<op, T, Row, columns>{groups});
+    launch(context, shares * packs, FurtherTerms<op, T, Row, columns>{groups});
+    if constexpr (op == Operator::kSum) {
+      launch(context, p.is_mean * shares * packs, LongMeans<op, T, Row, columns>{groups});
+    }
   }
 };
 

@@ -8,10 +8,10 @@ namespace {
 
 constexpr Device kDevices[] = {
     {"CPUExecutionProvider", reduce_rows_on_cpu, reduce_groups_on_cpu, sort_on_cpu, search_on_cpu, repeat_on_cpu,
-     join_on_cpu, scan_on_cpu, within_on_cpu, run_on_cpu},
+     join_on_cpu, scan_on_cpu, within_on_cpu, search_points_on_cpu, run_on_cpu},
 #ifdef ONNX_OPS_CUDA
     {kCuda, reduce_rows_on_cuda, reduce_groups_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda, join_on_cuda,
-     scan_on_cuda, within_on_cuda, run_on_cuda},
+     scan_on_cuda, within_on_cuda, search_points_on_cuda, run_on_cuda},
 #endif
 };
 
@@ -43,6 +43,10 @@ void repeat(const Kernel& k, Context& context) { run(k.device->repeat, Repeats(c
 void join(const Kernel& k, Context& context) { run(k.device->join, Parts(context, k.is_second_way), context); }
 void scan(const Kernel& k, Context& context) { run(k.device->scan, Scan(context), context); }
 void within(const Kernel& k, Context& context) { run(k.device->within, Within(context, k.is_second_way), context); }
+template <Query query>
+void search_points(const Kernel& k, Context& context) {
+  run(k.device->search_points, PointSearch(context, query), context);
+}
 void run_program(const Kernel& k, Context& context) { run(k.device->run, Call(context, k.program, k.output), context); }
 
 Kernel reduction(const Device& device, const char* operation, const char* start, const Traits& traits) {
@@ -91,6 +95,14 @@ void add_others(std::vector<Kernel>& kernels, const Device& device, Word<Type> w
   const Type type = word.meaning;
   add("RepeatRows", {"", &device, {kInt64, kInt64, type}, type, true, repeat, {}, false});
   add("CumSum", {"", &device, {type}, type, false, scan, {}, false});
+  if (type == kFloat || type == kDouble) {
+    auto add_search = [&](const char* stem, std::vector<Type> inputs, decltype(Kernel::compute) compute) {
+      add(stem, {"", &device, inputs, kInt64, true, compute, {}, false});
+    };
+    add_search("Nearest", {kInt64, type, kInt64, type, kInt64}, search_points<Query::kNearest>);
+    add_search("Radius", {kInt64, type, kInt64, type, kInt64, type}, search_points<Query::kRadius>);
+    add_search("Farthest", {kInt64, type, kInt64, kInt64}, search_points<Query::kFarthest>);
+  }
   for (bool second : {false, true}) {
     add(second ? "Join_last" : "Join_first", {"", &device, {type, type}, type, false, join, {}, second});
     add(second ? "Sort_descending" : "Sort_ascending", {"", &device, {type}, kInt64, false, sort, {}, second});

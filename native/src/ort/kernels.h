@@ -7,6 +7,7 @@
 #include "ops/repeat.h"
 #include "ops/scan.h"
 #include "ops/within.h"
+#include "points/search.h"
 #include "program/call.h"
 
 namespace onnx_ops {
@@ -28,6 +29,7 @@ struct Device {
   void (*join)(const Parts&, Context&);
   void (*scan)(const Scan&, Context&);
   void (*within)(const Within&, Context&);
+  void (*search_points)(const PointSearch&, Context&);
   void (*run)(const Call&, Context&);
 };
 

@@ -18,6 +18,7 @@ Input::Input(Context& context, size_t position) {
   }
   size_t rank = 0;
   context.succeeds(ort::GetTensorData(value, &data));
+  context.succeeds(ort::GetTensorMemoryInfo(value, &device));
   context.succeeds(ort::GetTensorElementType(info, &type));
   context.succeeds(ort::GetDimensionsCount(info, &rank));
   shape.resize(rank);

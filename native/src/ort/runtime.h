@@ -96,6 +96,7 @@ struct Input {
 
   const void* data = nullptr;
   Type type = kAny;
+  const OrtMemoryInfo* device = nullptr;
   std::vector<int64_t> shape;
 };
 

@@ -18,7 +18,7 @@ from torch.fx.experimental.symbolic_shapes import PendingUnbackedSymbolNotFound
 from torch.overrides import TorchFunctionMode
 
 from onnx_ops.errors import TranslationError
-from onnx_ops.exporter import messages
+from onnx_ops.exporter import libraries, messages, objects
 from onnx_ops.exporter.capture import exploration, numbers, sources
 from onnx_ops.exporter.capture.answers import Answers
 from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths
@@ -26,7 +26,6 @@ from onnx_ops.exporter.capture.padding import NotIdle
 from onnx_ops.exporter.capture.rewrites import Rewriting, shapes
 from onnx_ops.exporter.capture.rewrites.sparse import with_entries
 from onnx_ops.exporter.capture.state import State
-from onnx_ops.exporter.libraries import torchvision
 from onnx_ops.exporter.sizes import Example, Values
 from onnx_ops.exporter.torch_private import frames, graphs, patches, symbols
 
@@ -158,16 +157,16 @@ class _Attempt:
         ):
             if self.way is _Method.STRICT_WITHOUT_REWRITES:
                 return graphs.capture(self.model, *arguments, strict=True)
-            with torchvision.without_loops():
-                if self.way is _Method.STRICT:  # it traces a mode that is already active
-                    with Rewriting():
-                        return graphs.capture(self.model, *arguments, strict=True)
-                with (
-                    patches.hiding_idle_autocast(),
-                    patches.converting_modules_by_ops(),
-                    patches.replaced(F, "scaled_dot_product_attention", shapes.attention),
-                ):
-                    return graphs.capture(self._watched(answers), *arguments, strict=False)
+            if self.way is _Method.STRICT:  # it traces a mode that is already active
+                with libraries.with_functions_captured(), Rewriting():
+                    return graphs.capture(self.model, *arguments, strict=True)
+            with (
+                patches.hiding_idle_autocast(),
+                patches.converting_modules_by_ops(),
+                patches.interpreting_torchscript(),
+                patches.replaced(F, "scaled_dot_product_attention", shapes.attention),
+            ):
+                return graphs.capture(self._watched(answers), *arguments, strict=False)
 
     def _watched(self, answers: Answers) -> torch.nn.Module:
         """The model with our modes inside its `forward`, where they come before those of the tracer."""
@@ -180,8 +179,15 @@ class _Attempt:
         @functools.wraps(forward)
         def watched_forward(*args: Any, **kwargs: Any) -> Any:
             answers.start(self.example.with_inputs(symbols.inputs_in_hand()))
-            with numbers.kept_symbolic(self._code), Rewriting(), _Watching(answers, self.needs_gradients):
-                result = forward(*args, **kwargs)
+            args, kwargs = self.example.packaging.closed((args, kwargs))
+            with (
+                numbers.kept_symbolic(self._code),
+                Rewriting(),
+                _Watching(answers, self.needs_gradients),
+                libraries.with_functions_captured(),
+                libraries.with_operators_captured(),
+            ):
+                result = objects.opened(forward(*args, **kwargs))
             answers.require_no_swallowed_error()
             return result
 

@@ -132,7 +132,16 @@ def _compare(name: str, left: Any, right: Any) -> Any:
     return None
 
 
+def _bit_length(_: Any, number: Any) -> Any:
+    powers = torch.tensor([2**bit for bit in range(63)])
+    return torch_private.as_a_size((torch.full((), number, dtype=torch.int64).abs() >= powers).sum())
+
+
 @contextlib.contextmanager
 def kept_symbolic(code: dict[types.FunctionType, types.CodeType]) -> Iterator[None]:
-    with patches.with_code(code), patches.comparing_floats(_compare):
+    with (
+        patches.with_code(code),
+        patches.comparing_floats(_compare),
+        patches.replaced(torch.SymInt, "bit_length", _bit_length),
+    ):
         yield

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +12,6 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onnx_ops.aten import calls
-from onnx_ops.exporter.torch_private import patches
 from onnx_ops.lowering import suppression
 
 # Up to this many coordinates, torchvision moves the classes apart and suppresses once. That rounds, so we must too.
@@ -64,28 +62,10 @@ def _paste_masks(masks: Tensor, boxes: Tensor, img_shape: tuple[int, int], paddi
     return torch.bmm(torch.bmm(rows, masks[:, 0]), columns.transpose(1, 2))[:, None]
 
 
-_STAND_INS: dict[tuple[str, str], Callable[..., Tensor]] = {
+FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {
     ("torchvision.ops", "batched_nms"): _batched_nms,
-    ("torchvision.ops.boxes", "batched_nms"): _batched_nms,
-    # For code that has imported the function itself.
-    ("torchvision.ops.boxes", "_batched_nms_vanilla"): _batched_nms,
-    ("torchvision.ops.boxes", "_batched_nms_coordinate_trick"): _batched_nms,
-    ("torchvision.models.detection.transform", "paste_masks_in_image"): _paste_masks,
+    ("torchvision.models.detection.roi_heads", "paste_masks_in_image"): _paste_masks,
 }
-
-
-def _in_place_of_the_original(stand_in: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    return lambda _, *args, **kwargs: stand_in(*args, **kwargs)
-
-
-@contextlib.contextmanager
-def without_loops() -> Iterator[None]:
-    """We never import torchvision."""
-    with contextlib.ExitStack() as stack:
-        for (module, name), stand_in in _STAND_INS.items():
-            if hasattr(sys.modules.get(module), name):
-                stack.enter_context(patches.replaced(sys.modules[module], name, _in_place_of_the_original(stand_in)))
-        yield
 
 
 def lowerings() -> dict[Any, calls.Op]:

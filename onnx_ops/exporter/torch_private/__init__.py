@@ -81,3 +81,29 @@ def op_infos() -> list[Any]:
     from torch.testing._internal.common_methods_invocations import op_db  # takes seconds
 
     return op_db
+
+
+def operator_name(function: Any) -> str:
+    """Such as "torch_scatter::scatter_max", for an operator or one of its overloads. Otherwise it is empty."""
+    return getattr(getattr(function, "overloadpacket", function), "_qualified_op_name", "")
+
+
+def version_of(x: torch.Tensor) -> int:
+    """It changes with each write."""
+    return x._version
+
+
+def is_tracing_gradients() -> bool:
+    """Whether capture records ops below autograd, as it does for a model that computes gradients."""
+    return torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.PROXY) is not None
+
+
+def require(condition: torch.Tensor, message: str) -> None:
+    """An assertion on data, which becomes a run-time check."""
+    torch._assert_async(condition, message)
+
+
+def as_a_size(number: torch.Tensor) -> Any:
+    size = number.item()
+    torch._check(size >= 0)
+    return size

@@ -32,7 +32,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import _building, _core, _decomp, _fx_passes, _registration
 
-from onnx_ops.exporter.torch_private import UNTRANSLATED_GRADIENTS, pytree, symbols
+from onnx_ops.exporter.torch_private import UNTRANSLATED_GRADIENTS, frames, pytree, script, symbols
 from onnx_ops.exporter.torch_private.symbols import Question
 
 LOCK = threading.RLock()
@@ -71,6 +71,29 @@ def with_code(replacements: Mapping[FunctionType, CodeType]) -> Iterator[None]:
         for function, code in replacements.items():
             stack.callback(setattr, function, "__code__", function.__code__)
             function.__code__ = code
+        yield
+
+
+@contextlib.contextmanager
+def redirected(function: FunctionType, stand_in: Callable[..., Any]) -> Iterator[None]:
+    """Like `replaced`, under whatever name the function was imported. It must have no closure."""
+    original, thread = (
+        FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__),
+        threading.get_ident(),
+    )
+    original.__kwdefaults__ = function.__kwdefaults__
+
+    def dispatch(*args: Any, **kwargs: Any) -> Any:
+        is_ours = torch.compiler.is_dynamo_compiling() or threading.get_ident() == thread
+        return (stand_in if is_ours else original)(*args, **kwargs)
+
+    def forward(*args: Any, _onnx_ops_dispatch: Any, **kwargs: Any) -> Any:
+        return _onnx_ops_dispatch(*args, **kwargs)
+
+    with LOCK, contextlib.ExitStack() as stack:
+        stack.callback(setattr, function, "__kwdefaults__", function.__kwdefaults__)
+        function.__kwdefaults__ = (function.__kwdefaults__ or {}) | {"_onnx_ops_dispatch": dispatch}
+        stack.enter_context(with_code({function: forward.__code__}))
         yield
 
 
@@ -222,6 +245,12 @@ def converting_modules_by_ops() -> Patch:
     return replaced(torch.nn.Module, "_apply", apply)
 
 
+def interpreting_torchscript() -> Patch:
+    return _together(
+        *(replaced(kind, "__call__", script.call) for kind in (torch.ScriptMethod, torch._C.ScriptFunction))
+    )
+
+
 def leaving_attributes_alone() -> Patch:
     """PyTorch puts a module's attributes back as copies, which others who hold the originals would not see."""
     return replaced(_trace, "_detect_attribute_assignment", lambda *_: contextlib.nullcontext())
@@ -235,7 +264,16 @@ def without_the_solver() -> Patch:
 def tracing_gradients() -> Patch:
     """Within, capture records ops below autograd, where it sees those of a backward pass and all that they read."""
     settings = {"pre_dispatch": False, "decomposition_table": UNTRANSLATED_GRADIENTS}
-    return replaced(_trace, "make_fx", lambda make_fx, *args, **kwargs: make_fx(*args, **kwargs | settings))
+
+    def unless_it_guards_the_flag(original: Any) -> bool:
+        """MACE leaves `requires_grad_` to its caller while it is compiled. The caller of a file cannot set it."""
+        asker = sys._getframe(2)
+        return original() and not (frames.is_the_models(asker) and "requires_grad_" in asker.f_code.co_names)
+
+    return _together(
+        replaced(_trace, "make_fx", lambda make_fx, *args, **kwargs: make_fx(*args, **kwargs | settings)),
+        *(replaced(torch.compiler, name, unless_it_guards_the_flag) for name in ("is_compiling", "is_exporting")),
+    )
 
 
 class _HeldStream:
@@ -386,6 +424,16 @@ def naming_new_constants_apart() -> Patch:
             if constant.name in getattr(host, "initializers", ()):
                 constant.name = f"{constant.name}_again_{next(numbers)}"
         return replacement
+
+    return replaced(_rewrite_rule.RewriteRule, "try_rewrite", rewrite)
+
+
+def matching_in_linear_time() -> Patch:
+    """For a pattern with several results, the matcher lists the whole graph before it looks at the node in hand."""
+
+    def rewrite(original: Any, rule: Any, model: Any, host: Any, node: Any, *args: Any, **kwargs: Any) -> Any:
+        wanted = rule._target_pattern.output_nodes[0].op_identifier()
+        return None if wanted and wanted[1] != node.op_type else original(rule, model, host, node, *args, **kwargs)
 
     return replaced(_rewrite_rule.RewriteRule, "try_rewrite", rewrite)
 

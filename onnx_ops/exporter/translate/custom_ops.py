@@ -13,7 +13,11 @@ from onnx_ops.aten import calls, checks
 from onnx_ops.aten.registry import OPS
 from onnx_ops.exporter.capture import custom_ops
 from onnx_ops.exporter.translate import origin, table
-from onnx_ops.graph import emit, expression
+from onnx_ops.graph import emit
+from onnx_ops.graph.expression import Tensor
+from onnx_ops.lowering import points
+from onnx_ops.lowering.points import Clouds
+from onnx_ops.lowering.ragged import bounds
 from onnx_ops.passes.rules.rule import aten
 
 _OVERLOADS = {
@@ -24,10 +28,37 @@ _OVERLOADS = {
 }
 
 
-def _row_bounds(self: expression.Tensor, size: checks.SymInt, *, out_int32: bool = False) -> expression.Tensor:
+def _row_bounds(self: Tensor, size: checks.SymInt, *, out_int32: bool = False) -> Tensor:
     """Where each row starts in an ascending list of rows, as PyTorch Geometric's `index2ptr` asks."""
+    self = bounds.checked(
+        self, checks.integer(size) - 1, "the batch or the rows must be sorted, and lie within their size"
+    )
     rows = emit.iota(checks.integer(size) + 1, dtype=self.dtype)
     return aten("searchsorted.Tensor", self, rows, out_int32=out_int32)
+
+
+def _nearest(x: Tensor, x_bounds: Tensor, y: Tensor, y_bounds: Tensor, count: checks.SymInt) -> Tensor:
+    return points.nearest(Clouds(x, x_bounds), Clouds(y, y_bounds), checks.integer(count))
+
+
+def _within_radius(
+    x: Tensor, x_bounds: Tensor, y: Tensor, y_bounds: Tensor, limit: Tensor, most: checks.SymInt, skips_itself: bool
+) -> Tensor:
+    clouds = Clouds(x, x_bounds), Clouds(y, y_bounds)
+    return points.within_radius(*clouds, limit, checks.integer(most), int(skips_itself))
+
+
+def _farthest(x: Tensor, bounds: Tensor, sample_bounds: Tensor, total: checks.SymInt) -> Tensor:
+    return points.farthest(Clouds(x, bounds), sample_bounds, checks.integer(total))
+
+
+def searches() -> dict[Any, calls.Op]:
+    """Those of capture/point_ops.py, by the names that their errors give."""
+    return {
+        custom_ops.OVERLOADS.nearest.default: calls.Op("knn", _nearest),
+        custom_ops.OVERLOADS.within_radius.default: calls.Op("radius", _within_radius),
+        custom_ops.OVERLOADS.farthest.default: calls.Op("fps", _farthest),
+    }
 
 
 def _recurrent(x: Any, states: Any, weights: Any, has_biases: bool, layers: int, *directions: bool) -> Any:

@@ -111,7 +111,7 @@ def test_a_factor_that_is_given_needs_no_program(factor):
 
     runs = [(randn(5, 3, 4), randint(5, (9,)), randint(5, (9,)), randn(factor))]
     model = export(program, runs, route="export", kernels=True)
-    assert [function.name for function in model.functions] == [SUM]
+    assert [function.name for function in model.functions] == ["Within_int64", SUM]
     assert_matches(model, program, runs, kernels=True)
 
 
@@ -124,7 +124,7 @@ def test_self_loops_are_joined_by_a_kernel_where_a_gpu_may_run(target, joins, pr
 
     runs = graphs((7, 90), (5, 0), (3, 3))
     model = export(program, runs, target, "export", kernels=True)
-    assert {function.name for function in model.functions} == {SUM, *joins}
+    assert {function.name for function in model.functions} == {"Within_int64", SUM, *joins}
     for kernels in (False, True):
         assert_matches(model, program, runs, provider, kernels=kernels)
 

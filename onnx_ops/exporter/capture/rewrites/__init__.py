@@ -9,9 +9,9 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from onnx_ops.exporter.capture.rewrites import indexing, operators, pooling, shapes, sparse, truth
+from onnx_ops.exporter.capture.rewrites import distances, einsums, indexing, matrices, operators, pooling, shapes, sparse, truth
 
-_TABLES = (sparse.RULES, indexing.RULES, operators.RULES, pooling.RULES, shapes.RULES, truth.RULES)
+_TABLES = [x.RULES for x in (sparse, distances, einsums, indexing, matrices, operators, pooling, shapes, truth)]
 
 
 class Rewriting(TorchFunctionMode):

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from onnx_ops.exporter import torch_private
 from onnx_ops.exporter.capture import custom_ops
@@ -67,12 +68,22 @@ def _where(condition: Any, *args: Any, **kwargs: Any) -> Any:
     return torch.where(condition != 0, *args, **kwargs) if is_bytes else NotImplemented
 
 
+def _pad(input: torch.Tensor, pad: Sequence[Any], mode: str = "constant", value: Any = None) -> Any:
+    """Its value must be a plain number."""
+    if mode != "constant" or value is None or isinstance(value, int | float):
+        return NotImplemented
+    is_inside = F.pad(input.new_ones(input.shape[input.ndim - len(pad) // 2 :], dtype=torch.int32), pad) > 0
+    filler = value.detach().reshape(()).to(input) if isinstance(value, torch.Tensor) else input.new_full((), value)
+    return torch.where(is_inside, F.pad(input, pad), filler)
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch_private.pad_sequence, aten.pad_sequence, aten.pad_sequence.default), _pad_sequence),
     **dict.fromkeys((torch_private.grouped_mm, aten._grouped_mm, aten._grouped_mm.default), _grouped_mm),
     **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), _take_along_dim),
     **dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), _unique_consecutive),
     **dict.fromkeys((torch.addmm, torch.Tensor.addmm, aten.addmm.default), _addmm),
+    F.pad: _pad,
     torch.arange: _arange,
     torch.where: _where,
     torch.Tensor.where: lambda self, condition, other: _where(condition, self, other),

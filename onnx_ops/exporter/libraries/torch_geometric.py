@@ -1,0 +1,58 @@
+"""PyTorch Geometric's `Data`, `Batch` and `HeteroData` as arguments and results. To the exporter each is a dict."""
+
+from __future__ import annotations
+
+import copy
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+_OF_THE_EXAMPLE = "_num_graphs", "_slice_dict", "_inc_dict"  # a Batch counts its graphs by `ptr` without these
+
+
+def is_a_graph(thing: Any) -> bool:
+    module = sys.modules.get("torch_geometric.data.data")
+    return module is not None and isinstance(thing, module.BaseData)
+
+
+def _fields(graph: Any) -> Iterator[tuple[str, Any, str]]:
+    """The name, the store and the key of each tensor, and of a stated number of nodes."""
+    for store in graph.stores:
+        kind = store._key if isinstance(store._key, tuple) else [store._key] * (store._key is not None)
+        for key, value in store.items():
+            if isinstance(value, torch.Tensor) or (key == "num_nodes" and isinstance(value, int | torch.SymInt)):
+                yield "_".join([*kind, key]), store, key
+
+
+def as_a_dict(graph: Any) -> dict[str, Any]:
+    """In the order of the names, which then does not depend on how the object was built."""
+    fields = list(_fields(graph))
+    found = {name: store[key] for name, store, key in sorted(fields, key=lambda field: field[0])}
+    if len(found) < len(fields):
+        raise ValueError(f"two attributes of {type(graph).__name__} would get one name, among {list(found)}")
+    return found
+
+
+def rebuilt(example: Any, values: dict[str, Any]) -> Any:
+    """The example with these values. Its other attributes are constants."""
+    graph = copy.copy(example)
+    for name, store, key in list(_fields(graph)):
+        store[key] = values[name]
+    for holder in (graph, *graph.stores):
+        for name in _OF_THE_EXAMPLE:
+            vars(holder).pop(name, None)
+    return graph
+
+
+def dynamic_shapes(graph: Any, dim: Any) -> dict[str, Any]:
+    """With `dim` for the axis of each tensor along which PyTorch Geometric batches graphs."""
+
+    def of_a_field(store: Any, key: str) -> Any:
+        value = store[key]
+        if not isinstance(value, torch.Tensor):
+            return dim
+        return {(graph.__cat_dim__(key, value, store) or 0) % value.ndim: dim} if value.ndim else None
+
+    return {name: of_a_field(store, key) for name, store, key in sorted(_fields(graph), key=lambda field: field[0])}
