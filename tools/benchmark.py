@@ -27,6 +27,7 @@ from tools.models import EXPERTS, MODELS
 from tools.networks import NETWORKS
 from tools.ordinary import ORDINARY
 from tools.pipelines import FUSED, HARD_ORDERS, OTHER_GRAPHS, PIPELINES, neighbour_sum, prebuilt_product
+from tools.points import FORCE_FIELDS, SEARCHES
 from tools.report import profiles, report
 from tools.workloads import WORKLOADS, Case, Workload, aggregations
 
@@ -38,6 +39,7 @@ class Variant:
     dynamic: Literal["no", "lengths", "all"] = "no"
     dtype: torch.dtype = torch.float32
     with_torchlib: bool = True
+    with_compile: bool = True
     in_place: bool = False
     is_whole: bool = False  # it goes through `onnx_ops.export`, and not through the table alone
 
@@ -82,6 +84,9 @@ VARIANTS = {
     "networks": Variant(NETWORKS, with_torchlib=False, is_whole=True),
     "networks_tenfold": Variant(NETWORKS, scale=10, with_torchlib=False, is_whole=True),
     "networks_large": Variant(NETWORKS, scale=8, with_torchlib=False, is_whole=True),
+    "searches": Variant(SEARCHES, with_torchlib=False, with_compile=False, is_whole=True),
+    "searches_tenfold": Variant(SEARCHES, scale=10, with_torchlib=False, with_compile=False, is_whole=True),
+    "force_fields": Variant(FORCE_FIELDS, dynamic="lengths", with_torchlib=False, with_compile=False, is_whole=True),
     "in_place": Variant(CACHES, in_place=True),
     "in_place_short": Variant(CACHES, scale=0.1, with_torchlib=False, in_place=True),
 }
@@ -171,7 +176,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             for threads in args.threads:
                 torch.set_num_threads(threads)
                 label = f"{name}{results.THREADS}{threads}" if len(args.threads) > 1 else name
-                row = measure(case, models, args.provider, args.profile, _rivals(case, args.compile), variant.in_place)
+                row = measure(
+                    case,
+                    models,
+                    args.provider,
+                    args.profile,
+                    _rivals(case, args.compile and variant.with_compile),
+                    variant.in_place,
+                )
                 table[label] = {"torchlib": Figures("not run")} | row
                 if args.profile:
                     print(profiles(label, row))

@@ -65,12 +65,13 @@ def exported(
 ) -> onnx.ModelProto:
     """The case through `torch.onnx.export`, with torchlib's translations if there is no target.
 
-    It goes through `onnx_ops.export` for the kernels, or for the passes over the `whole` model.
+    It goes through `onnx_ops.export` for the kernels, or for the passes over the `whole` model. `measure` checks
+    its answer.
     """
     body, inputs = case
     shapes = tuple(dict.fromkeys(axes, torch.export.Dim.AUTO) for axes in dynamic_axes or ())
     if isinstance(target, Settings) and (target.has_kernels or whole):
-        export: Callable[..., Any] = functools.partial(onnx_ops.export, target=target)
+        export: Callable[..., Any] = functools.partial(onnx_ops.export, target=target, validate=False)
     else:
         table = onnx_ops.translation_table(target) if target else None
         export = functools.partial(torch.onnx.export, custom_translation_table=table)

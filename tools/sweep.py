@@ -31,6 +31,7 @@ LIBRARIES = {
     "PyTorch Geometric": "graphs",
     "transformers": "language",
     "Points": "points",
+    "Point clouds": "clouds",
     "Force fields": "force_fields",
     "torchvision": "detectors",
     "Other sizes": "resized",

@@ -26,8 +26,12 @@ Replace a loop over data by one operation on all of it, such as index_add, or by
 # By a word in the names of the files or ops at fault.
 _WAYS_ROUND = {
     "rnn.py": "Packed sequences cannot be exported: run an RNN on the padded batch, and gather each row at its length.",
-    "torch_scatter": "In place of torch_scatter, use Tensor.scatter_reduce, as PyTorch Geometric does without it.",
-    "torch_cluster": "In place of torch_cluster, pass the edges in, or find them by torch.cdist and topk or nonzero.",
+    "torch_sparse": "In place of torch_sparse, pass the edges as a tensor of two rows, and sum by index_add.",
+    "spconv": "In place of spconv, pass each voxel's neighbours in as a table, and apply a Linear to x[table].",
+    **dict.fromkeys(("graclus", "random_walk"), "Compute it before the model, and pass the result in."),
+    **dict.fromkeys(
+        ("svd", "eigh"), "ONNX has no decompositions of matrices: compute it outside the model, or iterate."
+    ),
 }
 
 

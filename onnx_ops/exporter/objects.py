@@ -73,7 +73,8 @@ def opened_shapes(arguments: inspect.BoundArguments, dynamic_shapes: Any) -> Any
         if torch_geometric.is_a_graph(given) and said in (Dim.DYNAMIC, Dim.AUTO):
             return torch_geometric.dynamic_shapes(given, Dim.AUTO)
         if torch_geometric.is_a_graph(given):
-            return dict.fromkeys(torch_geometric.as_a_dict(given)) | (said or {})
+            fields = torch_geometric.as_a_dict(given).items()  # a stated number of nodes must follow its tensors
+            return {name: Dim.AUTO if said and isinstance(x, int) else None for name, x in fields} | (said or {})
         if isinstance(given, dict) and isinstance(said, dict):
             return {key: of_an_argument(given.get(key), x) for key, x in said.items()}
         if isinstance(given, list | tuple) and isinstance(said, list | tuple) and len(given) == len(said):

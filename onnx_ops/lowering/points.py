@@ -176,6 +176,8 @@ def farthest(clouds: Clouds, sample_bounds: Tensor, total: Dim) -> Tensor:
         given = vector([total]), clouds.points, clouds.bounds, sample_bounds
         return PointSearch(clouds.points.dtype, "Farthest").call((total,), given)
     (starts, ends), (firsts, lasts) = map(group_bounds.starts_and_ends, (clouds.bounds, sample_bounds))
+    guards.ensure(emit.none_set(ends.equals(starts) & (firsts < lasts)), "an empty cloud has no samples")
+    guards.ensure_equal((emit.total(lasts - firsts),), (total,), "the samples' bounds must span them")
     steps = _largest(lasts - firsts)
     chosen = _sampled(_padded(clouds.points, starts, ends), steps) + emit.placed(starts, 0, 2)
     is_wanted = emit.iota(steps) < emit.placed(lasts - firsts, 0, 2)

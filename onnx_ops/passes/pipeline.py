@@ -119,7 +119,7 @@ LOWERING_FOREIGN_NODES: list[Pass] = [Rules([_DETOURS, _UPDATES, _INDEXING], mar
 FINISHING: list[Pass] = [
     _only(Rule(reshapes.may_restore_an_inputs_shape, reshapes.write_to_the_input)),
     _only(Rule(neighbourhoods.may_read_neighbours, neighbourhoods.flatten_to_edges)),
-    _only(Rule(on("Einsum"), einsums.write_out)),
+    _only(Rule(einsums.is_an_einsum, einsums.write_out)),
     _only(Rule(linears.may_read_gathered_rows, linears.move_to_the_nodes)),
     _only(Rule(activations.may_be_a_threshold, activations.drop_the_threshold)),
     _only(Rule(fixed_shapes.is_reshaped_again, fixed_shapes.state_the_shape)),

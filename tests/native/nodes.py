@@ -12,7 +12,7 @@ from onnxscript import ir
 import onnx_ops
 from onnx_ops import runtime, targets
 from onnx_ops.passes.pipeline import complete_kernels
-from tests.native import programs
+from tests.native import points, programs
 
 TYPES = {"float": np.float32, "double": np.float64, "int32": np.int32, "int64": np.int64}
 _ENDINGS = [
@@ -37,7 +37,7 @@ REPEATS = [f"RepeatRows_{dtype}" for dtype in TYPES]
 JOINS = [f"Join_{along}_{dtype}" for along in ("first", "last") for dtype in TYPES]
 SCANS = [f"CumSum_{dtype}" for dtype in TYPES]
 CHECKS = [f"Within{way}_{dtype}" for way in ("", "_ascending") for dtype in ("int32", "int64")]
-NAMES = REDUCTIONS + ORDERINGS + REPEATS + JOINS + SCANS + CHECKS
+NAMES = REDUCTIONS + ORDERINGS + REPEATS + JOINS + SCANS + CHECKS + points.NAMES
 
 
 def _type_of(name):
@@ -51,7 +51,7 @@ def model_of(calls, with_bodies=False):
     for name, arrays in calls:
         values = [ir.val(f"{name}_{i}", ir.DataType.from_numpy(x.dtype), [None] * x.ndim) for i, x in enumerate(arrays)]
         feed |= {value.name: x for value, x in zip(values, arrays, strict=True)}
-        dtype = np.int64 if name.startswith("S") else bool if name in CHECKS else _type_of(name)
+        dtype = np.int64 if name.startswith("S") or name in points.NAMES else bool if name in CHECKS else _type_of(name)
         result = ir.val(f"{name}_result", ir.DataType.from_numpy(np.dtype(dtype)))
         graph.inputs.extend(values)
         graph.append(ir.node(name, values, domain="onnx_ops", outputs=[result]))
@@ -79,6 +79,14 @@ def _limits_and_numbers(random, rows):
 
 def arguments(name, random, length=5, terms=9, width=6, spread="even", special=True):
     """Small whole numbers, whose sums are exact in any order."""
+    return (
+        points.arguments(name, random)
+        if name in points.NAMES
+        else _arguments(name, random, length, terms, width, spread, special)
+    )
+
+
+def _arguments(name, random, length, terms, width, spread, special):
     dtype = _type_of(name)
 
     def numbers(*shape, dtype=dtype):
@@ -137,10 +145,16 @@ def expected(name, arrays):
         return np.array([np.searchsorted(*line, way) for line in zip(*arrays, strict=True)], np.int64).reshape(
             arrays[1].shape
         )
-    return np.repeat(arrays[2], np.diff(arrays[1]), 0) if kind == "RepeatRows" else _reduced(name, *arrays)
+    repeats = kind == "RepeatRows"
+    return (
+        np.repeat(arrays[2], np.diff(arrays[1]), 0)
+        if repeats
+        else (points.expected if name in points.NAMES else _reduced)(name, arrays)
+    )
 
 
-def _reduced(name, start, keys, rows, *extra):
+def _reduced(name, arrays):
+    start, keys, rows, *extra = arrays
     kind, way = name.split("_")[:2]
     dtype = _type_of(name)
     old = start if start.dtype.kind == "f" else np.zeros(start, dtype)
@@ -172,7 +186,10 @@ def check_sizes(names, provider="cpu"):
         (90_000, 900, 2),
     ]
     sizes += [(9, 9000, 48), (700, 30_000, 64), (9, 3000, 180)]
-    for number, name in enumerate(names):
+    for name in (name for name in names if name in points.NAMES):
+        for arrays in points.of_many_sizes(name, random):
+            np.testing.assert_array_equal(run(name, arrays, provider), expected(name, arrays), err_msg=name)
+    for number, name in enumerate(name for name in names if name not in points.NAMES):
         for length, terms, width in (
             sizes if name not in REDUCTIONS else (sizes[number % 5], sizes[5 + number // 3 % 6])
         ):
@@ -203,6 +220,7 @@ def _unused_indices():
 def bad_calls():
     """Each with a part of its message."""
     yield from _unused_indices()
+    yield from points.bad_calls()
     name, groups = "ReduceRows_sum_zeros_float_gathered_scaled", "ReduceGroups_sum_float"
     for length, terms, width in ((5, 9, 2), (5, 9, 24), (4000, 50_000, 24)):
         good = arguments(name, np.random.default_rng(0), length, terms, width)
@@ -298,7 +316,7 @@ if __name__ == "__main__":
     check_sizes(
         NAMES
         if "--all" in sys.argv
-        else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5] + SCANS[::2] + CHECKS
+        else REDUCTIONS[::7] + ORDERINGS[::3] + REPEATS[:2] + JOINS[::5] + SCANS[::2] + CHECKS + points.NAMES[::2]
     )
     check_refusals()
     programs.check_random(range(400 if "--all" in sys.argv else 48))

@@ -82,10 +82,11 @@ def convolution(width: int, sizes: tuple[int, ...], dtype: torch.dtype = torch.f
 def _energy_forces_and_stress(
     model: Any, positions: Tensor, cell: Tensor, pairs: Tensor, unit_shifts: Tensor, species: Tensor
 ) -> tuple[Tensor, ...]:
-    data = {"positions": positions, "cell": cell, "edge_index": pairs, "unit_shifts": unit_shifts}
+    data = {"positions": positions.detach(), "cell": cell, "edge_index": pairs, "unit_shifts": unit_shifts}
     data |= {"shifts": unit_shifts @ cell, "node_attrs": species, "batch": pairs.new_zeros(positions.shape[0])}
-    results = model(data | {"ptr": pairs.new_tensor([0, positions.shape[0]])}, compute_stress=True)
-    return results["energy"], results["forces"], results["stress"]
+    with torch.enable_grad():
+        results = model(data | {"ptr": pairs.new_tensor([0, positions.shape[0]])}, compute_stress=True)
+    return results["energy"].detach(), results["forces"], results["stress"].detach()
 
 
 def mace(width: int, sizes: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Model:
@@ -95,14 +96,23 @@ def mace(width: int, sizes: tuple[int, ...], dtype: torch.dtype = torch.float32)
     network: Any = modules.ScaleShiftMACE
     with _default_dtype(dtype):
         model = network(
-            r_max=CUTOFF, num_bessel=8, num_polynomial_cutoff=5, max_ell=3, correlation=3,
+            r_max=CUTOFF,
+            num_bessel=8,
+            num_polynomial_cutoff=5,
+            max_ell=3,
+            correlation=3,
             interaction_cls=modules.RealAgnosticResidualInteractionBlock,
             interaction_cls_first=modules.RealAgnosticInteractionBlock,
-            num_interactions=2, num_elements=3, atomic_numbers=[1, 6, 8], avg_num_neighbors=20.0,
+            num_interactions=2,
+            num_elements=3,
+            atomic_numbers=[1, 6, 8],
+            avg_num_neighbors=20.0,
             hidden_irreps=o3.Irreps(f"{width}x0e + {width}x1o"),
             MLP_irreps=o3.Irreps("16x0e"),
             gate=torch.nn.functional.silu,
-            atomic_energies=np.array([-1.0, -3.0, -5.0]), atomic_inter_scale=1.0, atomic_inter_shift=0.0,
+            atomic_energies=np.array([-1.0, -3.0, -5.0]),
+            atomic_inter_scale=1.0,
+            atomic_inter_shift=0.0,
         )
     runs = [(*crystal(atoms, dtype), torch.eye(3, dtype=dtype)[torch.randint(3, (atoms,))]) for atoms in sizes]
     return Call(model, _energy_forces_and_stress), runs

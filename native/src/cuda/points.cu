@@ -217,7 +217,8 @@ void farthest(const PointSearch& search, const Tree<T>& tree, Context& context) 
   const Scratch<T> distances(context, search.device, tree.points.count);
   const Scratch<Remote<T>> remotest(context, search.device, tree.leaves + samples.clouds);
   if (samples.count && samples.clouds && !context.has_failed()) {
-    sample<<<samples.clouds, kSamplingThreads, 0, stream_of(context)>>>(tree, samples, distances.data(), remotest.data(), result);
+    sample<<<samples.clouds, kSamplingThreads, 0, stream_of(context)>>>(tree, samples, distances.data(),
+                                                                        remotest.data(), result);
     check(context, cudaGetLastError());
   }
 }

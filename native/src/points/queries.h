@@ -46,7 +46,9 @@ struct Queries {
     Unsigned<T> limit = ~Unsigned<T>(0);
     int64_t count = 0;
     search_for(query, limit, [&](int32_t point, Unsigned<T> rank) {
-      auto precedes = [&](const Candidate& other) { return rank < other.rank || (rank == other.rank && point < other.point); };
+      auto precedes = [&](const Candidate& other) {
+        return rank < other.rank || (rank == other.rank && point < other.point);
+      };
       if (count == most && !precedes(best[(most - 1) * step])) {
         return;
       }

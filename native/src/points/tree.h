@@ -24,7 +24,9 @@ template <class T>
 struct Box {
   T low[kBoxedAxes], high[kBoxedAxes];
 
-  ON_BOTH static Box empty() { return {{T(INFINITY), T(INFINITY), T(INFINITY)}, {-T(INFINITY), -T(INFINITY), -T(INFINITY)}}; }
+  ON_BOTH static Box empty() {
+    return {{T(INFINITY), T(INFINITY), T(INFINITY)}, {-T(INFINITY), -T(INFINITY), -T(INFINITY)}};
+  }
 
   // It leaves NaN out.
   ON_BOTH void take_in(int axis, T least, T greatest) {
@@ -42,7 +44,9 @@ struct Tree {
   }
 
   ON_BOTH int boxed_axes() const { return points.axes < kBoxedAxes ? points.axes : kBoxedAxes; }
-  ON_BOTH const T* point(int64_t number) const { return static_cast<const T*>(points.coordinates) + number * points.axes; }
+  ON_BOTH const T* point(int64_t number) const {
+    return static_cast<const T*>(points.coordinates) + number * points.axes;
+  }
 
   // For each of the `first_leaf` nodes of the bottom row, once there is an order.
   ON_BOTH void fill_leaf(int64_t leaf) const {

@@ -23,6 +23,7 @@ from onnx_ops.exporter.capture import exploration, numbers, sources
 from onnx_ops.exporter.capture.answers import Answers
 from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths
 from onnx_ops.exporter.capture.padding import NotIdle
+from onnx_ops.exporter.capture.reach import Reach
 from onnx_ops.exporter.capture.rewrites import Rewriting, shapes
 from onnx_ops.exporter.capture.rewrites.sparse import with_entries
 from onnx_ops.exporter.capture.state import State
@@ -140,7 +141,11 @@ class _Attempt:
 
     @functools.cached_property
     def _code(self) -> dict[types.FunctionType, types.CodeType]:
-        return numbers.code_with_stand_ins(self.state.reach.functions) if self.way is _Method.SYMBOLIC_NUMBERS else {}
+        if self.way is not _Method.SYMBOLIC_NUMBERS:
+            return {}
+        return numbers.code_with_stand_ins(
+            [*self.state.reach.functions, *Reach(*libraries.public_functions()).functions]
+        )
 
     def _captured(self, answers: Answers, values: Values) -> ExportedProgram:
         arguments = *self.example.resized(values), self.example.dynamic_shapes(values)

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnx_ops.exporter import torch_private
+
 _QUERIES_AT_ONCE = 128
 
 
@@ -71,6 +73,13 @@ def coordinates(x: Tensor) -> Tensor:
     x = x.detach()
     x = x[:, None] if x.ndim == 1 else x.flatten(1)
     return x if x.dtype == torch.float64 else x.to(torch.float32 if x.is_floating_point() else torch.float64)
+
+
+def bounds_of(op: str, batch: Tensor, count: Any) -> Tensor:
+    """Where each of so many clouds starts, from the cloud of each point."""
+    is_sorted = (torch.cat([batch.new_zeros(1), batch])[:-1] <= batch) & (batch < count)
+    torch_private.require(is_sorted.all(), f"{op}: the index must be sorted, and lie within its size")
+    return torch.searchsorted(batch.contiguous(), torch.arange(count + 1, dtype=batch.dtype, device=batch.device))
 
 
 def equal_clouds(count: Any, length: Any, device: torch.device) -> Tensor:

@@ -7,6 +7,7 @@ functions by their modules and names. A stand-in is written in PyTorch.
 from __future__ import annotations
 
 import contextlib
+import inspect
 import sys
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
@@ -47,6 +48,11 @@ def _with_functions(functions: Mapping[tuple[str, str], StandIn]) -> Iterator[No
             if hasattr(sys.modules.get(module), name):
                 stack.enter_context(patches.redirected(getattr(sys.modules[module], name), stand_in))
         yield
+
+
+def public_functions() -> list[Any]:
+    """Models often pick one of torch_scatter's by a computed name, which the search of their code cannot follow."""
+    return list(filter(inspect.isfunction, getattr(sys.modules.get("torch_scatter"), "__dict__", {}).values()))
 
 
 def with_functions_captured() -> patches.Patch:

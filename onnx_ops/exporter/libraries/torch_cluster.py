@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from onnx_ops.exporter import torch_private
+from onnx_ops.exporter.capture import point_ops
 from onnx_ops.exporter.libraries import searches
 
 
@@ -24,9 +25,7 @@ def _bounds(op: str, count: Any, *batches: tuple[Tensor, Tensor | None]) -> list
         if id(batch) not in found:
             numbers = points.new_zeros(points.shape[0], dtype=torch.int64) if batch is None else batch.long()
             torch._check(numbers.shape[0] == points.shape[0])
-            is_sorted = (torch.cat([numbers.new_zeros(1), numbers])[:-1] <= numbers) & (numbers < count)
-            torch_private.require(is_sorted.all(), f"{op}: the batch must be sorted, and lie within the batch size")
-            found[id(batch)] = torch.searchsorted(numbers, torch.arange(count + 1, device=points.device))
+            found[id(batch)] = point_ops.bounds_of(op, numbers, count)
     return [found[id(batch)] for _, batch in batches]
 
 

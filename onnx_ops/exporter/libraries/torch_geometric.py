@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 _OF_THE_EXAMPLE = "_num_graphs", "_slice_dict", "_inc_dict"  # a Batch counts its graphs by `ptr` without these
 
@@ -17,12 +18,18 @@ def is_a_graph(thing: Any) -> bool:
     return module is not None and isinstance(thing, module.BaseData)
 
 
+def _counts_its_nodes(store: Any) -> bool:
+    """Whether a stated number of nodes is just what PyTorch Geometric would read off a tensor."""
+    lengths = [x.shape[0] for key in ("x", "pos", "batch") if isinstance(x := store.get(key), torch.Tensor) and x.ndim]
+    return bool(lengths) and all(statically_known_true(length == store.get("num_nodes")) for length in lengths)
+
+
 def _fields(graph: Any) -> Iterator[tuple[str, Any, str]]:
-    """The name, the store and the key of each tensor, and of a stated number of nodes."""
+    """The name, the store and the key of each tensor, and of a number of nodes that no tensor tells."""
     for store in graph.stores:
         kind = store._key if isinstance(store._key, tuple) else [store._key] * (store._key is not None)
         for key, value in store.items():
-            if isinstance(value, torch.Tensor) or (key == "num_nodes" and isinstance(value, int | torch.SymInt)):
+            if isinstance(value, torch.Tensor) or (key == "num_nodes" and not _counts_its_nodes(store)):
                 yield "_".join([*kind, key]), store, key
 
 
@@ -38,7 +45,10 @@ def as_a_dict(graph: Any) -> dict[str, Any]:
 def rebuilt(example: Any, values: dict[str, Any]) -> Any:
     """The example with these values. Its other attributes are constants."""
     graph = copy.copy(example)
-    for name, store, key in list(_fields(graph)):
+    fields = list(_fields(graph))
+    for store in filter(_counts_its_nodes, graph.stores):
+        del store["num_nodes"]
+    for name, store, key in fields:
         store[key] = values[name]
     for holder in (graph, *graph.stores):
         for name in _OF_THE_EXAMPLE:

@@ -66,7 +66,7 @@ def _reduced(
         best, positions = _extreme(name, src, spread, axis, src.new_full(shape, worst) if out is None else out)
         return torch.where(best == worst, 0, best) if out is None else out.copy_(best), positions
     if name == "mul":  # with no terms at all, the library starts from zeros
-        start = src.new_full(shape, torch.sym_min(src.numel(), 1)) if out is None else out
+        start = (index.new_full(shape, src.numel()) > 0).to(src.dtype) if out is None else out
         totals = start.scatter_reduce(axis, spread, src, "prod")
     else:
         totals = (src.new_zeros(shape) if out is None else out).scatter_add(axis, spread, src)

@@ -20,6 +20,7 @@ CaptureError = _errors.TorchExportError
 ConversionError = _errors.ConversionError
 assume = torch._check
 set_grad_enabled = torch._C._set_grad_enabled
+row_bounds = torch._convert_indices_from_coo_to_csr
 grouped_mm = torch._grouped_mm
 pad_sequence: Callable[..., torch.Tensor] = torch._C._nn.pad_sequence
 is_always_contiguous = torch._prims_common.is_contiguous_for_memory_format_or_false

@@ -32,6 +32,7 @@ from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import _building, _core, _decomp, _fx_passes, _registration
 
+from onnx_ops.exporter import bytecode
 from onnx_ops.exporter.torch_private import UNTRANSLATED_GRADIENTS, frames, pytree, script, symbols
 from onnx_ops.exporter.torch_private.symbols import Question
 
@@ -268,7 +269,8 @@ def tracing_gradients() -> Patch:
     def unless_it_guards_the_flag(original: Any) -> bool:
         """MACE leaves `requires_grad_` to its caller while it is compiled. The caller of a file cannot set it."""
         asker = sys._getframe(2)
-        return original() and not (frames.is_the_models(asker) and "requires_grad_" in asker.f_code.co_names)
+        sets_it = any("requires_grad_" in code.co_names for code in bytecode.with_inner(asker.f_code))
+        return original() and not (sets_it and frames.is_the_models(asker))
 
     return _together(
         replaced(_trace, "make_fx", lambda make_fx, *args, **kwargs: make_fx(*args, **kwargs | settings)),

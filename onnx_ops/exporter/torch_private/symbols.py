@@ -225,4 +225,4 @@ def declared_axes(dynamic_shapes: Any) -> list[tuple[list[Any], dict[int, Any]]]
 
 
 def by_axis(axes: Any) -> dict[int, Any]:
-    return dict(axes) if isinstance(axes, dict) else dict(enumerate(axes or ()))
+    return dict(axes) if isinstance(axes, dict) else dict(enumerate(axes)) if isinstance(axes, list | tuple) else {}

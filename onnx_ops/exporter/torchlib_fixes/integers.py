@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from typing import Any
 
 import torch
@@ -108,3 +109,12 @@ def _product(x: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: torch.
         total = ones.scatter_reduce(axis, torch.zeros_like(total), total, "prod")
         total = total if keepdim else total.squeeze(axis)
     return total.to(dtype)
+
+
+def _by_a_symbol(shift: Any, x: Tensor, bits: Any) -> Any:
+    """torchlib takes only a plain number."""
+    return shift(x, x.new_full((), bits)) if not isinstance(bits, int) else NotImplemented
+
+
+for _shift, _operator in ((aten.bitwise_left_shift, aten.__lshift__), (aten.bitwise_right_shift, aten.__rshift__)):
+    fixes(_shift.Tensor_Scalar, _operator.Scalar)(functools.partial(_by_a_symbol, _shift.Tensor))

@@ -17,7 +17,6 @@ from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Tensor
 from onnx_ops.lowering import points
 from onnx_ops.lowering.points import Clouds
-from onnx_ops.lowering.ragged import bounds
 from onnx_ops.passes.rules.rule import aten
 
 _OVERLOADS = {
@@ -30,9 +29,6 @@ _OVERLOADS = {
 
 def _row_bounds(self: Tensor, size: checks.SymInt, *, out_int32: bool = False) -> Tensor:
     """Where each row starts in an ascending list of rows, as PyTorch Geometric's `index2ptr` asks."""
-    self = bounds.checked(
-        self, checks.integer(size) - 1, "the batch or the rows must be sorted, and lie within their size"
-    )
     rows = emit.iota(checks.integer(size) + 1, dtype=self.dtype)
     return aten("searchsorted.Tensor", self, rows, out_int32=out_int32)
 

@@ -115,6 +115,15 @@ def _convolved(call: Operation) -> Partial | None:
     return (data.shape[0], weight.shape[0], *data.shape[2:]) if nodes.is_pointwise_convolution(call.node) else None
 
 
+def _contracted(call: Operation) -> Partial | None:
+    """For an Einsum that names every axis."""
+    given, arrow, wanted = attribute(call.node, "equation").replace(" ", "").partition("->")
+    if not arrow or "." in given:
+        return None
+    parts = [dict(zip(part, call.operand(place).shape, strict=False)) for place, part in enumerate(given.split(","))]
+    return [broadcast((1,), *((part[letter],) for part in parts if letter in part))[0] for letter in wanted]
+
+
 def _sampled(call: Operation) -> Partial:
     """The runtime requires a grid for each map."""
     maps, grid = call.operand(0), call.operand(1)
@@ -205,6 +214,7 @@ _RULES: dict[str, Callable[[Operation], Partial | None]] = {
     "Slice": _sliced,
     "Tile": _tiled,
     "Conv": _convolved,
+    "Einsum": _contracted,
     "GridSample": _sampled,
     "ConstantOfShape": _filled,
     "Expand": _expanded,

@@ -11,7 +11,7 @@ from onnxscript import ir
 from onnx_ops.formats import programs
 from onnx_ops.formats.programs import Term
 from onnx_ops.graph.expression import BOOL, Shape, Tensor, ancestors
-from onnx_ops.graph.nodes import RESHAPING, is_op
+from onnx_ops.graph.nodes import RESHAPING, inputs, is_op
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis import costs
 from onnx_ops.passes.analysis.inference import dims, leaf
@@ -23,6 +23,7 @@ from onnx_ops.passes.rules.rule import Declined, decline_unless
 
 _DEEPEST_GRID = 3  # axes that count edges
 _WIDEST_CACHED = 2**12  # a wider one leaves the first-level cache
+_SHORT_ROW, _MANY_ROWS = 8, 2**14
 _FREE = (*programs.INPUTS, "gather", "reshape", "transpose")  # the steps that are no work to save
 _FOLDS = ("sum", "amax", "amin", "matmul")
 
@@ -31,12 +32,23 @@ def store(value: ir.Value, cone: Cone, tracer: Tracer) -> StoredRows:
     """The cheapest way of those that save work."""
     decline_unless(value.dtype != BOOL and dims(value), "it has no rows of numbers")
     has_softplus = any(node.op_type == "Softplus" for node in cone.nodes)
-    ways = _ways(value, cone, tracer) if cone.has_a_lookup or has_softplus or cone.follows_a_kernel else ()
+    may_gain = cone.has_a_lookup or has_softplus or cone.follows_a_kernel or _spreads_short_rows(cone)
+    ways = _ways(value, cone, tracer) if may_gain else ()
     worthwhile = [
         way for way in ways if _saves_work(way, cone, tracer) and _widest_row(way) <= programs.WIDEST_FUSED_ROW
     ]
     decline_unless(worthwhile, "a program would save it no work")
     return min(worthwhile, key=_cost)
+
+
+def _spreads_short_rows(cone: Cone) -> bool:
+    """As in an outer product of small tensors. The runtime's broadcast then starts anew every few elements."""
+    for node in (node for node in cone.nodes if is_op(node, "Mul") and len(dims(node.outputs[0])) > 2):
+        *others, last = dims(node.outputs[0])
+        is_spread = any(dims(x)[-1:] == (1,) and costs.size(dims(x)) > 1 for x in inputs(node))
+        if is_spread and isinstance(last, int) and 1 < last <= _SHORT_ROW and costs.size(others) >= _MANY_ROWS:
+            return True
+    return False
 
 
 def _ways(value: ir.Value, cone: Cone, tracer: Tracer) -> Iterator[StoredRows]:
@@ -63,6 +75,8 @@ def _saves_work(way: StoredRows, cone: Cone, tracer: Tracer) -> bool:
     folds = any(word in _FOLDS for word in words)
     if "sample" in words or not _leads(way.view):  # the transposes around it must be repaid
         return folds and ("sample" in words or not tracer.lookups.isdisjoint(terms))
+    if way.view.axes == (0,) and _spreads_short_rows(cone):
+        return True
     computes_on_a_gather = not tracer.lookups.isdisjoint(terms) and not set(words) <= {*_FREE, "expand"}
     operators = sum(not is_op(node, "Identity", *RESHAPING) for node in cone.nodes)
     passes = min(operators, sum(word not in (*_FREE, "half") for word in words))

@@ -14,10 +14,10 @@ from onnxscript import ir
 
 from onnx_ops.graph import emit
 from onnx_ops.graph.expression import Dim, Shape, Tensor, at_most, broadcast, cast, constant, product
-from onnx_ops.graph.nodes import attribute, inputs, is_typed
+from onnx_ops.graph.nodes import attribute, inputs, is_op, is_typed, made_by, permutation
 from onnx_ops.passes.analysis.costs import size
 from onnx_ops.passes.analysis.inference import Knowledge, leaf
-from onnx_ops.passes.rules.rule import Lift, decline_unless
+from onnx_ops.passes.rules.rule import Lift, decline, decline_unless
 
 _T = ir.DataType
 _FEW_TERMS = 16
@@ -56,16 +56,40 @@ class Factor:
         return Factor(Tensor(total.dtype, self.sizes(kept), "Squeeze", (total, constant(axes))), kept)
 
 
-def write_out(node: ir.Node, _: Knowledge) -> Lift:
+def is_an_einsum(node: ir.Node) -> bool:
+    """Or the transpose of one, which only changes the letters of its result."""
+    source = made_by(node.inputs[0], "Einsum") if is_op(node, "Transpose") else None
+    return is_op(node, "Einsum") or (source is not None and _only_transpose_of(source) is node)
+
+
+def _only_transpose_of(node: ir.Node) -> ir.Node | None:
+    readers = [x for x in node.outputs[0].consumers() if not is_op(x, "Shape")]
+    is_lone = len(readers) == 1 and readers[0].graph is node.graph and not node.outputs[0].is_graph_output()
+    return readers[0] if is_lone and is_op(readers[0], "Transpose") else None
+
+
+def write_out(last: ir.Node, _: Knowledge) -> Lift:
+    node = last if is_op(last, "Einsum") else made_by(last.inputs[0], "Einsum") or decline("it transposes no Einsum")
     decline_unless(is_typed(*node.inputs, *node.outputs), "a type or a rank is unknown")
+    transpose = _only_transpose_of(node)
     operands, dtype = [leaf(x) for x in inputs(node)], leaf(node.outputs[0]).dtype
     decline_unless(dtype in (_T.FLOAT, _T.DOUBLE, _T.FLOAT16) and len(operands) > 1, "it multiplies no floats")
     subscripts, wanted = subscripts_of(attribute(node, "equation"), [x.rank for x in operands])
     decline_unless(all(len(set(letters)) == len(letters) for letters in subscripts), "it takes a diagonal")
-    first, *others = map(Factor, operands, subscripts)
+    order = "".join(wanted[axis] for axis in permutation(transpose, len(wanted))) if transpose else wanted
+    first, *others = map(_before_a_transpose, inputs(node), subscripts)
     for place, other in enumerate(others, start=2):
-        first = _contracted(first, other, wanted + "".join(subscripts[place:]), wanted)
-    return Lift.to(first.arranged(wanted))
+        first = _contracted(first, other, wanted + "".join(subscripts[place:]), order)
+    decline_unless(last is (transpose or node), "the transpose of its result stands for it")
+    return Lift.to(first.arranged(order))
+
+
+def _before_a_transpose(value: ir.Value, letters: str) -> Factor:
+    node = made_by(value, "Transpose")
+    if node is None or not is_typed(*node.inputs) or made_by(node.inputs[0], "Einsum"):
+        return Factor(leaf(value), letters)
+    order = permutation(node, len(letters))
+    return Factor(leaf(inputs(node)[0]), "".join(letters[order.index(axis)] for axis in range(len(order))))
 
 
 def subscripts_of(equation: str, ranks: Sequence[int]) -> tuple[list[str], str]:
@@ -93,8 +117,11 @@ def _contracted(a: Factor, b: Factor, needed: str, wanted: str) -> Factor:
     cannot_broadcast = large.sizes(terms) == small.sizes(terms)
     if small.besides(shared) or (columns and cannot_broadcast and not batch):
         is_few = at_most(product(large.sizes(terms)), _FEW_TERMS)
-        decline_unless(cannot_broadcast and (is_few or not batch), "the runtime has a product as fast for it")
-        return _by_matmul(large, small, batch, terms, wanted)
+        lies_in_order = batch and large.letters.startswith(batch) and small.letters.startswith(batch)
+        decline_unless(cannot_broadcast and (is_few or not lies_in_order), "the runtime has a product as fast for it")
+        places = [wanted.find(x.besides(shared)[:1]) for x in (small, large)]
+        is_small_first = small.besides(shared) and columns and 0 <= places[0] < places[1]
+        return _by_matmul(*((small, large) if is_small_first else (large, small)), batch, terms, wanted)
     if cannot_broadcast and size(large.sizes(columns)) >= _WIDE_ROW:  # a matrix and a vector, if nothing must move
         if large.letters == batch + terms + columns:
             return _by_matmul(small, large, batch, terms, wanted)

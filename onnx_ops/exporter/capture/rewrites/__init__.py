@@ -9,7 +9,17 @@ from typing import Any
 
 from torch.overrides import TorchFunctionMode
 
-from onnx_ops.exporter.capture.rewrites import distances, einsums, indexing, matrices, operators, pooling, shapes, sparse, truth
+from onnx_ops.exporter.capture.rewrites import (
+    distances,
+    einsums,
+    indexing,
+    matrices,
+    operators,
+    pooling,
+    shapes,
+    sparse,
+    truth,
+)
 
 _TABLES = [x.RULES for x in (sparse, distances, einsums, indexing, matrices, operators, pooling, shapes, truth)]
 

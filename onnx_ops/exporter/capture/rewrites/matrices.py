@@ -37,7 +37,7 @@ def _eliminated(op: str, matrix: Tensor, right: Tensor) -> Tensor:
     numbers, pivots = torch.arange(size, device=matrix.device)[:, None], []
     for column in range(size):
         best = rows[..., column:, column, None].detach().abs().argmax(-2, keepdim=True) + column
-        own, chosen = rows[..., column, None, :], rows.take_along_dim(best, -2)
+        own, chosen = rows[..., column, None, :], rows.gather(-2, best.expand(*batch, 1, rows.shape[-1]))
         rows = torch.where(numbers == best, own, rows)
         pivots.append(chosen[..., column, None])
         scaled = chosen / pivots[-1]

@@ -10,7 +10,7 @@ import torch
 import torch.nn.functional as F
 
 from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture import custom_ops
+from onnx_ops.exporter.capture import custom_ops, point_ops
 
 aten = torch.ops.aten
 
@@ -35,6 +35,9 @@ def _take_along_dim(input: torch.Tensor, indices: torch.Tensor, dim: int | None 
     if input.is_complex():  # have the tracer settle which sizes broadcast, or it takes them all for equal
         custom_ops.shape_along(input, indices, dim)
         return NotImplemented
+    if torch_private.is_tracing_gradients():  # which do not pass through our op
+        shape, axis = custom_ops.shape_along(input, indices, dim), dim % input.ndim
+        return input.expand(*shape[:axis], -1, *shape[axis + 1 :]).gather(axis, indices.expand(shape))
     return custom_ops.take_along_dim(input, indices, dim)
 
 
@@ -77,12 +80,18 @@ def _pad(input: torch.Tensor, pad: Sequence[Any], mode: str = "constant", value:
     return torch.where(is_inside, F.pad(input, pad), filler)
 
 
+def _row_bounds(input: torch.Tensor, size: Any, *, out_int32: bool = False) -> torch.Tensor:
+    """For PyTorch Geometric's `index2ptr`. The op takes only a plain size."""
+    return point_ops.bounds_of("index2ptr", input, size).to(torch.int32 if out_int32 else torch.int64)
+
+
 RULES: dict[Any, Callable[..., Any]] = {
     **dict.fromkeys((torch_private.pad_sequence, aten.pad_sequence, aten.pad_sequence.default), _pad_sequence),
     **dict.fromkeys((torch_private.grouped_mm, aten._grouped_mm, aten._grouped_mm.default), _grouped_mm),
     **dict.fromkeys((torch.take_along_dim, torch.Tensor.take_along_dim), _take_along_dim),
     **dict.fromkeys((torch.unique_consecutive, torch.Tensor.unique_consecutive), _unique_consecutive),
     **dict.fromkeys((torch.addmm, torch.Tensor.addmm, aten.addmm.default), _addmm),
+    torch_private.row_bounds: _row_bounds,
     F.pad: _pad,
     torch.arange: _arange,
     torch.where: _where,
