@@ -24,6 +24,7 @@ WITHOUT_TORCH = ("functions", "existing-files")
 MARKS = {
     "kernels": NATIVE,
     "graph-networks": MODELS,
+    "force-fields": pytest.mark.long,
     "transformers": [MODELS, pytest.mark.long],
     "detectors": [TORCHVISION, pytest.mark.long],
 }

@@ -62,7 +62,7 @@ class _Disturbing(Observer):
     def _disturb(self, x: torch.Tensor, is_uninitialised: bool) -> None:
         noise = torch.rand(x.shape, generator=self._noise).to(x.device) * 2 - 1
         if is_uninitialised:
-            x.copy_(noise * 100)
+            x.copy_(noise * torch.nan if x.is_floating_point() else noise * 100)  # it could hold any number
         elif x.is_floating_point():
             is_tf32 = x.is_cuda and x.dtype == torch.float32
             rounding = torch.finfo(torch.float16 if is_tf32 else x.dtype).eps

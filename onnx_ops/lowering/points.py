@@ -34,7 +34,8 @@ from onnx_ops.lowering.ragged import bounds as group_bounds
 
 _QUERIES_AT_ONCE = 128
 _FEW_AXES = 4  # with more, a matrix product is faster than the differences
-_HUGE = 1e300  # as a key: beyond any finite distance that is told apart, and before the points of other clouds
+# As keys of TopK, which on CUDA cannot take infinity.
+_HUGE, _NOT_A_NUMBER, _NO_POINT = 1e300, 1e301, 1e302
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,18 +56,18 @@ def nearest(points: Clouds, queries: Clouds, count: Dim) -> Tensor:
         return _by_kernel("Nearest", shape, vector([count]), points, queries)
 
     def of_a_stretch(stretch: _Stretch) -> Tensor:
-        keys = emit.where(stretch.is_own, _with_ties_broken(stretch.distances), math.inf)
-        keys = emit.concat([keys, emit.full((keys.shape[0], count), math.inf, DOUBLE)], 1)
+        keys = emit.where(stretch.is_own, _with_ties_broken(stretch.distances), _NO_POINT)
+        keys = emit.concat([keys, emit.full((keys.shape[0], count), _NO_POINT, DOUBLE)], 1)
         top = Tensor(DOUBLE, (), "TopK", (keys, vector([count])), {"axis": 1, "largest": 0})
         least, places = emit.outputs(top, [Tensor(dtype, (keys.shape[0], count)) for dtype in (DOUBLE, INT64)])
-        return emit.where(least < math.inf, places + stretch.first_point, -1)
+        return emit.where(least < _NO_POINT, places + stretch.first_point, -1)
 
     return _Stretch.concatenated(points, queries, of_a_stretch, 0, shape)
 
 
 def _with_ties_broken(distances: Tensor) -> Tensor:
     """Keys in float64, with NaN last. On CUDA, TopK would take any of equal keys, so a float32 gets its column too."""
-    keys = emit.where(emit.is_nan(distances), 4 * _HUGE, binary("Min", cast(distances, DOUBLE), _HUGE))
+    keys = emit.where(emit.is_nan(distances), _NOT_A_NUMBER, binary("Min", cast(distances, DOUBLE), _HUGE))
     if distances.dtype == DOUBLE or not targets.current().minds_gpu:
         return keys
     return (keys + 1 / _HUGE) * (cast(emit.iota(distances.shape[1]), DOUBLE) * 2.0**-51 + 1)

@@ -59,8 +59,7 @@ def test_longformer_attention():
                 torch.__version__ < "2.12", reason="its respelled capture fails on 2.11", strict=False
             ),
         ),
-        ("transformers", "Mixtral"),
-        *(pytest.param("transformers", name, marks=pytest.mark.long) for name in ("LLaVA", "T5 encoder")),
+        *(pytest.param("transformers", name, marks=pytest.mark.long) for name in ("Mixtral", "LLaVA", "T5 encoder")),
         *(("Points", name) for name in sweep.models("Points")),
     ],
 )

@@ -76,6 +76,7 @@ def test_a_product_is_rounded_before_it_is_summed(ending):
 
 
 @NATIVE
+@pytest.mark.long
 def test_damage_is_an_error():
     programs.check_damage(range(150))
 

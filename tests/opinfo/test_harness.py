@@ -39,6 +39,7 @@ def test_complex_samples_and_tensor_starts_through_export(capsys):
     assert "untraceable" not in capsys.readouterr().out
 
 
+@pytest.mark.long
 def test_a_wrong_answer_is_reported_with_its_graph_and_command(monkeypatch):
     from opinfo import backends
 

@@ -163,7 +163,7 @@ class _Attempt:
             if self.way is _Method.STRICT_WITHOUT_REWRITES:
                 return graphs.capture(self.model, *arguments, strict=True)
             if self.way is _Method.STRICT:  # it traces a mode that is already active
-                with libraries.with_functions_captured(), Rewriting():
+                with libraries.captured(), Rewriting():
                     return graphs.capture(self.model, *arguments, strict=True)
             with (
                 patches.hiding_idle_autocast(),
@@ -189,8 +189,7 @@ class _Attempt:
                 numbers.kept_symbolic(self._code),
                 Rewriting(),
                 _Watching(answers, self.needs_gradients),
-                libraries.with_functions_captured(),
-                libraries.with_operators_captured(),
+                libraries.captured(),
             ):
                 result = objects.opened(forward(*args, **kwargs))
             answers.require_no_swallowed_error()

@@ -7,8 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture import point_ops
+from onnx_ops.exporter import point_ops, torch_private
 
 
 def _clouds(op: str, x: Tensor, bounds: Tensor | None) -> tuple[Tensor, Tensor]:

@@ -8,8 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture import point_ops
+from onnx_ops.exporter import point_ops, torch_private
 from onnx_ops.exporter.libraries import searches
 
 
@@ -24,7 +23,7 @@ def _bounds(op: str, count: Any, *batches: tuple[Tensor, Tensor | None]) -> list
     for points, batch in batches:
         if id(batch) not in found:
             numbers = points.new_zeros(points.shape[0], dtype=torch.int64) if batch is None else batch.long()
-            torch._check(numbers.shape[0] == points.shape[0])
+            torch_private.assume(numbers.shape[0] == points.shape[0])
             found[id(batch)] = point_ops.bounds_of(op, numbers, count)
     return [found[id(batch)] for _, batch in batches]
 

@@ -132,7 +132,7 @@ def _gather_coo(src: Tensor, index: Tensor, out: Tensor | None) -> Tensor:
 def _gather_csr(src: Tensor, indptr: Tensor, out: Tensor | None) -> Tensor:
     """A position in no group keeps what `out` holds. The library leaves it uninitialised otherwise."""
     axis, groups = indptr.ndim - 1, indptr.shape[-1] - 1
-    torch._check(src.shape[axis] == groups)
+    torch_private.assume(src.shape[axis] == groups)
     count = torch_private.as_a_size(indptr.flatten()[-1]) if out is None else out.shape[axis]
     passed = _bounds_passed("gather_csr", indptr, count, indptr.ndim)
     rows = _gathered(src, (passed - 1).clamp(0, groups - 1), axis)

@@ -84,11 +84,6 @@ def op_infos() -> list[Any]:
     return op_db
 
 
-def operator_name(function: Any) -> str:
-    """Such as "torch_scatter::scatter_max", for an operator or one of its overloads. Otherwise it is empty."""
-    return getattr(getattr(function, "overloadpacket", function), "_qualified_op_name", "")
-
-
 def version_of(x: torch.Tensor) -> int:
     """It changes with each write."""
     return x._version

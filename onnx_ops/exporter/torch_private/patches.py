@@ -27,7 +27,7 @@ from onnxscript.rewriter import _pattern_ir, _rewrite_rule
 from sympy.logic.boolalg import Boolean
 from torch.export import ExportedProgram, _trace
 from torch.fx import Node
-from torch.fx.experimental import symbolic_shapes
+from torch.fx.experimental import proxy_tensor, symbolic_shapes
 from torch.fx.experimental.sym_node import SymNode
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode, ShapeEnv
 from torch.onnx._internal.exporter import _building, _core, _decomp, _fx_passes, _registration
@@ -96,6 +96,12 @@ def redirected(function: FunctionType, stand_in: Callable[..., Any]) -> Iterator
         function.__kwdefaults__ = (function.__kwdefaults__ or {}) | {"_onnx_ops_dispatch": dispatch}
         stack.enter_context(with_code({function: forward.__code__}))
         yield
+
+
+def in_place_of_an_operator(operator: Any, stand_in: Callable[..., Any]) -> Patch:
+    """For one of `torch.ops` that has only its default overload."""
+    forms = operator, operator.default
+    return _together(*(replaced(x, "_op", lambda _, *args, **kwargs: stand_in(*args, **kwargs)) for x in forms))
 
 
 # Capture
@@ -247,9 +253,14 @@ def converting_modules_by_ops() -> Patch:
 
 
 def interpreting_torchscript() -> Patch:
-    return _together(
-        *(replaced(kind, "__call__", script.call) for kind in (torch.ScriptMethod, torch._C.ScriptFunction))
-    )
+    """If a module is shared, the tracer wraps every module to tell its paths apart. That breaks a scripted one."""
+
+    def start(original: Any, tracer: Any, root: torch.nn.Module) -> None:
+        original(tracer, root)
+        tracer.enable_attr_proxy &= not any(isinstance(x, torch.jit.ScriptModule) for x in root.modules())
+
+    calls = (replaced(kind, "__call__", script.call) for kind in (torch.ScriptMethod, torch._C.ScriptFunction))
+    return _together(replaced(proxy_tensor._ModuleStackTracer, "__init__", start), *calls)
 
 
 def leaving_attributes_alone() -> Patch:

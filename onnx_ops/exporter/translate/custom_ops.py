@@ -49,7 +49,7 @@ def _farthest(x: Tensor, bounds: Tensor, sample_bounds: Tensor, total: checks.Sy
 
 
 def searches() -> dict[Any, calls.Op]:
-    """Those of capture/point_ops.py, by the names that their errors give."""
+    """Those of point_ops.py, by the names that their errors give."""
     return {
         custom_ops.OVERLOADS.nearest.default: calls.Op("knn", _nearest),
         custom_ops.OVERLOADS.within_radius.default: calls.Op("radius", _within_radius),

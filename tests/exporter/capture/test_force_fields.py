@@ -53,7 +53,7 @@ def test_contractions_stay_whole_under_gradients(provider):
 
 
 @pytest.mark.filterwarnings("ignore::onnx_ops.LimitedExportWarning")
-@pytest.mark.parametrize("size", [1, 2, 3, 5])
+@pytest.mark.parametrize("size", [3, *(pytest.param(size, marks=pytest.mark.long) for size in (1, 2, 5))])
 def test_inverses_and_their_gradients(size, provider):
     def energy(cells, points):
         volume = cells.det().abs().sum() if size <= 3 else 0
@@ -66,6 +66,12 @@ def test_inverses_and_their_gradients(size, provider):
 def test_a_singular_cell_is_an_error():
     with pytest.raises(Exception, match=r"linalg\.inv: the matrix is singular"):
         run(export(torch.linalg.inv, [(torch.eye(3),)], route="export"), (torch.ones(3, 3),))
+
+
+@pytest.mark.parametrize("decompose", [torch.linalg.svd, torch.linalg.eigh])
+def test_a_decomposition_is_refused_with_its_line(decompose):
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"(?s)test_force_fields\.py:\d+.*outside the model"):
+        export(lambda x: decompose(x)[0], [(torch.eye(3),)], route="export")
 
 
 def test_small_operators(provider):

@@ -101,7 +101,9 @@ PICKS = {
 }
 
 
-@pytest.mark.parametrize("name", PICKS)
+@pytest.mark.parametrize(
+    "name", [pytest.param(x, marks=[pytest.mark.long] * (i % 2 == 0)) for i, x in enumerate(PICKS, 1)]
+)
 @pytest.mark.parametrize("batch", [(), pytest.param((2, 3), marks=pytest.mark.long)])
 def test_picks_from_cdist_take_the_search(name, batch, provider):
     (pick, kernel), runs = PICKS[name], [(randn(*batch, n, 3), randn(*batch, n + 4, 3)) for n in (5, 40)]
@@ -115,7 +117,7 @@ def test_picks_from_cdist_take_the_search(name, batch, provider):
         assert_matches(model, lambda x, y: pick(exactly(x, y)), runs, provider, kernels=kernels)
 
 
-@pytest.mark.parametrize("axes", [1, 3, 9])
+@pytest.mark.parametrize("axes", [3, *(pytest.param(axes, marks=pytest.mark.long) for axes in (1, 9))])
 def test_cdist_in_every_norm(axes, provider):
     def program(x, y, cdist=torch.cdist):
         return [cdist(x, y, p) for p in (0, 0.5, 1, 2, 3, INF)], cdist(x.double(), x.double())

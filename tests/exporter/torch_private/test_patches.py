@@ -10,6 +10,7 @@ import pytest
 import sympy
 import torch
 from onnxscript import ir, opset18, optimizer
+from onnxscript.rewriter._matcher import SimplePatternMatcher
 from torch.export import Dim
 
 from onnx_ops.exporter.capture.ledger import Ledger
@@ -71,6 +72,51 @@ def test_with_code():
     with patches.with_code({function: (lambda: 2).__code__}):
         assert function() == 2
     assert function() == 1
+
+
+def halved(x, by=2):
+    return x / by
+
+
+def test_redirected_reaches_every_name_of_a_function_on_one_thread():
+    alias, elsewhere = halved, []
+    with patches.redirected(halved, lambda x: -x):
+        thread = threading.Thread(target=lambda: elsewhere.append(alias(6)))
+        thread.start()
+        thread.join()
+        assert (alias(6), elsewhere) == (-6, [3])
+    assert alias(6) == 3 and halved.__kwdefaults__ is None
+
+
+def test_in_place_of_an_operator():
+    with patches.in_place_of_an_operator(aten.hardswish, lambda x: x + 1):
+        assert torch.equal(aten.hardswish(X), X + 1) and torch.equal(aten.hardswish.default(X), X + 1)
+    assert aten.hardswish(X)[0] == 0
+
+
+def test_interpreting_torchscript():
+    shared, rows = torch.nn.Tanh(), X.view(3, 2)
+    model = torch.nn.Sequential(shared, torch.jit.script(torch.nn.Sequential(torch.nn.Linear(2, 2))), shared)
+    with pytest.raises((RuntimeError, AssertionError)):
+        captured(model, rows)
+    with patches.interpreting_torchscript():
+        program = captured(model, rows)
+    assert symbols.term_of(program.graph.output_node().args[0][0].meta["val"].shape[0]).free_symbols
+
+
+def test_matching_in_linear_time():
+    def nodes_matched():
+        seen = []
+        with patches.replaced(
+            SimplePatternMatcher, "match", lambda match, *args, **kwargs: seen.append(1) or match(*args, **kwargs)
+        ):
+            graph = optimized("g (float[2] x) => (float[2] y) { a = Relu(x)  b = Relu(a)  y = Sin(b) }")
+        assert [node.op_type for node in graph] == ["Relu", "Sin"]
+        return len(seen)
+
+    with patches.matching_in_linear_time():
+        few = nodes_matched()
+    assert 5 * few < nodes_matched()
 
 
 def test_consulting_hears_guards_ranges_replacements_and_assertions():

@@ -16,8 +16,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture import point_ops
+from onnx_ops.exporter import point_ops, torch_private
 
 _NOTE = "_onnx_ops_distances"
 _FEW_AXES = 4  # with more, a matrix product is faster than the differences
@@ -50,7 +49,7 @@ def _between(one: Tensor, other: Tensor, p: float) -> Tensor:
 def _cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: Any = None) -> Any:
     if not (min(x1.ndim, x2.ndim) >= 2 and p >= 0 and x1.dtype == x2.dtype and x1.is_floating_point()):
         return NotImplemented  # for PyTorch's error
-    torch._check(x1.shape[-1] == x2.shape[-1])
+    torch_private.assume(x1.shape[-1] == x2.shape[-1])
     has_many_axes = not (isinstance(x1.shape[-1], int) and x1.shape[-1] <= _FEW_AXES)
     if p == 2 and has_many_axes and x1.dtype != torch.float64 and compute_mode != "donot_use_mm_for_euclid_dist":
         a, b = x1.double(), x2.double()  # which has digits to spare for the cancellation
@@ -115,7 +114,7 @@ def _topk(input: Any, k: Any, dim: int = -1, largest: bool = True, sorted: bool 
     known = _Distances.of(input)
     if not (known and dim % input.ndim == input.ndim - 1 and known.slope == (-1 if largest else 1)):
         return NotImplemented
-    torch._check(k <= input.shape[-1])
+    torch_private.assume(k <= input.shape[-1])
     batch, queries, points, clouds = known.flattened()
     if largest:
         torch_private.require((queries.sum() + points.sum()) * 0 == 0, "topk: a coordinate is NaN or infinite")

@@ -67,7 +67,7 @@ def _of_a_pair(left: Tensor, right: Tensor, ours: str, theirs: str, wanted: str)
     left, ours = _reduced(left, ours, theirs + wanted)
     right, theirs = _reduced(right, theirs, ours + wanted)
     for letter in (x for x in ours if x in theirs):
-        torch._check(left.shape[ours.index(letter)] == right.shape[theirs.index(letter)])
+        torch_private.assume(left.shape[ours.index(letter)] == right.shape[theirs.index(letter)])
     kept = "".join(letter for letter in wanted if letter in ours + theirs)
     return _contract(left, right, f"{ours},{theirs}->{kept}")[tuple(slice(None) if x in kept else None for x in wanted)]
 

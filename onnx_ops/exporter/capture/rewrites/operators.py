@@ -9,8 +9,8 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 
-from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture import custom_ops, point_ops
+from onnx_ops.exporter import point_ops, torch_private
+from onnx_ops.exporter.capture import custom_ops
 
 aten = torch.ops.aten
 
