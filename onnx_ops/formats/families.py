@@ -195,6 +195,8 @@ class Within(Kernel):
     types = (INT32, INT64)
     inputs = ("limits", "numbers")
     result_type = BOOL
+    # So few could be the same constant as the limits. With CUDA, the runtime would then keep both on one device.
+    FEWEST_NUMBERS: ClassVar[int] = 2
 
     @classmethod
     def members(cls) -> Iterator[Kernel]:

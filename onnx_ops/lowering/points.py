@@ -36,6 +36,7 @@ _QUERIES_AT_ONCE = 128
 _FEW_AXES = 4  # with more, a matrix product is faster than the differences
 # As keys of TopK, which on CUDA cannot take infinity.
 _HUGE, _NOT_A_NUMBER, _NO_POINT = 1e300, 1e301, 1e302
+_MAGNIFICATION = 2.0**200  # which takes any positive float32 far above 1
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,11 +67,12 @@ def nearest(points: Clouds, queries: Clouds, count: Dim) -> Tensor:
 
 
 def _with_ties_broken(distances: Tensor) -> Tensor:
-    """Keys in float64, with NaN last. On CUDA, TopK would take any of equal keys, so a float32 gets its column too."""
-    keys = emit.where(emit.is_nan(distances), _NOT_A_NUMBER, binary("Min", cast(distances, DOUBLE), _HUGE))
-    if distances.dtype == DOUBLE or not targets.current().minds_gpu:
-        return keys
-    return (keys + 1 / _HUGE) * (cast(emit.iota(distances.shape[1]), DOUBLE) * 2.0**-51 + 1)
+    """Keys in float64, with NaN last. On CUDA, TopK takes any of equal keys, so a float32 gets its column too."""
+    keys, takes_its_column = cast(distances, DOUBLE), targets.current().minds_gpu and distances.dtype == FLOAT
+    if takes_its_column:  # which a zero could not hold. The runtime would drop the addition of a tiny number.
+        keys = keys * _MAGNIFICATION + 1
+    keys = emit.where(emit.is_nan(distances), _NOT_A_NUMBER, binary("Min", keys, _HUGE))
+    return keys * (cast(emit.iota(distances.shape[1]), DOUBLE) * 2.0**-51 + 1) if takes_its_column else keys
 
 
 def within_radius(points: Clouds, queries: Clouds, squared_radius: Tensor, most: Dim, skips_itself: Dim) -> Tensor:
@@ -198,6 +200,15 @@ def _padded(points: Tensor, starts: Tensor, ends: Tensor) -> Tensor:
     return emit.gather(emit.swapped(emit.concat([points, spare], 0), 0, 1), 1, places)
 
 
+def _first_largest(keys: Tensor) -> Tensor:
+    """Its column in each row. On CUDA, ArgMax takes any of equal keys."""
+    rows, length = keys.shape
+    if targets.current().minds_gpu:
+        is_largest = keys.equals(emit.placed(emit.reduced("ReduceMax", keys, 1), 0, 2))
+        keys = emit.where(is_largest, cast(emit.iota(length), DOUBLE) * -1.0, -_HUGE)
+    return Tensor(INT64, (rows, 1), "ArgMax", (keys,), {"axis": 1, "keepdims": 1})
+
+
 def _sampled(points: Tensor, steps: Dim) -> Tensor:
     """All clouds take each step together."""
     axes, clouds, length = points.shape
@@ -206,8 +217,7 @@ def _sampled(points: Tensor, steps: Dim) -> Tensor:
     def advance(step: Tensor, chosen: Tensor, latest: Tensor, distances: Tensor) -> tuple[Tensor, ...]:
         sample = emit.gather_elements(points, 2, emit.expand(latest, (axes, clouds, 1)))
         distances = binary("Min", distances, _by_differences(points, sample))
-        remotest = Tensor(INT64, (clouds, 1), "ArgMax", (distances,), {"axis": 1, "keepdims": 1})
-        return emit.where(turns.equals(step), latest, chosen), remotest, distances
+        return emit.where(turns.equals(step), latest, chosen), _first_largest(distances), distances
 
     start = (
         emit.full((clouds, steps), 0),

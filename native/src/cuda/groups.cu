@@ -1,27 +1,56 @@
-// ReduceGroups on CUDA. A thread reduces a few columns of the first terms of one group, and writes their totals.
-// If it meets a long group, a second launch shares out the further terms and hands them over by atomic instructions.
-#include <atomic>
-
+// ReduceGroups on CUDA, in three stages. A thread reduces a few columns of the first terms of one group, and writes
+// their totals. The further terms of long groups are then shared out, and handed over by atomic instructions. Last,
+// their means are divided.
 #include "cuda/terms.cuh"
 
 namespace onnx_ops {
 namespace {
 
 constexpr int64_t kShare = 64;  // the most terms for one thread
+constexpr int kBlockThreads = 256;
 
+// Each stage takes the number of a group or a share, times the packs of columns in a row, plus the number of a pack.
 template <Operator op, class T, class Row, int columns>
 struct Groups {
   Problem p;
-  // The one is written to the other if a group is long. A stale mark only wastes a little time, so none is cleared.
-  uint64_t mark;
-  uint64_t* marked;
 
-  __device__ bool has_long_groups() const { return *marked == mark; }
-  __device__ int64_t packs() const { return p.width / columns; }
+  ON_BOTH int64_t packs() const { return p.width / columns; }
 
   // Bad bounds are kept within the terms.
   __device__ int64_t bound(int64_t group) const { return min(max(p.keys[group], int64_t(0)), p.terms); }
 
+  // It returns whether the group is long.
+  __device__ bool reduce_first_terms(int64_t number) const {
+    const int64_t group = number / packs(), column = number % packs() * columns;
+    const int64_t start = bound(group), end = bound(group + 1);
+    const bool is_long = end - start > kShare, divides = p.is_mean && start < end && !is_long;
+    Pack<T, columns> total = reduced(start, min(end, start + kShare), column);
+    for (T& value : total.values) {
+      value = divides ? value / static_cast<T>(end - start) : with_winning_nan<op>(value);
+    }
+    *reinterpret_cast<Pack<T, columns>*>(totals_of(group, column)) = total;
+    return is_long;
+  }
+
+  // Of the groups that meet a share, only the one that it starts in can have further terms there.
+  __device__ void reduce_further_terms(int64_t number, int64_t first_group, int64_t end_group) const {
+    const int64_t share = number / packs() * kShare, column = number % packs() * columns, group = p.group_of(share);
+    const int64_t first = max(share, bound(group) + kShare), last = min(share + kShare, bound(group + 1));
+    if (first < last && first_group <= group && group < end_group) {
+      hand_over<op>(totals_of(group, column), reduced(first, last, column));
+    }
+  }
+
+  __device__ void divide_if_long(int64_t number) const {
+    const int64_t group = number / packs(), column = number % packs() * columns;
+    const int64_t count = bound(group + 1) - bound(group);
+    volatile T* const totals = totals_of(group, column);  // as the atomic instructions went past the cache
+    for (int at = 0; p.is_mean && count > kShare && at < columns; ++at) {
+      totals[at] = totals[at] / static_cast<T>(count);
+    }
+  }
+
+ private:
   __device__ T* totals_of(int64_t group, int64_t column) const {
     return static_cast<T*>(p.result) + group * p.width + column;
   }
@@ -44,54 +73,42 @@ struct Groups {
   }
 };
 
-template <Operator op, class T, class Row, int columns>
-struct FirstTerms : Groups<op, T, Row, columns> {
+template <class Groups, int stage>
+struct Stage {
+  Groups groups;
+
   __device__ void operator()(int64_t number) const {
-    const int64_t group = number / this->packs(), column = number % this->packs() * columns;
-    const int64_t start = this->bound(group), end = this->bound(group + 1);
-    const bool is_long = end - start > kShare, divides = this->p.is_mean && start < end && !is_long;
-    Pack<T, columns> total = this->reduced(start, min(end, start + kShare), column);
-    for (T& value : total.values) {
-      value = divides ? value / static_cast<T>(end - start) : with_winning_nan<op>(value);
-    }
-    *reinterpret_cast<Pack<T, columns>*>(this->totals_of(group, column)) = total;
-    if (is_long) {
-      *this->marked = this->mark;
+    if constexpr (stage == 0) {
+      groups.reduce_first_terms(number);
+    } else if constexpr (stage == 1) {
+      groups.reduce_further_terms(number, 0, groups.p.length);
+    } else {
+      groups.divide_if_long(number);
     }
   }
 };
 
-// Of the groups that meet a share, only the one that it starts in can have further terms there.
-template <Operator op, class T, class Row, int columns>
-struct FurtherTerms : Groups<op, T, Row, columns> {
-  __device__ void operator()(int64_t number) const {
-    if (!this->has_long_groups()) {
-      return;
+// Where groups are short on average, a block takes all stages for its own. That spares two launches.
+template <class Groups>
+__global__ void __launch_bounds__(kBlockThreads, 3)
+    in_one_launch(const __grid_constant__ Groups groups, int64_t groups_in_a_block) {
+  const int64_t first_group = blockIdx.x * groups_in_a_block;
+  const int64_t end_group = min(first_group + groups_in_a_block, groups.p.length);
+  auto each_pack = [&](int64_t first, int64_t end, auto visit) {
+    for (int64_t number = first * groups.packs() + threadIdx.x; number < end * groups.packs(); number += blockDim.x) {
+      visit(number);
     }
-    const int64_t share = number / this->packs() * kShare, column = number % this->packs() * columns;
-    const int64_t group = this->p.group_of(share), start = this->bound(group), end = this->bound(group + 1);
-    const int64_t first = max(share, start + kShare), last = min(share + kShare, end);
-    if (first < last) {
-      hand_over<op>(this->totals_of(group, column), this->reduced(first, last, column));
-    }
+  };
+  bool has_long = false;
+  each_pack(first_group, end_group, [&](int64_t at) { has_long |= groups.reduce_first_terms(at); });
+  if (!__syncthreads_or(has_long)) {
+    return;
   }
-};
-
-// The first share that starts in a long group divides its totals.
-template <Operator op, class T, class Row, int columns>
-struct LongMeans : Groups<op, T, Row, columns> {
-  __device__ void operator()(int64_t number) const {
-    if (!this->has_long_groups()) {
-      return;
-    }
-    const int64_t share = number / this->packs() * kShare, column = number % this->packs() * columns;
-    const int64_t group = this->p.group_of(share), start = this->bound(group), count = this->bound(group + 1) - start;
-    const bool is_first_in_group = start <= share && share < start + kShare;
-    for (int at = 0; is_first_in_group && count > kShare && at < columns; ++at) {
-      this->totals_of(group, column)[at] /= static_cast<T>(count);
-    }
-  }
-};
+  each_pack(groups.bound(first_group) / kShare, divided_up(groups.bound(end_group), kShare),
+            [&](int64_t at) { groups.reduce_further_terms(at, first_group, end_group); });
+  __syncthreads();
+  each_pack(first_group, end_group, [&](int64_t at) { groups.divide_if_long(at); });
+}
 
 template <Operator op, class T, class Row>
 struct Reducer {
@@ -101,15 +118,17 @@ struct Reducer {
 
   template <int columns>
   static void run_with(const Problem& p, Context& context) {
-    const int64_t packs = p.width / columns, shares = p.terms > kShare ? divided_up(p.terms, kShare) : 0;
-    static std::atomic<uint64_t> runs = 1;
-    const Scratch<uint64_t> marked(context, p.device, 1);
-    const Groups<op, T, Row, columns> groups = {p, runs++, marked.data()};
-    launch(context, p.length * packs, FirstTerms<op, T, Row, columns>{groups});
-    launch(context, shares * packs, FurtherTerms<op, T, Row, columns>{groups});
-    if constexpr (op == Operator::kSum) {
-      launch(context, p.is_mean * shares * packs, LongMeans<op, T, Row, columns>{groups});
+    using Own = Groups<op, T, Row, columns>;
+    const Own groups = {p};
+    const int64_t packs = groups.packs();
+    if (p.terms <= kShare * p.length && packs <= kBlockThreads) {
+      const int64_t in_a_block = kBlockThreads / packs;
+      in_one_launch<<<divided_up(p.length, in_a_block), kBlockThreads, 0, stream_of(context)>>>(groups, in_a_block);
+      return check(context, cudaGetLastError());
     }
+    launch(context, p.length * packs, Stage<Own, 0>{groups});
+    launch(context, divided_up(p.terms, kShare) * packs, Stage<Own, 1>{groups});
+    launch(context, p.is_mean * p.length * packs, Stage<Own, 2>{groups});
   }
 };
 

@@ -28,12 +28,22 @@ class Terms {
     if (p.is_scaled) {
       scale_ = static_cast<const T*>(p.scale) + first * p.scale_step + column / (p.width / p.heads);
     }
+    int64_t sources[kTermsAtOnce];  // No load is conditional, as a branch would make each wait for the one before.
 #pragma unroll
     for (int member = 0; member < kTermsAtOnce; ++member) {
-      const int64_t source = first + member < last ? from_front(p.source(first + member), p.row_count) : -1;
-      has_row_[member] = source >= 0;
-      const Row* const row = static_cast<const Row*>(p.rows) + source * p.width + column;
-      rows_[member] = source >= 0 ? *reinterpret_cast<const Pack<Row, columns>*>(row) : Pack<Row, columns>{};
+      sources[member] = min(first + member, last - 1) * p.source_step;
+    }
+    if (p.is_gathered && p.sources.is_wide) {
+      look_up(static_cast<const int64_t*>(p.sources.data), sources);
+    } else if (p.is_gathered) {
+      look_up(static_cast<const int32_t*>(p.sources.data), sources);
+    }
+#pragma unroll
+    for (int member = 0; member < kTermsAtOnce; ++member) {
+      const int64_t source = from_front(sources[member], p.row_count);
+      has_row_[member] = source >= 0 && first + member < last;
+      const Row* const row = static_cast<const Row*>(p.rows) + max(source, int64_t(0)) * p.width + column;
+      rows_[member] = *reinterpret_cast<const Pack<Row, columns>*>(row);
     }
   }
 
@@ -46,6 +56,14 @@ class Terms {
   }
 
  private:
+  template <class Index>
+  __device__ static void look_up(const Index* indices, int64_t* places) {
+#pragma unroll
+    for (int member = 0; member < kTermsAtOnce; ++member) {
+      places[member] = indices[places[member]];
+    }
+  }
+
   Pack<Row, columns> rows_[kTermsAtOnce];
   bool has_row_[kTermsAtOnce];
   const T* scale_ = nullptr;

@@ -8,7 +8,7 @@ from __future__ import annotations
 from onnx_ops import targets
 from onnx_ops.formats.families import Within
 from onnx_ops.graph import emit, guards
-from onnx_ops.graph.expression import INT64, Dim, Tensor, cast, constant, replaced, vector
+from onnx_ops.graph.expression import INT64, Dim, Tensor, at_most, cast, constant, replaced, vector
 from onnx_ops.lowering.choice import Way, cheapest
 from onnx_ops.lowering.indexing import counts
 from onnx_ops.lowering.ordering import search
@@ -30,7 +30,7 @@ def starts_and_ends(bounds: Tensor) -> tuple[Tensor, Tensor]:
 
 def checked(bounds: Tensor, total: Dim, cause: str) -> Tensor:
     """These 1-d bounds. The run fails unless they ascend from 0 or more to `total` or less."""
-    if targets.settings().has_kernels:
+    if targets.settings().has_kernels and not at_most(bounds.numel, Within.FEWEST_NUMBERS):
         holds = Within(bounds.dtype, must_ascend=True).node(limits=vector([0, total]), numbers=bounds)
         return guards.checked(bounds, holds, cause)
     disordered = (bounds < counts.previous(bounds)) | (bounds < 0) | (bounds > total)

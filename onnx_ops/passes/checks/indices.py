@@ -108,7 +108,11 @@ def _emitted(root: Root, knowledge: Knowledge) -> _Check:
     if known is not None and known.size and not root.range.rows_that_wrap:
         index = constant([known.min(), known.max()], index.dtype)
     is_on_host = _is_on_host(root.value, knowledge)
-    has_a_kernel = targets.settings().has_kernels and not is_on_host and not at_most(index.numel, 1)
+    has_a_kernel = (
+        targets.settings().has_kernels
+        and not is_on_host
+        and not at_most(index.numel, max(Within.FEWEST_NUMBERS, len(root.range.rows_that_wrap) + 1))
+    )
     holds = _by_kernel(root.range, index) if has_a_kernel else root.range.holds_of(index)
     zero = guards.zero_if(holds, ranges.cause(root.range))
     with record.watched() as made:
