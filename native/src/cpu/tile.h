@@ -13,7 +13,7 @@ template <class T>
 constexpr int kSlack = 4 * kLanes<T>;  // at the end of a register, which a loop may overrun
 
 // Rows come in random order, which no processor foresees. So each is asked for this many edges before its turn.
-constexpr int kEdgesAhead = 8;
+constexpr int kEdgesAhead = 8, kEdgesAheadOfAReduction = 32;
 
 // The edges past the end of a tile whose rows a loop may look up.
 constexpr int kEdgesPast = kEdgesAhead + kAbreast;

@@ -506,10 +506,12 @@ template <Operator op, bool is_scaled, int stride, class T>
 void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positions destinations, Totals<T> totals,
                  int64_t edges) {
   const int64_t width = step.width, heads = is_scaled ? step.outer : 1, run = step.inner;
-  with_vector_bytes_and_cache([=](auto, auto cache) INLINED {
+  // With so little work for a row, it must be asked for earlier than usual.
+  const int64_t further = terms.is_scattered() ? kEdgesAheadOfAReduction - kEdgesAhead : 0;
+  with_widest_vectors([=]() INLINED {
     for (int64_t edge = 0; edge < edges; ++edge) {
       T* const total = totals.sums + (destinations[edge] - totals.base) * width;
-      const T *const term = terms[edge], *const coming = terms.coming(edge);
+      const T *const term = terms[edge], *const coming = terms.coming(std::min(edge + further, edges - 1));
       for (int64_t head = 0, column = 0; head < heads; ++head) {
         const T factor = is_scaled ? scales[edge][head] : 1;
         auto absorb = [&](auto length) INLINED {
@@ -518,13 +520,13 @@ void reduce_rows(const Instruction& step, Rows<T> terms, Rows<T> scales, Positio
         };
         const int64_t end = column + run;
         column = each_whole_piece<stride, T>(column, end, [&](int64_t first) INLINED {
-          fetch_line(coming + first, cache);
+          fetch_line(coming + first);
           reduce_piece<op, is_scaled, kLanes<T>>(term + first, factor, total + first);
         });
         if (stride || column == end) {
           continue;
         }
-        fetch_line(coming + column, cache);
+        fetch_line(coming + column);
         if (kLanes<T> > 8 && run & 8) {
           absorb(Length<8>());
         }
@@ -556,7 +558,9 @@ void Loops<T>::reduce(const Instruction& step, Operator op, const Rows<T>* opera
       if constexpr (known != 0) {
         return reduce_short_rows<kOp, known>(operands[0][0], destinations, totals, edges);
       }
-      reduce_rows<kOp, false, 0>(step, operands[0], operands[0], destinations, totals, edges);
+      with_stride<T>(step.inner, [&](auto stride) {
+        reduce_rows<kOp, false, stride>(step, operands[0], operands[0], destinations, totals, edges);
+      });
     });
   });
 }

@@ -18,6 +18,8 @@ from onnx_ops.graph.nodes import inputs
 from onnx_ops.passes.checks import waiting
 from onnx_ops.passes.fusion.jobs import Job, TracedReduction
 
+_ROWS_IN_A_BUCKET = 256  # The CPU's kernel needs no finer order, and a coarse one takes the sort fewer passes.
+
 Team = Sequence[Job]
 Indexer = Callable[[ir.Value], Term]  # which gives the term of a list of positions
 
@@ -55,7 +57,8 @@ class _Sorter:
     def __init__(self, keys: Tensor, index_of: Indexer) -> None:
         self._edges, self._index_of = keys.numel, index_of
         # Any order is right, so it does no harm if a bad key changes as it is narrowed.
-        line = emit.placed(cast(keys, INT32), 1, 2)
+        narrowed = cast(keys, INT32)
+        line = emit.placed(narrowed if targets.current().minds_gpu else narrowed / _ROWS_IN_A_BUCKET, 1, 2)
         self._order = emit.reshape(Sort(INT32, descending=False).node(keys=line), keys.shape)
         self._orders: dict[Dim, Tensor] = {keys.numel: self._order}  # for an input with so many rows
         self._sorted: dict[Hashable, Tensor] = {}
