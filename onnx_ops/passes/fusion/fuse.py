@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from onnxscript import ir
 
 from onnx_ops.formats.families import DOUBLE, FLOAT, Reduce, is_bare_reduction, kernel_of
-from onnx_ops.graph import nodes
-from onnx_ops.graph.expression import Tensor, ancestors
+from onnx_ops.graph import nodes, record
+from onnx_ops.graph.expression import OWN, Tensor, ancestors
 from onnx_ops.graph.nodes import RESHAPING, inputs, is_op, is_typed
 from onnx_ops.passes import editing
 from onnx_ops.passes.analysis import sharing
@@ -39,6 +39,9 @@ def fuse(graph: ir.Graph, knowledge: Knowledge, name_of: Namer) -> None:
             with rule.replacing(node, "fuse"):
                 emitted = editing.all_emitted(list(replacements.values()), node, shared=shared)
                 made |= zip(replacements, emitted, strict=True)
+        for tensor, value in shared.items():
+            if tensor.op.startswith(OWN):  # or no later inference would know a rank from here on
+                record.annotate(value, tensor)
         for old, new in made.items():
             editing.replace(old, new)
         unused += made

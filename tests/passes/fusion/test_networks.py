@@ -124,6 +124,15 @@ def test_random_work_on_neighbourhoods(seed, provider, monkeypatch, recwarn):
         assert_matches(model, program, runs, provider, kernels=kernels)
 
 
+def test_the_declared_shapes_after_a_program_are_kept():
+    """The runtime's own fusions compare them. The Concat takes one more round of inference."""
+    text = """g (float[90, 8] table, int64[1, n] ids, float[m] more) => (float[k] y) <float[1, tokens, 8] after> {
+        rows = Gather(table, ids)  a = Abs(rows)  b = Exp(a)  after = Atan(b)  flat = Constant<value_ints=[-1]>()
+        line = Reshape(after, flat)  joined = Concat<axis=0>(line, more)  y = Atan(joined) }"""
+    (declared,) = (x for x in optimized(parse(text), kernels=True).graph.value_info if x.name == "after")
+    assert declared.type.tensor_type.shape.dim[1].dim_param == "tokens"
+
+
 WIDE = """g ({0}[n, 300] x, int64[e] at, int64[e, 1] to, {0}[300, 300] w) => ({0}[n, 300] y) {{
     rows = Gather(x, at)  a = Abs(rows)  b = MatMul(a, w)  c = Abs(b)  y = ScatterND<reduction="add">(x, to, c) }}"""
 
