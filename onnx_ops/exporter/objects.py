@@ -21,6 +21,8 @@ def split_keywords(model: Any, arguments: Sequence[Any]) -> tuple[tuple[Any, ...
         inspect.signature(getattr(model, "forward", model)).bind(*arguments[:-1], **arguments[-1])
     except TypeError:
         return tuple(arguments), {}
+    except ValueError:  # a built-in function tells no signature
+        pass
     return tuple(arguments[:-1]), arguments[-1]
 
 
@@ -74,7 +76,10 @@ def opened_shapes(arguments: inspect.BoundArguments, dynamic_shapes: Any) -> Any
             return torch_geometric.dynamic_shapes(given, Dim.AUTO)
         if torch_geometric.is_a_graph(given):
             fields = torch_geometric.as_a_dict(given).items()  # a stated number of nodes must follow its tensors
-            return {name: Dim.AUTO if said and isinstance(x, int) else None for name, x in fields} | (said or {})
+            return {
+                name: Dim.AUTO if said and isinstance(x, int) else pytree.tree_map(lambda _: None, x)
+                for name, x in fields
+            } | (said or {})
         if isinstance(given, dict) and isinstance(said, dict):
             return {key: of_an_argument(given.get(key), x) for key, x in said.items()}
         if isinstance(given, list | tuple) and isinstance(said, list | tuple) and len(given) == len(said):

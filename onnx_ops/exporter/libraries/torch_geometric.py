@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import copy
+import functools
 import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+from onnx_ops.exporter.torch_private import pytree
 
 _OF_THE_EXAMPLE = "_num_graphs", "_slice_dict", "_inc_dict"  # a Batch counts its graphs by `ptr` without these
 
@@ -25,11 +28,12 @@ def _counts_its_nodes(store: Any) -> bool:
 
 
 def _fields(graph: Any) -> Iterator[tuple[str, Any, str]]:
-    """The name, the store and the key of each tensor, and of a number of nodes that no tensor tells."""
+    """The name, the store and the key of each attribute with tensors, and of a number of nodes that no tensor tells."""
     for store in graph.stores:
         kind = store._key if isinstance(store._key, tuple) else [store._key] * (store._key is not None)
         for key, value in store.items():
-            if isinstance(value, torch.Tensor) or (key == "num_nodes" and not _counts_its_nodes(store)):
+            has_tensors = any(isinstance(x, torch.Tensor) for x in pytree.tree_leaves(value))
+            if has_tensors or (key == "num_nodes" and not _counts_its_nodes(store)):
                 yield "_".join([*kind, key]), store, key
 
 
@@ -59,10 +63,12 @@ def rebuilt(example: Any, values: dict[str, Any]) -> Any:
 def dynamic_shapes(graph: Any, dim: Any) -> dict[str, Any]:
     """With `dim` for the axis of each tensor along which PyTorch Geometric batches graphs."""
 
-    def of_a_field(store: Any, key: str) -> Any:
-        value = store[key]
+    def of_a_leaf(store: Any, key: str, value: Any) -> Any:
         if not isinstance(value, torch.Tensor):
-            return dim
+            return dim if key == "num_nodes" else None
         return {(graph.__cat_dim__(key, value, store) or 0) % value.ndim: dim} if value.ndim else None
 
-    return {name: of_a_field(store, key) for name, store, key in sorted(_fields(graph), key=lambda field: field[0])}
+    return {
+        name: pytree.tree_map(functools.partial(of_a_leaf, store, key), store[key])
+        for name, store, key in sorted(_fields(graph), key=lambda field: field[0])
+    }

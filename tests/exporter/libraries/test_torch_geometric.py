@@ -66,6 +66,16 @@ def test_a_number_of_nodes_that_no_tensor_tells_is_an_input():
     assert onnx_ops.verify(degrees, program, runs, runs=1)
 
 
+def test_tensors_within_an_attribute_are_inputs():
+    def program(data):
+        return data.levels[0].sum(0) + data.levels[1]
+
+    runs = [(Data(levels=[randn(n, 2), randn(n + 1, 2)]),) for n in (3, 6)]
+    exported = onnx_ops.export(program, runs[0], dynamic_shapes=(Dim.DYNAMIC,), verbose=False)
+    assert names(exported.model.graph.inputs) == ["data_levels_0", "data_levels_1"]
+    assert onnx_ops.verify(program, exported, runs, runs=1)
+
+
 class Layer(torch.nn.Module):
     def __init__(self):
         super().__init__()
