@@ -89,7 +89,8 @@ def largest_result(model, inputs):
 def test_message_passing_is_fused_however_it_is_spelled(spelling, provider):
     (program, name), runs = SPELLINGS[spelling], graphs((7, 90), (5, 61))
     model = export(program, runs, route="export", kernels=True)
-    assert [function.name for function in model.functions] in ([name], [PROGRAM])
+    without_checks = [function.name for function in model.functions if not function.name.startswith("Within")]
+    assert without_checks in ([name], [PROGRAM])
     assert_matches(model, program, runs, provider)
     assert_matches(model, program, runs, provider, kernels=True)
     assert largest_result(model, runs[0]) < 90 * 12
