@@ -24,6 +24,12 @@ def _plain_extreme(x: Any, axes: list[int], smallest: bool) -> Any:
     return (op.ReduceMin if smallest else op.ReduceMax)(x, op.Constant(value_ints=axes), keepdims=1)
 
 
+def _shifted(x: Tensor, axis: int, places: Tensor, identity: float) -> Tensor:
+    """The elements at `places` along the axis, and the scan's identity where a place lies before the start."""
+    earlier = take(x, axis, binary("Max", places, 0))
+    return emit.where(emit.aligned(places < 0, axis, x.rank), identity, earlier)
+
+
 def _logcumsumexp(self: Tensor, dim: int) -> Tensor:
     """A parallel scan. torchlib subtracts the maximum of the whole axis, so that earlier terms underflow."""
     if not self.rank:
@@ -31,9 +37,7 @@ def _logcumsumexp(self: Tensor, dim: int) -> Tensor:
     axis = checks.axis_of(dim, self)
 
     def absorb(distance: Tensor, partial: Tensor) -> tuple[Tensor]:
-        places = emit.iota(self.shape[axis]) - distance
-        earlier = take(partial, axis, binary("Max", places, 0))
-        earlier = emit.where(emit.aligned(places < 0, axis, self.rank), -math.inf, earlier)
+        earlier = _shifted(partial, axis, emit.iota(self.shape[axis]) - distance, -math.inf)
         gap = emit.where(earlier.equals(partial), 0, emit.unary("Abs", earlier - partial))
         return (binary("Max", earlier, partial) + softplus(emit.unary("Neg", gap)),)
 
@@ -49,9 +53,7 @@ def _cumprod(self: Tensor, dim: int, *, dtype: int | None = None) -> Tensor:
     axis = checks.axis_of(dim, x)
 
     def absorb(distance: Tensor, partial: Tensor) -> tuple[Tensor]:
-        places = emit.iota(x.shape[axis]) - distance
-        earlier = take(partial, axis, binary("Max", places, 0))
-        return (emit.where(emit.aligned(places < 0, axis, x.rank), 1, earlier) * partial,)
+        return (_shifted(partial, axis, emit.iota(x.shape[axis]) - distance, 1) * partial,)
 
     return cast(control.doubling(x.shape[axis], (emit.widened("arithmetic", x),), absorb)[0], x.dtype)
 
