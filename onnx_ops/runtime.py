@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,6 +17,7 @@ PROVIDERS = {"cpu": "CPUExecutionProvider", "cuda": "CUDAExecutionProvider"}
 # TF32 matrix products, the default, are off by 1e-3, which would pass for a fault of the model.
 _OPTIONS = {PROVIDERS["cuda"]: {"use_tf32": 0}}
 _OLDEST_FOR_CUDA = (1, 30)
+LISTS_OF_NUMBERS = "onnx_ops.lists_of_numbers"  # a key of a model's metadata: the positions of such outputs
 
 
 def onnxruntime() -> Any:
@@ -100,8 +101,22 @@ def to_numpy(value: Any) -> NDArray[Any]:
     return array
 
 
-def run(loaded: Any, feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
+def leaves(loaded: Any, outputs: Sequence[Any]) -> list[list[NDArray[Any]]]:
+    """For each output, the tensors or numbers that it stands for in PyTorch. Only that of a list has several."""
+    of_numbers = loaded.get_modelmeta().custom_metadata_map.get(LISTS_OF_NUMBERS, "").split(",")
+
+    def opened(x: Any, has_numbers: bool) -> list[NDArray[Any]]:
+        is_a_list = isinstance(x, list) or (has_numbers and x.ndim)
+        return [leaf for item in x for leaf in opened(item, has_numbers)] if is_a_list else [np.asarray(x)]
+
+    return [opened(x, str(place) in of_numbers) for place, x in enumerate(outputs)]
+
+
+def run(loaded: Any, feed: Mapping[str, NDArray[Any]]) -> list[Any]:
+    """An array for each output, or a list of them for a sequence."""
     values = {entry.name: to_ort(feed[entry.name]) for entry in loaded.get_inputs()}
+    if any(entry.type.startswith("seq") for entry in loaded.get_outputs()):
+        return loaded.run(None, values)
     return [to_numpy(value) for value in loaded.run_with_ort_values(None, values)]
 
 

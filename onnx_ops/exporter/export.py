@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import logging
 import os
 import warnings
 from collections.abc import Callable
@@ -17,6 +18,7 @@ from onnx_ops.errors import ExportWarning, LimitedExportWarning
 from onnx_ops.exporter import messages, objects, saving, sizes, torch_private
 from onnx_ops.exporter.capture import programs
 from onnx_ops.exporter.capture.attempts import capture
+from onnx_ops.exporter.capture.control.conversion import Conversion
 from onnx_ops.exporter.capture.decisions import Outcome
 from onnx_ops.exporter.capture.paths import paths_of
 from onnx_ops.exporter.capture.state import State
@@ -29,6 +31,7 @@ from onnx_ops.graph.nodes import attribute
 from onnx_ops.graph.record import OPSET
 from onnx_ops.lowering.choice import watched
 
+_LOG = logging.getLogger("onnx_ops")
 Model = torch.nn.Module | ExportedProgram | Callable[..., Any]
 
 
@@ -137,19 +140,36 @@ def _export(
     with patches.LOCK:
         if isinstance(model, ExportedProgram):
             declared = sizes.of_program(model, options.get("dynamic_shapes"))
-            outcomes, validation = [programs.outcome_of(model, declared)], Validation.of_program(model)
+            validation = Validation.of_program(model) if validates else None
+            program, limits = _translated([programs.outcome_of(model, declared)], declared, settings, options, validation)
         else:
             module = _as_module(model)
             example = _example(module, args, kwargs, options)
-            state, declared = State(module, model), example.sizes
-            outcomes = capture(module, example, state, options.get("verbose") is not False)
-            validation = Validation(example.packaging.opening(module), example.args, example.kwargs, state)
-        program, limits = _translated(outcomes, declared, settings, options, validation if validates else None)
+            program, limits = _of_a_module(module, example, State(module, model), settings, validates, options)
     if "cpu" in settings.target.providers[:1] and precision.computes_in_bfloat16(program.model):
         warnings.warn(messages.LACKS_BFLOAT16, ExportWarning, stacklevel=3)
     if limits:
         warnings.warn(messages.limited(limits, settings.has_checks), LimitedExportWarning, stacklevel=3)
     return program
+
+
+def _of_a_module(
+    module: torch.nn.Module, example: Example, state: State, settings: targets.Settings, validates: bool, options: dict[str, Any]
+) -> tuple[torch.onnx.ONNXProgram, list[str]]:
+    """Converting loops and branches never makes an export fail: it is tried again with fewer of them converted."""
+    validation = Validation(example.packaging.opening(module), example.args, example.kwargs, state) if validates else None
+    conversion, errors = Conversion.for_settings(settings), list[Exception]()
+    while True:
+        try:
+            outcomes = capture(module, example, state, conversion, options.get("verbose") is not False)
+            return _translated(outcomes, example.sizes, settings, options, validation)
+        except Exception as error:
+            _LOG.debug("export failed with %s", conversion, exc_info=True)
+            errors.append(error)
+            is_final = isinstance(error, messages.LoopError) and not conversion.used_a_choice
+            if is_final or (fewer := conversion.after_a_failure(messages.after_converting(error))) is None:
+                raise errors[0] from errors[0].__cause__
+            conversion = fewer
 
 
 def _translated(
@@ -170,6 +190,7 @@ def _translated(
             )
             if opset and opset < OPSET:
                 _lower_the_opset(program, opset)
+            vars(program)["_regions"] = [x.regions for x in outcomes]  # without them its exported program cannot run
             if validation:
                 validation.compare(program, outcomes[0], must_load=bool(optional))
             return program, limits

@@ -19,8 +19,7 @@ _REWRITE = "Compute both sides and choose with torch.where, or use torch.cond."
 _BRANCH = f"""it branches on a value that is known only when the model runs, in a way that cannot be followed.
 {_REWRITE} If the answer is always the same, say so first with torch._check."""
 _NUMBER = """it needs a Python number from a value that is known only when the model runs.
-Keep the value as a tensor, or read it with .item(), which can be traced where range() and an index into a list cannot.
-Replace a loop over data by one operation on all of it, such as index_add, or by torch.while_loop."""
+Keep the value as a tensor, or read it with .item(), which can be traced where an index into a list cannot."""
 
 
 # By a word in the names of the files or ops at fault.
@@ -37,6 +36,10 @@ _WAYS_ROUND = {
 
 class Refusal(torch_private.CaptureError):
     """Of a model that no other way of capture would take either."""
+
+
+class LoopError(torch_private.CaptureError):
+    """Of a loop whose count depends on data, and which cannot be converted."""
 
 
 def causes(error: BaseException) -> Iterator[BaseException]:
@@ -104,6 +107,8 @@ def _ways_round(names: Sequence[str]) -> list[str]:
 
 def capture_failure(error: BaseException) -> Exception:
     """A few lines for a program that could not be captured. The full trace stays as the cause."""
+    if isinstance(error, LoopError):
+        return LoopError(str(error))
     files = [frame.filename for cause in causes(error) for frame in traceback.extract_tb(cause.__traceback__)]
     *_, root = causes(error)
     first, advice = f"{type(root).__name__}: {root}", []
@@ -121,9 +126,13 @@ def ending_of(error: BaseException) -> str:
     return f" in {line}" if line else ""
 
 
-def left_out(error: BaseException) -> str:
+def _cause(error: BaseException) -> str:
     cause = str(capture_failure(error)).removeprefix("cannot capture the model: ").partition("\n")[0]
-    return f"one path cannot be captured ({cause[:200]}{ending_of(error)})"
+    return f"{cause[:200].rstrip('.')}{ending_of(error)}"
+
+
+def left_out(error: BaseException) -> str:
+    return f"one path cannot be captured ({_cause(error)})"
 
 
 def of_a_check(assumption: Assumption, sizes: Sizes) -> str:
@@ -175,10 +184,38 @@ def keeps_state(name: str, place: str) -> Exception:
 
 def too_many_paths(place: str, limit: int) -> Exception:
     return torch_private.CaptureError(
-        f"cannot capture the model: it has a data-dependent loop, or more than {limit} paths.\n  at {place}\n"
-        f"Write such a loop with torch.while_loop. For a branch: {_REWRITE}\n"
+        f"cannot capture the model: its branches depend on each other, and make more than {limit} paths.\n  at {place}\n"
+        f"{_REWRITE}\n"
         "A test that only skips empty work, such as `if mask.any():`, can simply go."
     )
+
+
+def failing(error: BaseException) -> str:
+    """Why a body cannot be converted."""
+    if isinstance(error, LoopError):
+        return f"a loop within it cannot be either{''.join(str(error).partition(', as')[1:])}".partition("\nSee")[0]
+    return f"it cannot be captured for any one step: {_cause(error)}"
+
+
+def after_converting(error: BaseException) -> str:
+    cause = str(list(causes(error))[-1]).partition("\n")[0]
+    return f"the export then fails ({cause[:200]})"
+
+
+def not_converted(reason: str) -> str:
+    return f"which is the example's length, and no Loop was made, as {reason}"
+
+
+def unconvertible_loop(place: str, reason: str) -> Exception:
+    return LoopError(
+        f"cannot capture the model: a loop or a list depends on data, and cannot be converted, as {reason}.\n"
+        f"  at {place}\nSee the guide to loops for what converts."
+    )
+
+
+def may_be_caught() -> bool:
+    """Whether the model is within an `except` that might take an error from here."""
+    return any(bytecode.may_catch(frame.f_code) for frame in frames.stack() if frames.is_the_models(frame))
 
 
 def unlike_results(place: str, one: str, other: str) -> Exception:

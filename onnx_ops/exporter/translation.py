@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,7 +16,10 @@ from onnx_ops import targets
 from onnx_ops.aten import calls
 from onnx_ops.errors import TranslationError
 from onnx_ops.exporter import limits, messages
-from onnx_ops.exporter.capture.paths import Path
+from onnx_ops.exporter.assumptions import Assumption
+from onnx_ops.exporter.capture import likeness
+from onnx_ops.exporter.capture.control.regions import Region, of_a_node
+from onnx_ops.exporter.capture.paths import Path, paths_of
 from onnx_ops.exporter.capture.sources import Source
 from onnx_ops.exporter.libraries import torchvision
 from onnx_ops.exporter.sizes import Sizes
@@ -26,9 +29,11 @@ from onnx_ops.exporter.translate import (
     arithmetic,
     complex_ops,
     custom_ops,
+    lists,
     markers,
     mutations,
     origin,
+    regions,
     selections,
     strided,
     weights,
@@ -40,6 +45,8 @@ from onnx_ops.graph import nodes, record
 from onnx_ops.passes import editing, pipeline
 from onnx_ops.passes.checks import waiting
 from onnx_ops.passes.joining import join
+
+_KEPT_FOR_THEIR_EFFECT = markers.CHECK, markers.DECIDE, markers.KEEP, *graphs.ASSERTIONS_ON_DATA
 
 
 @dataclasses.dataclass
@@ -61,7 +68,8 @@ def translated(
 
     `options` are those of `torch.onnx.export`.
     """
-    first, *others = [_Steps(path, sizes, settings, options.get("export_params", True)) for path in found]
+    job = _Job(sizes, settings, options)
+    first, *others = [_Steps(path, job) for path in found]
     with patches.remembering_torchlib(), _sharing_work(found):
         for number, steps in enumerate(others, 1):
             if options.get("verbose") is not False:
@@ -74,7 +82,39 @@ def translated(
                     raise OptionalPathFailed(steps.path) from error
                 raise
         first.others = others
-        return _of_one_path(first, options), first.limits
+        program = _of_one_path(first, options)
+    if any(x.is_a_sequence for x in found[0].outcome.lists):
+        program.__class__ = lists.ProgramWithSequences
+    return program, first.limits
+
+
+@dataclasses.dataclass
+class _Job:
+    """What all paths and bodies of one export share."""
+
+    sizes: Sizes
+    settings: targets.Settings
+    options: dict[str, Any]
+    _bodies: dict[str, tuple[regions.Translated, list[Assumption]]] = dataclasses.field(default_factory=dict)
+
+    def body_of(self, region: Region) -> tuple[regions.Translated, list[Assumption]]:
+        """Its graph, and what that enforces. The layers of a model often have bodies that are alike."""
+        outline = likeness.with_symbols_renumbered(likeness.of_a_region(region))
+        if outline not in self._bodies:
+            self._bodies[outline] = self._translated_body(region)
+        return self._bodies[outline]
+
+    def _translated_body(self, region: Region) -> tuple[regions.Translated, list[Assumption]]:
+        found = paths_of(region.outcomes, self.settings.target)
+        own = {name: self.options.get(name) for name in ("custom_translation_table", "opset_version")}
+        paths = [_Steps(path, self, region.variables) for path in found]
+        with _sharing_work(found):
+            for steps in paths:
+                with steps.path.outcome.facts.in_force(), contextlib.suppress(_Translated):
+                    _of_one_path(steps, own | {"verbose": False})
+        model = paths[0].joinable.model
+        has_checks = paths[0].joined(paths)
+        return regions.Translated(model.graph, has_checks, model.opset_imports), [x for steps in paths for x in steps.enforced]
 
 
 @contextlib.contextmanager
@@ -96,7 +136,7 @@ def _sharing_work(paths: Sequence[Path]) -> Iterator[None]:
 def _live(graph: torch.fx.Graph) -> set[torch.fx.Node]:
     live = {graph.output_node()}
     for node in reversed(graph.nodes):
-        if node in live or graphs.writes_in_place(node):
+        if node in live or graphs.writes_in_place(node) or node.target in _KEPT_FOR_THEIR_EFFECT:
             live.update((node, *node.all_input_nodes))
     return live
 
@@ -105,6 +145,7 @@ def _of_one_path(steps: _Steps, options: dict[str, Any]) -> Any:
     """The exporter's errors give way to the cause that they wrap."""
     try:
         steps.checks.mark()
+        steps.translate_bodies()
         with (
             patches.consulting(steps.replay),
             patches.taking_formulas_for_sizes(),
@@ -142,7 +183,7 @@ def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
 
 
 def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) -> torch.onnx.ONNXProgram:
-    table = translation_table(steps.settings) | steps.checks.entries()
+    table = translation_table(steps.settings) | steps.checks.entries() | regions.entries()
     for module in (arithmetic, shapes, operators, custom_ops, selections):
         table |= module.entries(steps.settings)
     table |= {
@@ -179,12 +220,25 @@ def _for_a_library(op: calls.Op, settings: targets.Settings) -> Callable[..., An
 class _Steps:
     """Ours, between those of the exporter, for one path."""
 
-    def __init__(self, path: Path, sizes: Sizes, settings: targets.Settings, folds_weights: bool) -> None:
-        self.path, self.settings, self._sizes, self._folds_weights = path, settings, sizes, folds_weights
-        self.checks, self.replay = Checks(path, sizes, settings), Replay(path)
+    def __init__(self, path: Path, job: _Job, holders: Mapping[Any, int] | None = None) -> None:
+        """With `holders`, it is a path of a body. See `Checks`."""
+        self.path, self._job, self.settings, self._sizes = path, job, job.settings, job.sizes
+        self._folds_weights, self._is_a_body = job.options.get("export_params", True), holders is not None
+        self.checks, self.replay = Checks(path, job.sizes, job.settings, holders), Replay(path)
         self.others: Sequence[_Steps] | None = None  # of the first path
         self.limits: list[str] = []
         self._has_zero = self._is_finished = False
+
+    def translate_bodies(self) -> None:
+        graph = self.path.program.graph
+        live = _live(graph)
+        found = {region.number: self._job.body_of(region) for x in graph.nodes if x in live and (region := of_a_node(x))}
+        self._bodies = {number: body for number, (body, _) in found.items()}
+        self._within_bodies = [x for _, enforced in found.values() for x in enforced]
+
+    @property
+    def enforced(self) -> list[Assumption]:
+        return [*self.checks.enforced, *self._within_bodies]
 
     def after_decomposition(self, decomposed: ExportedProgram) -> None:
         self.checks.complete(decomposed, self.replay.entries.values())
@@ -197,6 +251,7 @@ class _Steps:
         """The sum of the checks' zeros is an output while the optimizer runs, which would otherwise drop them."""
         if self._has_float64:
             precision.restore_numbers(model)
+        regions.write(model, self._bodies)
         self._weights = weights.of(self.path.program, model)
         by_name = {x.name: x for x in model.graph.inputs}
         self._inputs = [by_name.get(name) for name in self._input_names]
@@ -205,10 +260,10 @@ class _Steps:
         model.graph.outputs.extend([zero] if zero else [])
         self._has_zero = zero is not None
         selections.update_all_rows(model, self.settings)
-        if conditions:
+        if conditions or self._is_a_body:
             InlinePass()(model)
         pairs = zip(conditions, self.path.forks, strict=True)
-        self._joinable = join.PathGraph(
+        self.joinable = join.PathGraph(
             model,
             [
                 join.Turn(x, fork.answer, fork.place, fork.is_general, not fork.is_on_data, fork.is_on_emptiness)
@@ -221,17 +276,23 @@ class _Steps:
 
     def _join(self, model: ir.Model, paths: Sequence[_Steps]) -> None:
         mutations.require_no_state([steps._use for steps in paths])
-        self.limits = limits.of([(x.path.forks, x.checks.enforced) for x in paths], self._sizes)
+        self.limits = limits.of([(x.path.forks, x.enforced) for x in paths], self._sizes)
         if self.limits and self.settings.wants_checks and not self.settings.target.can_fail:
             raise messages.cannot_fail(self.limits, self.settings.target.name)
         self._declare_inputs(paths)
-        if len(paths) > 1:
-            join.join([steps._joinable for steps in paths])
-            if nodes.made_by(nodes.unwrapped(model.graph.outputs[-1]), "Constant"):  # no path has a check
-                model.graph.outputs.pop()
-                self._has_zero = False
+        self.joined(paths)
         if not self._folds_weights:
             self._hidden = weights.hide(model.graph, {id(x) for steps in paths for x in steps._weights})
+
+    def joined(self, paths: Sequence[_Steps]) -> bool:
+        """Make its graph that of all. Returns whether the last output is the zero of their checks."""
+        outputs = self.joinable.model.graph.outputs
+        if len(paths) > 1:
+            join.join([steps.joinable for steps in paths])
+            if nodes.made_by(nodes.unwrapped(outputs[-1]), "Constant"):  # no path has a check
+                outputs.pop()
+                self._has_zero = False
+        return self._has_zero
 
     def _declare_inputs(self, paths: Sequence[_Steps]) -> None:
         """A size that capture fixed stays dynamic, for its check to explain. So does one on which the paths differ."""
@@ -259,6 +320,8 @@ class _Steps:
         apart = {x for steps in (self, *(self.others or ())) for x in steps.checks.may_differ}
         axes = [(self._inputs[x.leaf], x.axis, x.label) for x in self._sizes.axes if x.variable in apart]
         origin.separate_merged_sizes(model, [(x, axis, label) for x, axis, label in axes if x and axis is not None])
+        returned = self.path.program.graph_signature.user_outputs
+        lists.make_sequences(model, self.path.outcome.lists, sum(x is not None for x in returned))
         if self.others:
             editing.drop_unused_weights(model.graph)
         if not self._folds_weights:

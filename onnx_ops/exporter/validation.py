@@ -23,6 +23,7 @@ from onnx_ops import differences, runtime
 from onnx_ops.errors import ExportWarning
 from onnx_ops.exporter import eager, messages
 from onnx_ops.exporter.arrays import to_array
+from onnx_ops.exporter.capture.control import results
 from onnx_ops.exporter.capture.decisions import Outcome
 from onnx_ops.exporter.capture.state import State
 from onnx_ops.exporter.torch_private import Observer, graphs, is_fake, pytree
@@ -100,14 +101,14 @@ class Validation:
         except Exception as error:
             if messages.is_deliberate(error):
                 raise messages.capture_failure(error) from error
-            warnings.warn(messages.not_compared(error), stacklevel=5)
+            warnings.warn(messages.not_compared(error), stacklevel=6)
             return
         names = [x.name or "" for x in exported.model.graph.outputs]
         answers = None if watching.is_random else self._of_the_file(exported, must_load)
         if answers is not None and not any(_differences(answers, expected, [0.0] * len(expected))):
             return
         with _drawing_from(random_state, watching), torch.no_grad():
-            captured = _arrays(graphs.results(taken.program, self.args, self.kwargs)) if taken.program else expected
+            captured = _arrays(self._of_the_program(taken)) if taken.program else expected
         suspects = {"the captured program": captured} | ({} if answers is None else {"the ONNX model": answers})
         slack = [0.0] * len(expected)
         for seed in range(_DISTURBED_RUNS):
@@ -119,6 +120,10 @@ class Validation:
                 suspects.pop("the ONNX model", None)
         for what, got in suspects.items():
             _require_no_difference(what, got, expected, slack, names)
+
+    def _of_the_program(self, taken: Outcome) -> list[Any]:
+        assert taken.program is not None
+        return results.as_leaves(graphs.results(taken.program, self.args, self.kwargs), taken.lists)
 
     def _eager(self, watching: _Disturbing, random_state: torch.Tensor) -> Arrays:
         with _drawing_from(random_state, watching):
@@ -143,7 +148,7 @@ class Validation:
             if must_load and not _lacks_a_kernel(error):
                 raise
             if not (_has_foreign_nodes(exported) or precision.computes_in_bfloat16(exported.model)):
-                warnings.warn(messages.cannot_load(error), ExportWarning, stacklevel=6)
+                warnings.warn(messages.cannot_load(error), ExportWarning, stacklevel=7)
             return None
         leaves = pytree.tree_leaves((self.args, self.kwargs))
         assert exported.exported_program is not None
@@ -154,7 +159,7 @@ class Validation:
         ]
         feed = {x.name: to_array(torch.as_tensor(leaf)) for x, leaf in zip(session.get_inputs(), given, strict=False)}
         try:
-            return runtime.run(session, feed)
+            return [x for output in runtime.leaves(session, runtime.run(session, feed)) for x in output]
         except Exception as error:
             if _lacks_a_kernel(error):
                 return None

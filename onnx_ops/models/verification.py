@@ -141,7 +141,8 @@ def verify(
             except Exception as error:  # ONNX Runtime's errors share no narrower base
                 mismatches.append(Mismatch(position, None, f"{sizes}the run failed: {' '.join(str(error).split())}"))
                 continue
-            found = _compare(position, expected, [[answer[x] for x in order] for answer in answers], rtol, atol)
+            by_output = [runtime.leaves(session, answer) for answer in answers]
+            found = _compare(position, expected, [[y for x in order for y in got[x]] for got in by_output], rtol, atol)
             mismatches += [dataclasses.replace(x, description=sizes + x.description) for x in found]
             feeds.append(feed)
         untaken = coverage.untaken(Path(exported), feeds, provider, kernels)
@@ -223,7 +224,8 @@ class _File:
 
     def outputs(self, arguments: Sequence[Any], feed: Mapping[str, NDArray[Any]]) -> list[NDArray[Any]]:
         names = [entry.name for entry in self._session.get_inputs()]
-        return runtime.run(self._session, _feed(names, list(feed.items())))
+        answer = runtime.run(self._session, _feed(names, list(feed.items())))
+        return [x for output in runtime.leaves(self._session, answer) for x in output]
 
 
 def _reference(model: Any) -> Any:

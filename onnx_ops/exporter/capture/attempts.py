@@ -21,6 +21,10 @@ from onnx_ops.errors import TranslationError
 from onnx_ops.exporter import libraries, messages, objects
 from onnx_ops.exporter.capture import exploration, numbers, sources
 from onnx_ops.exporter.capture.answers import Answers
+from onnx_ops.exporter.capture.control import packing, results, session, stand_ins, statements
+from onnx_ops.exporter.capture.control.context import Control
+from onnx_ops.exporter.capture.control.conversion import Conversion, NeedsConversion
+from onnx_ops.exporter.capture.control.operators import KeepingSequences
 from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths
 from onnx_ops.exporter.capture.padding import NotIdle
 from onnx_ops.exporter.capture.reach import Reach
@@ -42,14 +46,14 @@ class _Method(enum.Enum):
     STRICT_WITHOUT_REWRITES = enum.auto()  # so that no model fails that PyTorch takes
 
 
-def capture(model: torch.nn.Module, example: Example, state: State, is_verbose: bool) -> list[Outcome]:
+def capture(model: torch.nn.Module, example: Example, state: State, conversion: Conversion, is_verbose: bool) -> list[Outcome]:
     """The outcome of each path. That of the example comes first, if it is known."""
     if (dense := with_entries(model)) is not model:
         model, state = dense, State(dense)
     errors = []
     for way in _Method:
         try:
-            return exploration.explored(_Attempt(model, example, state, way), example, is_verbose)
+            return _explored(_Attempt(model, example, state, way, conversion), is_verbose)
         except TooManyPaths as excess:
             raise messages.too_many_paths(excess.place, MOST_PATHS) from None
         except TranslationError as error:
@@ -58,7 +62,21 @@ def capture(model: torch.nn.Module, example: Example, state: State, is_verbose: 
             raise
         except Exception as error:
             errors.append(error)
+            if conversion.used_anything or conversion.used_a_choice or _is_final(error):
+                break  # the caller may try with fewer conversions
     raise messages.capture_failure(errors[0]) from errors[0]
+
+
+def _is_final(error: Exception) -> bool:
+    """Whether every other way would meet it too."""
+    return isinstance(error, messages.LoopError) or messages.is_deliberate(error) and not messages.is_captures_own(error)
+
+
+def _explored(attempt: _Attempt, is_verbose: bool) -> list[Outcome]:
+    while True:
+        with contextlib.suppress(NeedsConversion):
+            return exploration.explored(attempt, attempt.example, is_verbose)
+        attempt.forget_code()
 
 
 class _NeedsGradients(BaseException):
@@ -79,6 +97,7 @@ class _Watching(TorchFunctionMode):
     def __init__(self, answers: Answers, may_differentiate: bool) -> None:
         super().__init__()
         self._answers, self._may_differentiate = answers, may_differentiate
+        self._repetitions = session.Repetitions()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if (
@@ -93,6 +112,7 @@ class _Watching(TorchFunctionMode):
                 self._answers.raised(error)
             raise
         graphs.note_line(frames.running_line)
+        self._repetitions.note_call()
         self._answers.after_call(func, args, kwargs or {}, result)
         return result
 
@@ -105,9 +125,11 @@ class _Attempt:
     example: Example
     state: State
     way: _Method
+    conversion: Conversion
     needs_gradients: bool = False
     freezes_weights: bool = False
     not_idle: set[str] = dataclasses.field(default_factory=set)
+    usual_results: results.Shape | None = None  # those of the first path
 
     def __call__(self, plan: Sequence[Decision], values: Values) -> Outcome:
         """A capture that learns what to do differently starts afresh."""
@@ -118,6 +140,7 @@ class _Attempt:
                 return self._outcome(answers, values)
             except _NeedsGradients:
                 self.needs_gradients = True
+                self.conversion.give_up("autograd cannot follow a Loop")
             except _NeedsFrozenWeights:
                 self.freezes_weights = True
             except _LostAnIndex:
@@ -126,8 +149,9 @@ class _Attempt:
                 self.not_idle.add(body.place)
 
     def _outcome(self, answers: Answers, values: Values) -> Outcome:
+        control = Control(answers, self.conversion, self.state.reach, packing.stored, statements.collected)
         try:
-            program = _with_outputs_copied(self._captured(answers, values))
+            program = _with_outputs_copied(self._captured(control, values))
         except (TranslationError, messages.Refusal):
             raise
         except Exception as error:
@@ -137,17 +161,21 @@ class _Attempt:
         needed = {str(symbol) for condition in answers.indices for symbol in condition.free_symbols}
         if needed and not needed <= sources.sources_in(program.graph).keys():
             raise _LostAnIndex
-        return answers.success(program)
+        return dataclasses.replace(answers.success(program), regions=control.regions, lists=control.lists)
+
+    def forget_code(self) -> None:
+        vars(self).pop("_code", None)
+        self.usual_results = None
 
     @functools.cached_property
     def _code(self) -> dict[types.FunctionType, types.CodeType]:
         if self.way is not _Method.SYMBOLIC_NUMBERS:
             return {}
-        return numbers.code_with_stand_ins(
-            [*self.state.reach.functions, *Reach(*libraries.public_functions()).functions]
-        )
+        functions = [*self.state.reach.functions, *Reach(*libraries.public_functions()).functions]
+        return numbers.code_with_stand_ins({x: self.conversion.code_of(x) for x in functions}, stand_ins.STAND_INS)
 
-    def _captured(self, answers: Answers, values: Values) -> ExportedProgram:
+    def _captured(self, control: Control, values: Values) -> ExportedProgram:
+        answers = control.answers
         arguments = *self.example.resized(values), self.example.dynamic_shapes(values)
         with (
             patches.silent_unless_it_succeeds(),
@@ -171,9 +199,9 @@ class _Attempt:
                 patches.interpreting_torchscript(),
                 patches.replaced(F, "scaled_dot_product_attention", shapes.attention),
             ):
-                return graphs.capture(self._watched(answers), *arguments, strict=False)
+                return graphs.capture(self._watched(control), *arguments, strict=False)
 
-    def _watched(self, answers: Answers) -> torch.nn.Module:
+    def _watched(self, control: Control) -> torch.nn.Module:
         """The model with our modes inside its `forward`, where they come before those of the tracer."""
         if isinstance(self.model, torch.fx.GraphModule):  # whose `forward` the tracer would not call
             vars(twin := torch.nn.Module()).update(vars(self.model))
@@ -183,15 +211,20 @@ class _Attempt:
 
         @functools.wraps(forward)
         def watched_forward(*args: Any, **kwargs: Any) -> Any:
-            answers.start(self.example.with_inputs(symbols.inputs_in_hand()))
+            answers, control.leaves = control.answers, self.example.with_inputs(symbols.inputs_in_hand())
+            answers.start(control.leaves)
             args, kwargs = self.example.packaging.closed((args, kwargs))
             with (
                 numbers.kept_symbolic(self._code),
+                session.converting(control),
                 Rewriting(),
+                KeepingSequences(),
                 _Watching(answers, self.needs_gradients),
                 libraries.captured(),
             ):
-                result = objects.opened(forward(*args, **kwargs))
+                result, shape = results.finished(objects.opened(forward(*args, **kwargs)), self.usual_results)
+                session.require_no_lost_write(result)
+            self.usual_results, control.lists = self.usual_results or shape, shape.lists
             answers.require_no_swallowed_error()
             return result
 

@@ -56,6 +56,16 @@ class Decision:
         return dataclasses.replace(self, answer=not self.answer)
 
 
+@dataclasses.dataclass(frozen=True)
+class ListResult:
+    """An output of a program that stands for a list of an unknown length."""
+
+    position: int
+    axis: int | None  # along which its items are concatenated. None if they are stacked
+    has_numbers: bool  # in place of tensors
+    is_a_sequence: bool  # a flat list of numbers stays a tensor
+
+
 @dataclasses.dataclass(eq=False)
 class Outcome:
     """Of one path: a program, or an error. With neither, it was not captured."""
@@ -70,6 +80,9 @@ class Outcome:
     asked_by_ops: Mapping[Any, bool] = dataclasses.field(default_factory=dict)  # conditions on data, with the answers
     added_by_decomposition: dict[Any, Assumption] = dataclasses.field(default_factory=dict)
     outlines: dict[Any, str] = dataclasses.field(default_factory=dict)  # see likeness.py
+    regions: Sequence[Any] = ()  # its converted loops and branches
+    lists: Sequence[ListResult] = ()
+    facts: Any = None  # of a path of a body: what capture knew at its end
     is_optional: bool = False  # the export can do without it
     is_unreachable: bool = False  # no sizes were found that lead here
 

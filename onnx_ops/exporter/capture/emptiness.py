@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import sympy
@@ -31,10 +31,10 @@ def non_empty_inputs(question: Question) -> dict[Any, tuple[Any, Any]]:
     return {x: (1, high) for x, (low, high) in ranges if not symbols.is_from_data(x) and low < 1 <= high}
 
 
-def relied_on(program: ExportedProgram, variables: Mapping[Any, Any], values: Values) -> Iterator[tuple[Any, str]]:
+def relied_on(nodes: Iterable[Node], variables: Mapping[Any, Any], values: Values) -> Iterator[tuple[Any, str]]:
     """The variables at whose 0 some node has other sizes than capture says, each with that node's line."""
     at_hand = {symbol: term.xreplace(values) for symbol, term in variables.items()}
-    for node in graphs.nodes(program):
+    for node in nodes:
         packet = getattr(node.target, "overloadpacket", None)
         if packet is not aten.slice and packet not in _CLAMPING:
             continue

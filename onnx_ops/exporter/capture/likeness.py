@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -12,6 +13,8 @@ from torch.fx import Node
 
 from onnx_ops.exporter import formulas
 from onnx_ops.exporter.arrays import to_array
+from onnx_ops.exporter.capture.control import regions
+from onnx_ops.exporter.capture.control.regions import Region
 from onnx_ops.exporter.capture.decisions import Outcome
 from onnx_ops.exporter.torch_private import graphs, pytree, symbols
 
@@ -31,6 +34,23 @@ def outline(outcome: Outcome, at: Mapping[Any, int] | None = None) -> str:
     if key not in outcome.outlines:
         outcome.outlines[key] = _written(outcome, at or {})
     return outcome.outlines[key]
+
+
+def of_a_region(region: Region) -> str:
+    def of_a_path(outcome: Outcome) -> Any:
+        conditions = [*(x.held for x in outcome.decisions), *(x.condition for x in outcome.assumptions)]
+        if outcome.program is None:
+            return conditions, outcome.is_unreachable, repr(outcome.error)
+        with outcome.facts.in_force():
+            return conditions, outline(outcome)
+
+    return repr((region.place, region.is_a_loop, region.variables, region.gathered, list(map(of_a_path, region.outcomes))))
+
+
+def with_symbols_renumbered(text: str) -> str:
+    """Those for data, in the order in which they appear."""
+    numbers: dict[str, int] = {}
+    return re.sub(r"\b(u|zuf)\d+\b", lambda x: f"{x[1]}{numbers.setdefault(x[0], len(numbers))}", text)
 
 
 def _written(outcome: Outcome, at: Mapping[Any, int]) -> str:
@@ -57,6 +77,9 @@ def _written(outcome: Outcome, at: Mapping[Any, int]) -> str:
             names[node] = results
         elif node.target in _MAY_CHANGE_NOTHING and results == described(node.all_input_nodes[0].meta["val"]):
             names[node] = names[node.all_input_nodes[0]]
+        elif region := regions.of_a_node(node):
+            names[node] = f"%{len(steps)}"
+            steps.append((of_a_region(region), torch.fx.node.map_arg(node.args[:2], names.get), results))
         elif not graphs.is_an_assertion(node) or "async" in str(node.target):
             names[node] = f"%{len(steps)}"
             steps.append((str(node.target), torch.fx.node.map_arg((node.args, node.kwargs), names.get), results))
@@ -64,7 +87,7 @@ def _written(outcome: Outcome, at: Mapping[Any, int]) -> str:
     constants = [(x.dtype, x.shape, hashlib.sha256(to_array(x).tobytes()).digest()) for x in program.constants.values()]
     weights = [spec.target for spec in program.graph_signature.input_specs]
     inner = [module.code for module in graphs.modules(program)[1:]]
-    return repr((steps, constants, weights, inner, program.call_spec.out_spec))
+    return repr((steps, constants, weights, inner, program.call_spec.out_spec, outcome.lists))
 
 
 def _is_arithmetic(node: Node) -> bool:

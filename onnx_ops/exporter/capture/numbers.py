@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -25,6 +25,8 @@ _PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
 def _len(thing: Any) -> Any:
+    if isinstance(thing, reach.Holder) and hasattr(thing, "symbolic_length"):
+        return thing.symbolic_length()
     return thing.shape[0] if is_fake(thing) and thing.ndim else len(thing)
 
 
@@ -47,6 +49,8 @@ def _isinstance(thing: Any, kinds: Any) -> bool:
 
 def _type(*args: Any, **kwargs: Any) -> Any:
     kind = type(*args, **kwargs)
+    if len(args) == 1 and issubclass(kind, list | tuple) and issubclass(kind, reach.Holder):
+        return list if issubclass(kind, list) else tuple
     return type(_PLAIN[kind]) if len(args) == 1 and kind in _PLAIN else kind
 
 
@@ -95,22 +99,25 @@ _STAND_INS: list[tuple[Any, Any]] = [
     *((getattr(math, name), stand_in) for name, stand_in in _MATH.items()),
     (math, types.SimpleNamespace(**vars(math) | _MATH)),
 ]
-_NAMES = {id(original): f"_onnx_ops_{original.__name__}" for original, _ in _STAND_INS}
 
 
-def code_with_stand_ins(functions: Iterable[types.FunctionType]) -> dict[types.FunctionType, types.CodeType]:
-    """For each function that calls what has a stand-in, under whatever name."""
+def code_with_stand_ins(
+    functions: Mapping[types.FunctionType, types.CodeType], others: Iterable[tuple[Any, Any]]
+) -> dict[types.FunctionType, types.CodeType]:
+    """For each function whose code is new, or calls what has a stand-in, under whatever name."""
+    stand_ins = [*_STAND_INS, *others]
+    names = {id(original): f"_onnx_ops_{type(original).__name__}_{original.__name__}" for original, _ in stand_ins}
     # They stay among the builtins for good, as a closure made during capture may outlive it.
-    vars(builtins).update({_NAMES[id(original)]: stand_in for original, stand_in in _STAND_INS})
+    vars(builtins).update({names[id(original)]: stand_in for original, stand_in in stand_ins})
     found = {}
-    for function in functions:
+    for function, code in functions.items():
         meanings = {
             name: function.__globals__.get(name, vars(builtins).get(name)) for name in reach.names_in(function.__code__)
         }
-        renames = {name: _NAMES[id(meaning)] for name, meaning in meanings.items() if id(meaning) in _NAMES}
-        modules = {name: renames.pop(name) for name in list(renames) if meanings[name] is math}
-        if renames or modules:
-            found[function] = bytecode.with_other_globals(function.__code__, renames, modules)
+        renames = {name: names[id(meaning)] for name, meaning in meanings.items() if id(meaning) in names}
+        modules = {name: renames.pop(name) for name in list(renames) if isinstance(meanings[name], types.ModuleType)}
+        if renames or modules or code is not function.__code__:
+            found[function] = bytecode.with_other_globals(code, renames, modules)
     return found
 
 

@@ -83,7 +83,7 @@ class _Tree:
         return _assuming(main, other, depth) if isinstance(other, _Gap) else _forked(main + other, depth)
 
     def _obstacle_to_an_if(self, one: Path, other: Path, decision: Decision) -> _Gap | None:
-        ours, theirs = _results(one.program), _results(other.program)
+        ours, theirs = _results(one.outcome), _results(other.outcome)
         if decision.topic is not Topic.DATA:
             can_fork = ours == theirs and self.target.has_if and decision.topic is not Topic.EMPTINESS_IN_AN_OP
             return None if can_fork else _Gap(Kind.LIMIT)
@@ -162,8 +162,10 @@ def _fixes(assumption: Assumption, at: dict[Any, int]) -> bool:
     return any(assumption.condition == sympy.Eq(variable, size) for variable, size in at.items())
 
 
-def _results(program: ExportedProgram) -> str:
+def _results(outcome: Outcome) -> str:
     """Their structure, with the type and rank of each tensor."""
+    program = outcome.program
+    assert program is not None
 
     def described(result: Any) -> str:
         value = result.meta["val"] if isinstance(result, torch.fx.Node) else result
@@ -172,4 +174,6 @@ def _results(program: ExportedProgram) -> str:
         return type(value).__name__ if isinstance(result, torch.fx.Node) else repr(value)
 
     leaves = [described(result) for result in program.graph.output_node().args[0]]
+    for listed in outcome.lists:
+        leaves[listed.position] = f"a list along axis {listed.axis or 0} of a {leaves[listed.position]}"
     return f"{pytree.tree_unflatten(leaves, program.call_spec.out_spec)}".replace("'", "")

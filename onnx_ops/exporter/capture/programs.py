@@ -32,7 +32,7 @@ def outcome_of(program: ExportedProgram, declared: Sizes) -> Outcome:
     leaves = [node.meta.get("val") for node in graphs.user_inputs(program)]
     variables, environment = declared.variables_in(leaves), symbols.environment_of(program)
     guards = [*(symbols.guards_of(environment) if environment else ()), *_saved_guards(program, declared)]
-    not_empty = emptiness.relied_on(program, variables, declared.example)
+    not_empty = emptiness.relied_on(graphs.nodes(program), variables, declared.example)
     assumed = [
         *_assertions(program),
         *_ranges(program, symbols.named_symbols(environment) if environment else set()),

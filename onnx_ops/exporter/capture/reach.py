@@ -20,12 +20,19 @@ from typing import Any
 import torch
 
 from onnx_ops.exporter import bytecode
-from onnx_ops.exporter.torch_private import frames
+from onnx_ops.exporter.torch_private import frames, is_fake
+
+
+class Holder:
+    """An object of ours that the model's code holds in place of one of Python's."""
+
+    __slots__ = ()
+
 
 _PLAIN = str, bytes, int, float, complex, bool, type(None), torch.dtype, torch.device
 _NOT_THE_MODELS = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "onnx_ops"}
 # Objects of those packages that do hold a model's state.
-_HOLDERS = torch.nn.Module, torch.Tensor, types.SimpleNamespace, argparse.Namespace, threading.local
+_HOLDERS = torch.nn.Module, torch.Tensor, types.SimpleNamespace, argparse.Namespace, threading.local, Holder
 _HOLDERS += collections.UserDict, collections.UserList, collections.ChainMap  # type: ignore[assignment]
 _MAKING = {"__init__", "__new__", "__post_init__"}
 _NEVER_RUN = {"__init_subclass__", "__repr__", "__getstate__", "__setstate__", "__deepcopy__", "__reduce__"}
@@ -55,7 +62,7 @@ def _is_the_models_module(name: str) -> bool:
 
 def attributes_of(thing: Any) -> dict[str, Any] | None:
     """Read past any `__getattribute__`, which might change something."""
-    if is_the_models(type(thing)) or isinstance(thing, _HOLDERS) or callable(thing):
+    if not is_fake(thing) and (is_the_models(type(thing)) or isinstance(thing, _HOLDERS) or callable(thing)):
         with contextlib.suppress(AttributeError, TypeError):
             attributes = object.__getattribute__(thing, "__dict__")
             return attributes if isinstance(attributes, dict) else None

@@ -35,6 +35,11 @@ def sources_in(graph: Graph) -> dict[str, Source]:
     return found
 
 
+def declare(holder: Node, name: str) -> None:
+    """Say that the tensor's only element is the symbol of this name."""
+    holder.meta[_HOLDS] = {name}
+
+
 def data_symbols(condition: Any) -> list[Any]:
     return sorted(filter(symbols.is_from_data, condition.free_symbols), key=str)
 

@@ -6,6 +6,7 @@ import array
 import collections
 import contextlib
 import copy
+import dataclasses
 import functools
 import gc
 import itertools
@@ -13,7 +14,7 @@ import operator
 import random
 import threading
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -26,102 +27,187 @@ from onnx_ops.exporter.capture.reach import Reach, Reachable
 from onnx_ops.exporter.torch_private import is_fake, pytree
 from onnx_ops.exporter.torch_private.symbols import Symbolic
 
-_Undo = Callable[[], object]
-_ABSENT = object()
+ABSENT = object()
+ITERATORS = types.GeneratorType, itertools.count, type(iter([])), type(iter(())), type(iter(range(0)))
 _CACHE = type(functools.cache(abs))
+
+
+@dataclasses.dataclass(frozen=True)
+class Slot:
+    """An attribute, a variable or an entry of a dict. It holds `ABSENT` while there is none."""
+
+    holder: Any
+    name: Any
+    before: Any
+    read: Callable[[], Any]
+    write: Callable[[Any], object]
+
+    @property
+    def key(self) -> Hashable:
+        return id(self.holder), self.name
+
+    def undo(self) -> None:
+        self.write(self.before)
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """Those of a container, an array or a generator of random numbers."""
+
+    thing: Any
+    name: str
+    before: Any
+    write: Callable[[Any, Any], object]
+
+    def undo(self) -> None:
+        self.write(self.thing, self.before)
+
+
+_Watch = Callable[[], Sequence[Slot | Contents]]  # it tells what has changed since it was made
 
 
 class State:
     """That of a model: all that it can reach. See reach.py."""
 
-    def __init__(self, model: Any, *others: Any) -> None:
+    def __init__(self, model: Any, *others: Any, shared: Reach | None = None) -> None:
+        """For a part of a running model, other threads can know only what is `shared` with the whole."""
         self.reach = Reach(model, *others)
+        self.shared = shared or self.reach
 
     @functools.cached_property
-    def _authors(self) -> Authors:
+    def authors(self) -> Authors:
         return Authors(self.reach.functions)
+
+    def snapshot(self) -> Snapshot:
+        return Snapshot(self)
 
     @contextlib.contextmanager
     def restored(self) -> Iterator[None]:
-        """What the model cannot have written is another thread's work, and stays. See eager.py for tensors' data."""
-        self._is_alone = threading.active_count() == 1
-        undoings = [(what, undo) for what, undos in self._snapshots() for undo in undos]
+        """See eager.py for tensors' data."""
+        snapshot = self.snapshot()
         try:
             yield
         finally:
-            self._is_alone &= threading.active_count() == 1
-            failures = [(what, error) for what, undo in undoings if (error := _failure_of(undo))]
-            if failures:
-                raise messages.lasting_change(*failures[0])
+            snapshot.restore()
 
-    def _snapshots(self) -> Iterator[tuple[str, Iterable[_Undo]]]:
-        for found in self.reach.found.values():
+
+class Snapshot:
+    """What the model cannot have written is another thread's work, and does not count as a change."""
+
+    def __init__(self, state: State) -> None:
+        self._state, self._is_alone = state, threading.active_count() == 1
+        self._watches = [(what, watch) for what, watches in self._all() for watch in watches]
+
+    def _changes(self) -> list[tuple[str, Slot | Contents]]:
+        self._is_alone &= threading.active_count() == 1
+        return [(what, change) for what, watch in self._watches for change in watch()]
+
+    def changes(self) -> Iterator[Slot | Contents]:
+        """A dict's come entry by entry. A cache has none that matter."""
+        for _, change in self._changes():
+            if isinstance(change, Contents) and isinstance(held := change.thing, dict):
+                before = dict(zip(change.before[::2], change.before[1::2], strict=True))
+                yield from _slots(held, before, lambda held=held: held, functools.partial(_put, held))  # type: ignore[misc]
+            elif not (isinstance(change, Contents) and isinstance(change.thing, _CACHE)):
+                yield change
+
+    def restore(self) -> None:
+        failures = [(what, error) for what, change in self._changes() if (error := _failure_of(change.undo))]
+        if failures:
+            raise messages.lasting_change(*failures[0])
+
+    def _all(self) -> Iterator[tuple[str, Iterable[_Watch]]]:
+        found_by = self._state.reach
+        for found in found_by.found.values():
             if not issubclass(type(found.thing), type | types.ModuleType):
-                yield min(found.labels, default="it"), [*self._of_attributes(found.thing), *self._of_contents(found)]
-        for scope in self.reach.scopes.values():
+                name = min(found.labels, default="it")
+                yield name, [*self._of_attributes(found.thing), *self._of_contents(found, name)]
+        for scope in found_by.scopes.values():
             is_a_class = isinstance(scope, type)
             yield scope.__name__, [self._of_a_class(scope) if is_a_class else self._of_globals(vars(scope))]
-        for names in {id(x.__globals__): x.__globals__ for x in self.reach.functions}.values():
+        for names in {id(x.__globals__): x.__globals__ for x in found_by.functions}.values():
             yield "a global", [self._of_globals(names)]
 
-    def _is_ours(self, name: Any) -> bool:
-        return self._is_alone or self._authors.may_assign(name)
+    def _is_private(self, thing: Any) -> bool:
+        return self._is_alone or (thing is not None and id(thing) not in self._state.shared.found)
 
-    def _of_names(self, read: Callable[[], Mapping[Any, Any]], write: Callable[[Any, Any], object]) -> _Undo:
+    def _of_names(self, owner: Any, holder: Any, read: Callable[[], Mapping[Any, Any]], write: Callable[[Any, Any], object]) -> _Watch:
         before = dict(read())
 
-        def undo() -> None:
-            for name in _changed(before, read()):
-                if self._is_ours(name):
-                    write(name, before.get(name, _ABSENT))
+        def watch() -> list[Slot]:
+            changed = _slots(holder, before, read, write)
+            return [x for x in changed if self._is_private(owner) or self._state.authors.may_assign(x.name)]
 
-        return undo
+        return watch
 
-    def _of_globals(self, names: dict[str, Any]) -> _Undo:
+    def _of_globals(self, names: dict[str, Any]) -> _Watch:
         """Only those that the model names, and no modules: an import adds one to its package."""
 
         def read() -> dict[str, Any]:
-            used = {name: names[name] for name in names.keys() & self.reach.names}
+            used = {name: names[name] for name in names.keys() & self._state.reach.names}
             return {name: x for name, x in used.items() if not issubclass(type(x), types.ModuleType)}
 
-        return self._of_names(read, functools.partial(_put, names))
+        return self._of_names(None, names, read, functools.partial(_put, names))
 
-    def _of_a_class(self, cls: type) -> _Undo:
+    def _of_a_class(self, cls: type) -> _Watch:
         def write(name: str, value: Any) -> None:
-            type.__delattr__(cls, name) if value is _ABSENT else type.__setattr__(cls, name, value)
+            type.__delattr__(cls, name) if value is ABSENT else type.__setattr__(cls, name, value)
 
-        return self._of_names(lambda: vars(cls), write)
+        return self._of_names(None, cls, lambda: vars(cls), write)
 
-    def _of_attributes(self, thing: Any) -> Iterator[_Undo]:
+    def _of_attributes(self, thing: Any) -> Iterator[_Watch]:
         if (attributes := reach.attributes_of(thing)) is not None:
-            yield self._of_names(lambda: attributes, functools.partial(_put, attributes))
+            yield self._of_names(thing, attributes, lambda: attributes, functools.partial(_put, attributes))
         if slots := {slot.__name__: slot for slot in reach.slots_of(thing)}:
             yield self._of_names(
+                thing,
+                thing,
                 lambda: _filled({name: functools.partial(slot.__get__, thing) for name, slot in slots.items()}),
-                lambda name, x: slots[name].__delete__(thing) if x is _ABSENT else slots[name].__set__(thing, x),
+                lambda name, x: slots[name].__delete__(thing) if x is ABSENT else slots[name].__set__(thing, x),
             )
         if type(thing) is types.FunctionType and thing.__closure__:
-            cells = dict(zip(thing.__code__.co_freevars, thing.__closure__, strict=True))
-            yield self._of_names(
-                lambda: _filled({name: functools.partial(getattr, x, "cell_contents") for name, x in cells.items()}),
-                lambda name, x: _put_attribute(cells[name], "cell_contents", x),
-            )
+            yield from map(functools.partial(self._of_a_cell, thing), thing.__code__.co_freevars, thing.__closure__)
 
-    def _of_contents(self, found: Reachable) -> Iterator[_Undo]:
+    def _of_a_cell(self, function: Any, name: str, cell: types.CellType) -> _Watch:
+        return self._of_names(function, cell, lambda: {name: contents(cell)}, lambda _, x: fill(cell, x))
+
+    def _of_contents(self, found: Reachable, name: str) -> Iterator[_Watch]:
         kind = next((kind for kind in _KINDS if issubclass(type(found.thing), kind)), None)
         if kind is None:
             return
         read, are_same, write = _KINDS[kind]
         before = read(found.thing)
 
-        def undo() -> None:
-            if not are_same(before, read(found.thing)) and (self._is_alone or self._authors.may_change(found)):
-                write(found.thing, before)
+        def watch() -> list[Contents]:
+            if are_same(before, read(found.thing)):
+                return []
+            is_ours = self._is_private(found.thing) or self._state.authors.may_change(found)
+            return [Contents(found.thing, name, before, write)] * is_ours
 
-        yield undo
+        yield watch
 
 
-def _failure_of(undo: _Undo) -> Exception | None:
+def contents(cell: types.CellType) -> Any:
+    return _filled({"": lambda: cell.cell_contents}).get("", ABSENT)
+
+
+def fill(cell: types.CellType, value: Any) -> None:
+    if value is ABSENT:
+        del cell.cell_contents
+    else:
+        cell.cell_contents = value
+
+
+def _slots(holder: Any, before: Mapping[Any, Any], read: Callable[[], Mapping[Any, Any]], write: Callable[[Any, Any], object]) -> list[Slot]:
+    """Those that have changed."""
+
+    def slot(name: Any) -> Slot:
+        return Slot(holder, name, before.get(name, ABSENT), lambda: read().get(name, ABSENT), functools.partial(write, name))
+
+    return list(map(slot, _changed(before, read())))
+
+
+def _failure_of(undo: Callable[[], object]) -> Exception | None:
     try:
         undo()
     except Exception as error:  # a container of the model's may refuse in any way
@@ -132,15 +218,11 @@ def _failure_of(undo: _Undo) -> Exception | None:
 def _changed(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Any]:
     if _are_identical([*before, *before.values()], [*after, *after.values()]):
         return []
-    return [name for name in {*before, *after} if before.get(name, _ABSENT) is not after.get(name, _ABSENT)]
+    return [name for name in dict.fromkeys((*before, *after)) if before.get(name, ABSENT) is not after.get(name, ABSENT)]
 
 
 def _put(names: dict[Any, Any], name: Any, value: Any) -> None:
-    names.pop(name) if value is _ABSENT else names.update({name: value})
-
-
-def _put_attribute(thing: Any, name: str, value: Any) -> None:
-    delattr(thing, name) if value is _ABSENT else setattr(thing, name, value)
+    names.pop(name, None) if value is ABSENT else names.update({name: value})
 
 
 def _filled(readers: Mapping[str, Callable[[], Any]]) -> dict[str, Any]:
@@ -245,9 +327,5 @@ _KINDS: dict[Any, tuple[Callable[[Any], Any], Callable[[Any, Any], bool], Callab
         lambda x, state: setattr(x.bit_generator, "state", state),
     ),
     _CACHE: (lambda cache: cache.cache_info().misses, operator.eq, _empty_if_faked),
-    (types.GeneratorType, itertools.count, type(iter([])), type(iter(())), type(iter(range(0)))): (
-        _position,
-        operator.eq,
-        _cannot_rewind,
-    ),
+    ITERATORS: (_position, operator.eq, _cannot_rewind),
 }

@@ -1,7 +1,8 @@
 """Every use of a private part of torch. The tests in tests/exporter/torch_private/ pin each one.
 
 patches.py replaces functions for the length of an export, frames.py reads the call stack, symbols.py reads what
-capture knows about sizes, and graphs.py reads and edits FX graphs. This module only gives names to private objects.
+capture knows about sizes, graphs.py reads and edits FX graphs, and tracer.py steers the tracer that makes them.
+This module only gives names to private objects.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ __all__ = ["CaptureError", "ConversionError", "assume", "pytree"]
 
 CaptureError = _errors.TorchExportError
 ConversionError = _errors.ConversionError
+FakeTensor = torch._subclasses.FakeTensor
 assume = torch._check
 set_grad_enabled = torch._C._set_grad_enabled
 row_bounds = torch._convert_indices_from_coo_to_csr
@@ -52,7 +54,7 @@ def set_grad_enabled_unseen(mode: bool) -> None:
 
 def is_fake(thing: object) -> bool:
     """Whether this is a tensor of capture, which has sizes and no data."""
-    return isinstance(thing, torch._subclasses.FakeTensor)
+    return isinstance(thing, FakeTensor)
 
 
 def has_own_example(model: torch.nn.Module) -> bool:
@@ -68,14 +70,14 @@ def parameter_names(overload: Any) -> list[str]:
     return [argument.name for argument in overload._schema.arguments]
 
 
-def written_tensors(overload: Any, args: Any, kwargs: Any) -> list[torch.Tensor]:
+def written_tensors(overload: Any, args: Any, kwargs: Any, kind: type = torch.Tensor) -> list[Any]:
     """The arguments that a call changes in place. Batch norm updates its statistics without declaring that."""
     if isinstance(overload, torch._ops.HigherOrderOperator):
         return []
     given = dict(zip(parameter_names(overload), args, strict=False)) | kwargs
     names = [x.name for x in overload._schema.arguments if x.alias_info and x.alias_info.is_write]
     written = [given.get(name) for name in (*names, "running_mean", "running_var")]
-    return [x for x in pytree.tree_leaves(written) if isinstance(x, torch.Tensor)]
+    return [x for x in pytree.tree_leaves(written) if isinstance(x, kind)]
 
 
 def op_infos() -> list[Any]:

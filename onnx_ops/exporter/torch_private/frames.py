@@ -34,6 +34,7 @@ _PASSING_ON = {"torch", "torch._export.non_strict_utils", "onnx_ops.exporter.cap
 _PASSING_ON |= {f"torch.fx.experimental.{name}" for name in ("sym_node", "symbolic_shapes", "recording")}
 _PASSING_ON |= {f"onnx_ops.exporter.torch_private.{name}" for name in ("patches", "symbols")}
 _PASSING_ON |= {f"onnx_ops.exporter.capture.{name}" for name in ("rewrites", "rewrites.truth", "numbers", "ledger")}
+_PASSING_ON |= {f"onnx_ops.exporter.capture.control.{name}" for name in ("session", "choices", "stand_ins")}
 _RUNNING_OPS = "torch._export.non_strict_utils", "__torch_function__"
 # Those in which strict capture runs the model's operators.
 _TRACING_PYTHON = {"torch._dynamo.variables.tensor", "torch._dynamo.utils"}
@@ -94,13 +95,13 @@ def place() -> str:
     running = list(stack())
     if any(module_of(frame) in _TRACING_PYTHON for frame in running):  # strict capture runs none of the model's frames
         traced = [x for x in torch._guards.TracingContext.extract_stack() if not is_machinery(x.filename)]
-        return _described(traced[-1].filename, traced[-1].lineno or 0) if traced else ""
+        return described(traced[-1].filename, traced[-1].lineno or 0) if traced else ""
     return running_line() or recorded_place(fx_traceback.get_current_meta())
 
 
 def running_line() -> str:
     frame = next(filter(is_the_models, stack()), None)
-    return _described(frame.f_code.co_filename, frame.f_lineno) if frame else ""
+    return described(frame.f_code.co_filename, frame.f_lineno) if frame else ""
 
 
 def recorded_place(meta: Mapping[str, Any]) -> str:
@@ -111,7 +112,7 @@ def recorded_place(meta: Mapping[str, Any]) -> str:
     return next(("{}:{}: {}".format(*line) for line in reversed(lines) if not is_machinery(line[0])), "")
 
 
-def _described(file: str, number: int) -> str:
+def described(file: str, number: int) -> str:
     text = linecache.getline(file, number).strip()
     return f"{file}:{number}: {text}" if text else f"{file}:{number}"
 
@@ -150,7 +151,7 @@ def is_wrapping_a_result() -> bool:
 
 def is_within_control_flow() -> bool:
     """Whether the body of a `torch.cond` or `torch.while_loop` is being traced."""
-    return any(module_of(frame).startswith("torch._higher_order_ops") for frame in stack())
+    return any("_higher_order_ops" in frame.f_code.co_filename for frame in stack())
 
 
 def traced_stack(error: BaseException) -> list[traceback.FrameSummary]:

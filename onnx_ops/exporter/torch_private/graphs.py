@@ -16,6 +16,7 @@ from torch.utils import _pytree as pytree
 
 LINE = "onnx_ops.line"  # a key of a node's custom metadata, which survives decomposition
 Held = dict[Node, tuple[str, Any]]  # by placeholder: the name of a parameter, buffer or constant, and that tensor
+ASSERTIONS_ON_DATA = torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg
 _LASTING = "BUFFER_MUTATION", "PARAMETER_MUTATION"
 _ASSERTIONS = "_assert_", "sym_constrain", "onnx_ops.check"
 
@@ -98,6 +99,20 @@ def was_traced_as(node: Node, name: str) -> bool:
 
 def writes_in_place(node: Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
+
+
+def operands(node: Node) -> list[Node]:
+    """In order, each as often as it is given."""
+    return [x for x in pytree.tree_leaves((node.args, node.kwargs)) if isinstance(x, Node)]
+
+
+def measures(node: Node) -> bool:
+    """Whether it reads only the sizes or strides of a tensor."""
+    return str(node.target).startswith(("aten.sym_s", "aten.sym_numel", "aten._assert_tensor_metadata"))
+
+
+def switches_a_mode(node: Node) -> bool:
+    return node.target in (torch.amp.autocast_mode._enter_autocast, torch._C._set_grad_enabled)
 
 
 def writes_to_padding(program: ExportedProgram) -> bool:

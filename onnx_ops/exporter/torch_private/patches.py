@@ -263,6 +263,11 @@ def interpreting_torchscript() -> Patch:
     return _together(replaced(proxy_tensor._ModuleStackTracer, "__init__", start), *calls)
 
 
+def in_place_of_control_flow(cond: Callable[..., Any], while_loop: Callable[..., Any]) -> Patch:
+    """PyTorch would trace their functions with Dynamo, where none of our rewrites reach."""
+    return _together(redirected(torch.cond, cond), redirected(torch.while_loop, while_loop))
+
+
 def leaving_attributes_alone() -> Patch:
     """PyTorch puts a module's attributes back as copies, which others who hold the originals would not see."""
     return replaced(_trace, "_detect_attribute_assignment", lambda *_: contextlib.nullcontext())
@@ -452,8 +457,9 @@ def matching_in_linear_time() -> Patch:
 
 
 def quiet_about_constant_results() -> Patch:
-    """The optimizer warns of each constant that a branch returns, though there is nothing to fix."""
-    return replaced(initializer_deduplication.logger, "handle", lambda *_: None)
+    """The optimizer warns of each constant that a branch returns or a sequence holds, though there is nothing to fix."""
+    loggers = initializer_deduplication.logger, _constant_folding.logger
+    return _together(*(replaced(logger, "handle", lambda *_: None) for logger in loggers))
 
 
 def _cached_torchlib() -> Any:

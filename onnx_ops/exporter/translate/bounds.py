@@ -35,6 +35,16 @@ def span_of(node: Any, depth: int = _DEEPEST) -> Interval:
     return _RULES[packet](_Arguments(node), depth) if packet in _RULES else Interval()
 
 
+def span_of_an_index(number: Node, user: Node) -> Interval:
+    """For a Python integer, such as the index of a loop."""
+    if number.target is aten._local_scalar_dense.default and (span := span_of(number.args[0])).limit is not None:
+        return span
+    if user.target is not aten.select.int:
+        return Interval()
+    index, length = number.meta["val"], _Arguments(user).length(0)
+    return Interval(_is_at_least(index, 0), length if statically_known_true(index < length) else None)
+
+
 def _holds_integers(node: Node) -> bool:
     return getattr(node.meta.get("val"), "dtype", None) in (torch.int32, torch.int64)
 

@@ -54,8 +54,10 @@ class _Marked:
 class Checks:
     """Those of one path. It takes part in each step of that path's translation, in the order of these methods."""
 
-    def __init__(self, path: Path, sizes: Sizes, settings: targets.Settings) -> None:
+    def __init__(self, path: Path, sizes: Sizes, settings: targets.Settings, holders: Mapping[Any, int] | None = None) -> None:
+        """In a body, the sizes of the model's inputs are themselves inputs, at the positions that `holders` gives."""
         self._path, self._sizes, self._settings = path, sizes, settings
+        self._places = {x.variable: (x.leaf, x.axis) for x in sizes.axes} if holders is None else {x: (leaf, None) for x, leaf in holders.items()}
         self._assumed = [*over_variables(_of_extremes(path.program), _variables(path)), *path.assumptions]
         self._marked: list[_Marked] = []
         self._ranges = decisions.ranges_after(sizes.ranges, path.forks)
@@ -194,7 +196,7 @@ class Checks:
             tensor = Tensor(value.dtype or INT64, (), value=value)
             return tensor if axis is None else measure(tensor, axis)
 
-        return {x.variable: measured(inputs[x.leaf], x.axis) for x in self._sizes.axes if x.variable in variables}
+        return {x: measured(inputs[leaf], axis) for x, (leaf, axis) in self._places.items() if x in variables}
 
     def emit(self, graph: ir.Graph, inputs: Sequence[ir.Value | None]) -> tuple[ir.Value | None, list[ir.Value]]:
         """The sum of all the checks' zeros, if there are any, and the condition of each fork."""
@@ -221,6 +223,11 @@ class Checks:
         terms = [Tensor(INT64, (1,), value=value) for value in zeros]
         total = functools.reduce(operator.add, terms) if terms else constant([0])
         return emitted(total, "checks", None) if terms or conditions else None, conditions
+
+
+def note_a_zero(zero: ir.Value) -> None:
+    """It joins those of the graph's own checks."""
+    zero.meta[_IS_A_CHECK] = None
 
 
 def is_on_sizes(node: ir.Node) -> bool:

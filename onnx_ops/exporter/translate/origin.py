@@ -60,10 +60,10 @@ class Captured(Origin):
         )
 
     def bounds(self, value: ir.Value) -> Bounds:
-        values = self._translation.values
-        span = bounds.span_of(
-            next((x for x in self._translation.node.all_input_nodes if values[x.name] is value), None)
-        )
+        user, values = self._translation.node, self._translation.values
+        given = next((x for x in user.all_input_nodes if values[x.name] is value), None)
+        is_a_number = given is not None and isinstance(given.meta.get("val"), torch.SymInt)
+        span = bounds.span_of_an_index(given, user) if given and is_a_number else bounds.span_of(given)
         if not isinstance(span.limit, torch.SymInt):
             return Bounds(span.is_nonnegative, span.limit)
         name = str(span.limit)

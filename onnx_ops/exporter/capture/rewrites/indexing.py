@@ -10,8 +10,9 @@ import numpy as np
 import torch
 from torch.fx.experimental.symbolic_shapes import has_static_value, statically_known_true
 
+from onnx_ops.exporter.capture import sources
 from onnx_ops.exporter.capture.custom_ops import broadcast_like
-from onnx_ops.exporter.torch_private import assume
+from onnx_ops.exporter.torch_private import assume, symbols
 
 aten = torch.ops.aten
 _ALL = slice(None)
@@ -39,7 +40,7 @@ def _has_mask_in_company(items: list[Any]) -> bool:
 
 def _getitem(x: torch.Tensor, key: Any) -> Any:
     items = list(key) if isinstance(key, tuple) else [key]
-    if not (_has_awkward_mask(items) or _has_mask_in_company(items) or _has_position_in_company(items)):
+    if not (_has_awkward_mask(items) or _has_mask_in_company(items) or _has_numbers_in_company(items)):
         return x[tuple(map(_as_numbers, items))] if any(map(_holds_numbers, items)) else NotImplemented
     view, indices = _split(x, items)
     result = _index(view, indices)
@@ -47,8 +48,10 @@ def _getitem(x: torch.Tensor, key: Any) -> Any:
 
 
 def _holds_numbers(item: Any) -> bool:
+    """Those that only the running model knows, such as the index of a loop. PyTorch's own indexing would fix them."""
     bounds = (item.start, item.stop, item.step) if isinstance(item, slice) else ()
-    return _is_position(item) or any(isinstance(bound, torch.Tensor) for bound in bounds)
+    is_a_symbol = any(isinstance(x, torch.SymInt) and sources.data_symbols(symbols.term_of(x)) for x in (item, *bounds))
+    return is_a_symbol or _is_position(item) or any(isinstance(bound, torch.Tensor) for bound in bounds)
 
 
 def _as_numbers(item: Any) -> Any:
@@ -58,21 +61,21 @@ def _as_numbers(item: Any) -> Any:
     return item.item() if _is_position(item) else item
 
 
-def _has_position_in_company(items: list[Any]) -> bool:
-    return any(map(_is_position, items)) and any(map(_is_advanced, items))
+def _has_numbers_in_company(items: list[Any]) -> bool:
+    return any(map(_holds_numbers, items)) and any(map(_is_advanced, items))
 
 
 def _setitem(x: torch.Tensor, key: Any, value: Any) -> Any:
     items = list(key) if isinstance(key, tuple) else [key]
-    if not (_has_awkward_mask(items) or any(map(_is_position, items))):
+    if not (_has_awkward_mask(items) or any(map(_is_position, items)) or _has_numbers_in_company(items)):
         if any(map(_is_advanced, items)):
-            return _write_beside_bounds(x, items, value) if any(map(_holds_numbers, items)) else NotImplemented
+            return NotImplemented
         if not (any(map(_holds_numbers, items)) or (isinstance(value, torch.Tensor) and _is_dynamic(value))):
             return NotImplemented
         view, value = x[tuple(map(_as_numbers, items))], _as_tensor(value, x)
         if not (any(map(_holds_numbers, items)) or _may_broadcast(value, view)) or x.is_complex():
             return NotImplemented
-        aten.copy_.default(view, broadcast_like(view, value))
+        aten.copy_.default(view, value if _fits(value, view) else broadcast_like(view, value))
         return None
     view, indices = _split(x, items)
     value = _as_tensor(value, x)
@@ -82,8 +85,10 @@ def _setitem(x: torch.Tensor, key: Any, value: Any) -> Any:
     return None
 
 
-def _write_beside_bounds(x: torch.Tensor, items: list[Any], value: Any) -> None:
-    x[tuple(map(_as_numbers, items))] = value
+def _fits(value: torch.Tensor, view: torch.Tensor) -> bool:
+    """Whether it is certain to broadcast."""
+    pairs = zip(reversed(value.shape), reversed(view.shape), strict=False)
+    return value.ndim <= view.ndim and all(statically_known_true(a == b) or statically_known_true(a == 1) for a, b in pairs)
 
 
 def _as_tensor(value: Any, like: torch.Tensor) -> torch.Tensor:

@@ -1,0 +1,200 @@
+"""What converted code calls. Each function runs as Python would, unless only the file can know how often or which way."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import torch
+
+from onnx_ops.exporter.capture.control import bodies, context, lists, packing, sequences
+from onnx_ops.exporter.capture.control.bodies import Body, Repetition
+from onnx_ops.exporter.capture.control.context import Unconvertible, Unlike
+from onnx_ops.exporter.capture.control.forms import Form
+from onnx_ops.exporter.capture.control.lists import DynamicList
+from onnx_ops.exporter.capture.control.sequences import Items
+from onnx_ops.exporter.capture.control.source import Site
+from onnx_ops.exporter.capture.control.transform import BREAK, CONTINUE, RETURN
+from onnx_ops.exporter.torch_private import frames, symbols
+
+Exit = tuple[str, Any] | None  # how a body was left, and what it returned
+_MOST_PEELED = 2  # iterations that run before the loop, as they give a variable its lasting type
+
+
+def _site(key: Any) -> Site | None:
+    control = context.active()
+    return control.conversion.site(key) if control and not frames.is_within_control_flow() else None
+
+
+def here() -> Site:
+    """For a loop of our own, which the model's running line caused."""
+    frame = context.models_frame()
+    return Site(frame.f_code.co_filename, span=(frame.f_lineno, 0, 0, 0)) if frame else Site("")
+
+
+def _convert(site: Site, run: Callable[..., Any], body: Any, loop: Repetition | None) -> None:
+    if reason := context.current().conversion.refused.get(site):
+        raise Unconvertible(reason)
+    with bodies.tidying_lists():
+        Body(site, run, dict(zip(body.__code__.co_freevars, body.__closure__ or (), strict=True)), loop).convert()
+
+
+def _ends(ending: Exit) -> bool:
+    return ending is not None and ending[0] != CONTINUE
+
+
+def _plainly(items: Iterable[Any], body: Callable[[Any], Exit]) -> Exit:
+    for item in items:
+        if _ends(ending := body(item)):
+            return ending
+    return None
+
+
+def _looped(site: Site, step: Callable[[Any], Any], body: Any, loop: Repetition, has_else: bool) -> Exit:
+    """`step` gives the body's exit, and whether the loop would otherwise go on."""
+    returned: list[Any] = []
+    broken: list[None] = []
+
+    def run(index: Any) -> Any:
+        ending, goes_on = step(index)
+        returned.extend([ending[1]] if ending and ending[0] == RETURN else [])
+        broken.extend([None] if has_else and ending and ending[0] == BREAK else [])
+        return not _ends(ending) and goes_on
+
+    _convert(site, run, body, loop)
+    if lists.items_in(returned).length > 0:
+        return RETURN, returned[0]
+    return (BREAK, None) if lists.items_in(broken).length > 0 else None
+
+
+def run_for(key: Any, iterable: Any, body: Callable[[Any], Exit], has_else: bool) -> Exit:
+    site = _site(key)
+    return for_each(site, iterable, body, has_else) if site and lists.is_lazy(iterable) else _plainly(iterable, body)
+
+
+def for_each(site: Site, iterable: Any, body: Callable[[Any], Exit], has_else: bool = False) -> Exit:
+    items, elements = lists.items_in(iterable), list.copy(iterable) if isinstance(iterable, list) else None
+
+    def step(index: Any) -> Any:
+        ending = body(items.at(index))
+        if elements is not None and list.__len__(iterable) != len(elements):
+            raise Unconvertible("it changes the list that it runs over")
+        return ending, True
+
+    for peeled in itertools.count():
+        try:
+            items = items.prepared()
+            return _looped(site, step, body, Repetition(items.length), has_else)
+        except Unconvertible as error:
+            if not isinstance(error, Unlike) or peeled == _MOST_PEELED:
+                refusal = site, str(error)
+                break
+        if context.is_empty(items.length):
+            return None
+        if _ends(ending := body(items.prepared().at(0))):
+            return ending
+        items = sequences.from_position(items, 1)
+    context.fixed(items.length, refusal)
+    return _plainly(items.plain(), body)
+
+
+def _condition(value: Any) -> Any:
+    """Its truth, as a tensor or a symbol if it is one."""
+    if isinstance(value, torch.Tensor) and value.numel() == 1:
+        return value
+    return value if isinstance(value, torch.SymBool) else value != 0 if isinstance(value, symbols.Symbolic) else bool(value)
+
+
+def run_while(key: Any, test: Callable[[], Any], body: Callable[[Any], Exit], has_else: bool) -> Exit:
+    site = _site(key)
+    return while_true(site, test, body, has_else) if site else _while_plainly(test(), test, body)
+
+
+def _while_plainly(starts: Any, test: Callable[[], Any], body: Callable[[Any], Exit]) -> Exit:
+    while starts:
+        if _ends(ending := body(None)):
+            return ending
+        starts = test()
+    return None
+
+
+def while_true(site: Site, test: Callable[[], Any], body: Callable[[Any], Exit], has_else: bool = False) -> Exit:
+    def step(_: Any) -> Any:
+        ending = body(None)
+        return ending, not _ends(ending) and _condition(test())
+
+    for peeled in itertools.count():
+        if (starts := _condition(test())) is False:
+            return None
+        try:
+            return _looped(site, step, body, Repetition(starts=starts), has_else)
+        except Unconvertible as error:
+            if not isinstance(error, Unlike) or peeled == _MOST_PEELED:
+                refusal = site, str(error)
+                break
+        if not starts:
+            return None
+        if _ends(ending := body(None)):
+            return ending
+    with context.running_plainly(*refusal):
+        return _while_plainly(starts, test, body)
+
+
+def run_block(key: Any, body: Callable[[], Exit]) -> Exit:
+    site = _site(key)
+    return branching(site, body) if site else body()
+
+
+def branching(site: Site, body: Callable[[], Any]) -> Any:
+    """The body's result, whichever of its paths it takes."""
+    result = None
+
+    def run(_: None) -> bool:
+        nonlocal result
+        result = body()
+        return True
+
+    try:
+        _convert(site, run, body, None)
+        return result
+    except Unconvertible as error:
+        reason = str(error)
+    with context.running_plainly(site, reason):
+        return body()
+
+
+def run_comprehension(key: Any, iterable: Any, step: Callable[[Any], list[Any]], is_nested: bool) -> list[Any]:
+    """`step` gives a list of one element or none. With further generators, that element is a list of its own."""
+    found: list[Any] = []
+
+    def body(item: Any) -> None:
+        for part in step(item):
+            if is_nested and lists.is_lazy(part):
+                lists.make_dynamic(found)
+            found.extend(part) if is_nested else found.append(part)
+
+    run_for(key, iterable, body, False)
+    return found
+
+
+def run_generator(key: Any, iterable: Any, step: Callable[[Any], list[Any]], is_nested: bool) -> Iterable[Any]:
+    if _site(key) and (lists.is_lazy(iterable) or (is_nested and isinstance(iterable, range | list | tuple))):
+        found = run_comprehension(key, iterable, step, is_nested)
+        return lists.Cursor(lists.items_in(found)) if lists.is_lazy(found) else iter(found)
+    return (x for item in iterable for part in step(item) for x in (part if is_nested else [part]))
+
+
+def collected(items: Items, form: Form | None) -> packing.Stored:
+    """The items, stored by a loop over them."""
+    found = DynamicList()
+
+    def run(index: Any) -> bool:
+        found.append(items.at(index))
+        return True
+
+    body = Body(here(), run, {}, Repetition(items.length))
+    body.preset(found, form)
+    body.convert()
+    assert isinstance(result := found.items, packing.Stored)
+    return result
