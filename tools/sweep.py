@@ -35,6 +35,7 @@ LIBRARIES = {
     "Force fields": "force_fields",
     "torchvision": "detectors",
     "Other sizes": "resized",
+    "Loops": "loops",
 }
 OK = "ok"
 

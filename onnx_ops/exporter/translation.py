@@ -46,7 +46,6 @@ from onnx_ops.passes import editing, pipeline
 from onnx_ops.passes.checks import waiting
 from onnx_ops.passes.joining import join
 
-_KEPT_FOR_THEIR_EFFECT = markers.CHECK, markers.DECIDE, markers.KEEP, *graphs.ASSERTIONS_ON_DATA
 
 
 @dataclasses.dataclass
@@ -133,10 +132,10 @@ def _sharing_work(paths: Sequence[Path]) -> Iterator[None]:
             markers.remove(path.program, markers.found_in(path.program, markers.CHECK, markers.DECIDE, markers.KEEP))
 
 
-def _live(graph: torch.fx.Graph) -> set[torch.fx.Node]:
-    live = {graph.output_node()}
+def _live(graph: torch.fx.Graph, *kept: torch.fx.Node) -> set[torch.fx.Node]:
+    live = {graph.output_node(), *kept}
     for node in reversed(graph.nodes):
-        if node in live or graphs.writes_in_place(node) or node.target in _KEPT_FOR_THEIR_EFFECT:
+        if node in live or graphs.writes_in_place(node):
             live.update((node, *node.all_input_nodes))
     return live
 
@@ -169,7 +168,12 @@ def _with_layouts_if_needed(steps: _Steps, options: dict[str, Any]) -> Any:
         refusals = [x for x in messages.causes(error) if isinstance(x, TranslationError | messages.Refusal)]
         if not all(isinstance(cause, strided.LayoutError) for cause in refusals):
             raise
-    return _exported(_edited(steps.path.program, list(translation_table(steps.settings))), steps, options)
+        first = error
+    try:
+        edited = _edited(steps.path.program, list(translation_table(steps.settings)))
+    except RuntimeError:
+        raise first from first.__cause__
+    return _exported(edited, steps, options)
 
 
 def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
@@ -231,7 +235,7 @@ class _Steps:
 
     def translate_bodies(self) -> None:
         graph = self.path.program.graph
-        live = _live(graph)
+        live = _live(graph, *(x for x in graph.nodes if x.is_impure()))
         found = {region.number: self._job.body_of(region) for x in graph.nodes if x in live and (region := of_a_node(x))}
         self._bodies = {number: body for number, (body, _) in found.items()}
         self._within_bodies = [x for _, enforced in found.values() for x in enforced]

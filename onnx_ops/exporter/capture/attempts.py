@@ -21,10 +21,11 @@ from onnx_ops.errors import TranslationError
 from onnx_ops.exporter import libraries, messages, objects
 from onnx_ops.exporter.capture import exploration, numbers, sources
 from onnx_ops.exporter.capture.answers import Answers
-from onnx_ops.exporter.capture.control import packing, results, session, stand_ins, statements
+from onnx_ops.exporter.capture.control import merging, packing, results, session, stand_ins, statements
 from onnx_ops.exporter.capture.control.context import Control
 from onnx_ops.exporter.capture.control.conversion import Conversion, NeedsConversion
 from onnx_ops.exporter.capture.control.operators import KeepingSequences
+from onnx_ops.exporter.capture.control.source import Site
 from onnx_ops.exporter.capture.decisions import MOST_PATHS, Decision, Outcome, TooManyPaths
 from onnx_ops.exporter.capture.padding import NotIdle
 from onnx_ops.exporter.capture.reach import Reach
@@ -75,7 +76,11 @@ def _is_final(error: Exception) -> bool:
 def _explored(attempt: _Attempt, is_verbose: bool) -> list[Outcome]:
     while True:
         with contextlib.suppress(NeedsConversion):
-            return exploration.explored(attempt, attempt.example, is_verbose)
+            try:
+                return exploration.explored(attempt, attempt.example, attempt.note_paths, is_verbose)
+            except TooManyPaths:
+                attempt.note_paths(MOST_PATHS)
+                raise
         attempt.forget_code()
 
 
@@ -129,6 +134,7 @@ class _Attempt:
     needs_gradients: bool = False
     freezes_weights: bool = False
     not_idle: set[str] = dataclasses.field(default_factory=set)
+    blocks: list[Site] = dataclasses.field(default_factory=list)  # see merging.py
     usual_results: results.Shape | None = None  # those of the first path
 
     def __call__(self, plan: Sequence[Decision], values: Values) -> Outcome:
@@ -149,7 +155,7 @@ class _Attempt:
                 self.not_idle.add(body.place)
 
     def _outcome(self, answers: Answers, values: Values) -> Outcome:
-        control = Control(answers, self.conversion, self.state.reach, packing.stored, statements.collected)
+        control = Control(answers, self.conversion, self.state.reach, packing.stored, statements.collected, blocks=self.blocks)
         try:
             program = _with_outputs_copied(self._captured(control, values))
         except (TranslationError, messages.Refusal):
@@ -163,7 +169,11 @@ class _Attempt:
             raise _LostAnIndex
         return dataclasses.replace(answers.success(program), regions=control.regions, lists=control.lists)
 
+    def note_paths(self, count: int) -> None:
+        merging.merge_if_many(self.conversion, self.blocks, count)
+
     def forget_code(self) -> None:
+        self.blocks.clear()
         vars(self).pop("_code", None)
         self.usual_results = None
 

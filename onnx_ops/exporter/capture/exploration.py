@@ -35,9 +35,12 @@ _MOST_CAPTURED = 200_000
 _MOST_ELEMENTS = 2**28  # of an input that is made for a path
 
 
-def explored(capture: Capture, example: Example, is_verbose: bool) -> list[Outcome]:
-    """The outcome that the example takes comes first, if that is known. It raises if that is an error."""
-    explorer = _Explorer(capture, example, is_verbose)
+def explored(capture: Capture, example: Example, note_paths: Callable[[int], None], is_verbose: bool) -> list[Outcome]:
+    """The outcome that the example takes comes first, if that is known. It raises if that is an error.
+
+    `note_paths` learns how many paths on data there are at least.
+    """
+    explorer = _Explorer(capture, example, note_paths, is_verbose)
     outcomes = explorer.by_data([], example.sizes.example, MOST_PATHS)
     taken = examples.path_of(outcomes, example)
     if not any(outcome.program for outcome in ([taken] if taken else outcomes)):
@@ -56,6 +59,7 @@ def _most_telling(outcomes: Sequence[Outcome]) -> Exception:
 class _Explorer:
     capture: Capture
     example: Example
+    note_paths: Callable[[int], None]
     is_verbose: bool
     # Each entry is an outcome, and the position of an optional decision whose other side is still to come.
     pending: list[tuple[Outcome, int]] = dataclasses.field(default_factory=list)
@@ -74,7 +78,8 @@ class _Explorer:
                     plans.append(_turned(outcome, turn))
                 else:
                     optional.append((outcome, turn))
-            if sum(x.program is not None for x in outcomes) + len(plans) > limit or len(outcomes) > 2 * MOST_PATHS:
+            self.note_paths(count := sum(x.program is not None for x in outcomes) + len(plans))
+            if count > limit or len(outcomes) > 2 * MOST_PATHS:
                 raise TooManyPaths(outcome.decisions)
             self._report(bool(plans or optional or self.pending))
         self.pending += optional

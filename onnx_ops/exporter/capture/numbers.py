@@ -21,6 +21,7 @@ from onnx_ops.exporter.capture import reach
 from onnx_ops.exporter.torch_private import frames, is_fake, patches, symbols
 from onnx_ops.exporter.torch_private.symbols import Symbolic
 
+_BUILTINS = dict(vars(builtins))  # capture replaces some
 _PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
 
 
@@ -112,7 +113,7 @@ def code_with_stand_ins(
     found = {}
     for function, code in functions.items():
         meanings = {
-            name: function.__globals__.get(name, vars(builtins).get(name)) for name in reach.names_in(function.__code__)
+            name: function.__globals__.get(name, _BUILTINS.get(name)) for name in reach.names_in(function.__code__)
         }
         renames = {name: names[id(meaning)] for name, meaning in meanings.items() if id(meaning) in names}
         modules = {name: renames.pop(name) for name in list(renames) if isinstance(meanings[name], types.ModuleType)}

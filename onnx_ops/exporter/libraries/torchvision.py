@@ -1,9 +1,8 @@
-"""torchvision's non-maximum suppression, and the two functions of its detectors that loop over what was detected."""
+"""torchvision's non-maximum suppression."""
 
 from __future__ import annotations
 
 import math
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -44,28 +43,7 @@ def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: flo
     return _nms_by_class(torch.where(are_few, moved, boxes), scores, torch.where(are_few, 0, idxs), iou_threshold)
 
 
-def _resizing(first: Tensor, last: Tensor, length: int, side: int) -> Tensor:
-    """For each box, the matrix [length, side] that stretches a mask's side bilinearly from one pixel to another."""
-    pixels = torch.arange(length, device=first.device) - first[:, None]
-    count = (last - first + 1).clamp(min=1)[:, None]
-    places = ((pixels + 0.5) * (side / count) - 0.5).clamp(0, side - 1)
-    weights = (1 - (places[..., None] - torch.arange(side, device=first.device)).abs()).clamp(min=0)
-    return weights * ((pixels >= 0) & (pixels < count))[..., None]
-
-
-def _paste_masks(masks: Tensor, boxes: Tensor, img_shape: tuple[int, int], padding: int = 1) -> Tensor:
-    heads = sys.modules["torchvision.models.detection.roi_heads"]
-    masks, scale = heads.expand_masks(masks, padding=padding)
-    left, top, right, bottom = heads.expand_boxes(boxes, scale).long().unbind(1)
-    rows = _resizing(top, bottom, img_shape[0], masks.shape[2]).to(masks)
-    columns = _resizing(left, right, img_shape[1], masks.shape[3]).to(masks)
-    return torch.bmm(torch.bmm(rows, masks[:, 0]), columns.transpose(1, 2))[:, None]
-
-
-FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {
-    ("torchvision.ops", "batched_nms"): _batched_nms,
-    ("torchvision.models.detection.roi_heads", "paste_masks_in_image"): _paste_masks,
-}
+FUNCTIONS: dict[tuple[str, str], Callable[..., Any]] = {("torchvision.ops", "batched_nms"): _batched_nms}
 
 
 def lowerings() -> dict[Any, calls.Op]:

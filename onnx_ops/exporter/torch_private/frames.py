@@ -130,6 +130,15 @@ def op_in_hand() -> Any:
     return op if isinstance(op, torch._ops.OpOverload) else _locals(outermost_first, "__torch_function__").get("func")
 
 
+def captured_sizes() -> dict[Any, Any]:
+    """While a node is traced again: for each size of its operands, the one that it was captured with."""
+    running = _locals(list(stack())[::-1], "run_node")
+    node, values = running.get("n"), getattr(running.get("self"), "env", {})
+    pairs = [(values.get(x), x.meta.get("val")) for x in node.all_input_nodes] if isinstance(node, Node) else []
+    shapes = [(new.shape, old.shape) for new, old in pairs if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor)]
+    return {a.node.expr: b.node.expr for new, old in shapes for a, b in zip(new, old, strict=True) if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt)}
+
+
 def is_working_out_shapes() -> bool:
     """Whether the condition in hand comes from an op's rule for shapes, which leaves nothing in the graph."""
     return any(module_of(frame) == "torch._subclasses.fake_tensor" for frame in stack())

@@ -16,7 +16,6 @@ from torch.utils import _pytree as pytree
 
 LINE = "onnx_ops.line"  # a key of a node's custom metadata, which survives decomposition
 Held = dict[Node, tuple[str, Any]]  # by placeholder: the name of a parameter, buffer or constant, and that tensor
-ASSERTIONS_ON_DATA = torch.ops.aten._assert_async.default, torch.ops.aten._assert_async.msg
 _LASTING = "BUFFER_MUTATION", "PARAMETER_MUTATION"
 _ASSERTIONS = "_assert_", "sym_constrain", "onnx_ops.check"
 

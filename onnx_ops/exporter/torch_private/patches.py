@@ -25,6 +25,7 @@ from onnx_ir.passes.common import initializer_deduplication
 from onnxscript.optimizer import _constant_folding
 from onnxscript.rewriter import _pattern_ir, _rewrite_rule
 from sympy.logic.boolalg import Boolean
+from torch._export import utils as export_utils
 from torch.export import ExportedProgram, _trace
 from torch.fx import Node
 from torch.fx.experimental import proxy_tensor, symbolic_shapes
@@ -473,11 +474,10 @@ def _cached_torchlib() -> Any:
     return mock.patch.object(_registration.ONNXRegistry, "from_torchlib", staticmethod(from_torchlib))
 
 
-@contextlib.contextmanager
-def remembering_torchlib() -> Iterator[None]:
-    """For many exports in a row: two thirds of a small one go to parsing torchlib's source again."""
-    with LOCK, _cached_torchlib():
-        yield
+def remembering_torchlib() -> Patch:
+    """For many exports in a row. Most of a small one goes to parsing torchlib's source, and to listing torch's ops."""
+    listed_once = functools.cache(export_utils._materialize_cpp_cia_ops)
+    return _together(_cached_torchlib(), replaced(export_utils, "_materialize_cpp_cia_ops", lambda _: listed_once()))
 
 
 @functools.cache

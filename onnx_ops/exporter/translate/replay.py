@@ -27,7 +27,8 @@ class Replay(Ledger):
 
     def on_data(self, question: Question) -> bool | None:
         alike = {x: said for x, said in self._asked.items() if _form(x) == _form(question.condition)}
-        alike = {question.condition: alike[question.condition]} if question.condition in alike else alike
+        captured = question.condition.xreplace(frames.captured_sizes())
+        alike = {x: said for x, said in alike.items() if x in (question.condition, captured)} or alike
         if len(set(alike.values())) != 1:
             return self._if_not_empty(question)
         if not frames.is_working_out_shapes():

@@ -40,11 +40,16 @@ _MOST_ROUNDS = 200
 class Repetition:
     count: Length | None = None  # None if only the body ends it
     starts: Any = True
+    may_be_peeled: bool = False  # its first step can run apart
 
     @property
     def is_needed(self) -> bool:
         """Whether it could not be unrolled."""
         return not context.is_static(self.count) if self.count is not None else self.starts is not True
+
+
+class Peel(Exception):
+    """A loop's first step should run before it, as that gives a variable its lasting form."""
 
 
 class _Unbranched(Exception):
@@ -56,12 +61,14 @@ class Body:
         """`run` takes a loop's index, and returns whether to go on. The `cells` are those of the site's variables."""
         self.site, self._run, self.loop, self._control = site, run, loop, context.current()
         self._temporaries = [cell for name, cell in cells.items() if name in site.temporaries]
+        self._private = [cell for name, cell in cells.items() if name in site.private]
         for held in (state.contents(cell) for name, cell in cells.items() if name in site.indexed and loop):
             if type(held) is list:
                 lists.make_dynamic(held)
         self._state = State(run, shared=self._control.of_the_model)
         self._ports: dict[Hashable, Port] = {}
         self._written: dict[aliases.Storage, Written] = {}
+        self._blocks: list[Site] = []
         self.choices = choices.Choices()
 
     def has(self, thing: object) -> bool:
@@ -92,6 +99,7 @@ class Body:
         finally:
             self._control.bodies.pop()
         self._replace(paths)
+        self._control.has_merged.setdefault(self.site, True)
         self._unbind_temporaries()
 
     def _require_no_hidden_state(self) -> None:
@@ -115,6 +123,7 @@ class Body:
             try:
                 paths = self._all_paths()
                 if not self.choices.widen():
+                    self._ask_to_be_peeled()
                     return paths
             except Retrace as retrace:
                 if retrace.cause is not self and retrace.cause not in self._ports.values():
@@ -123,6 +132,12 @@ class Body:
             forget_decisions()
             tracer.erase(tracer.nodes_after(self._start))
         raise Unconvertible("what it changes does not settle")
+
+    def _ask_to_be_peeled(self) -> None:
+        """The other steps then need no branch on the forms of variables."""
+        is_worth_it = any(isinstance(x, Variable) and x.leaves_its_first_form for x in self._ports.values())
+        if self.loop and self.loop.may_be_peeled and is_worth_it and not self.choices.room:
+            raise Peel
 
     def _all_paths(self) -> list[TracedPath]:
         plans: collections.deque[list[Decision]] = collections.deque([[]])
@@ -133,6 +148,7 @@ class Body:
             paths.append(self._path(plan := plans.popleft()))
             decisions = paths[-1].outcome.decisions
             plans += ([*decisions[:turn], decisions[turn].reversed()] for turn in range(len(plan), len(decisions)))
+            merging.merge_if_many(self._control.conversion, self._blocks, (len(paths) + len(plans)) // (1 + self.choices.room))
             if len(paths) + len(plans) > MOST_PATHS + self.choices.room:
                 raise Unconvertible(f"its body has more than {MOST_PATHS} paths")
         if not any(path.results for path in paths):
@@ -146,7 +162,7 @@ class Body:
         tracer.forget_contents(tracer.fake_mode())
         self._checkpoint.hide_constants()
         self.choices.start_path()
-        with answers.within_a_body(plan), merging.counting_apart():
+        with answers.within_a_body(plan), merging.noting_in(self._blocks):
             try:
                 return self._traced(start)
             except _Unbranched:
@@ -154,6 +170,7 @@ class Body:
                 answers.keep_the_body()
                 raise
             except TooManyPaths:
+                merging.merge_if_many(self._control.conversion, self._blocks, MOST_PATHS)
                 raise Unconvertible(f"its body has more than {MOST_PATHS} paths") from None
             except Exception as error:
                 return TracedPath(self._failure(error))
@@ -170,7 +187,7 @@ class Body:
         outcome = self._control.answers.outcome_of_a_body((), error)
         is_rare = any(x.topic is Topic.SHAPE_FROM_DATA and x.answer for x in outcome.decisions)
         is_ours = messages.is_captures_own(error) or isinstance(error, TranslationError)
-        if not is_ours and self.choices.note_failure():
+        if isinstance(error, StopIteration) or (not is_ours and self.choices.note_failure()):
             return dataclasses.replace(outcome, error=None, is_unreachable=True)
         may_be_caught = not self.loop and messages.may_be_caught()
         if not is_rare and (isinstance(error, Unconvertible) or is_ours or may_be_caught or not self._may_fail(error)):
@@ -187,7 +204,6 @@ class Body:
         self._control.answers.require_no_swallowed_error()
         if not self.loop and not self._control.answers.has_decided:
             raise _Unbranched
-        merging.merge_if_many()
         self._widen(start, step)
         self._can_stop |= goes_on is not True
         results = [port.results() for port in self._ports.values()]
@@ -202,7 +218,7 @@ class Body:
         self._pieces = self._pieces or [set() for _ in pieces]
         for lengths, piece, growth in zip(self._pieces, pieces, self._growths(), strict=True):
             lengths.add(symbols.term_of(piece.shape[growth.axis]))
-        returned = list(map(tracer.node_of, [_truth(goes_on), *carried, *pieces]))
+        returned = list(map(tracer.node_of, [truth_of(goes_on), *carried, *pieces]))
         nodes = tracer.nodes_after(start)
         outcome = self._control.answers.outcome_of_a_body(nodes)
         outcome.facts = tracer.Facts(tracer.fake_mode())
@@ -248,7 +264,8 @@ class Body:
     def _note(self, change: Slot | state.Contents) -> None:
         if isinstance(change, Slot):
             if not any(change.holder is cell for cell in self._temporaries) and change.key not in self._ports:
-                self._ports[change.key] = Variable(change, self, self.loop is not None)
+                is_private = any(change.holder is cell for cell in self._private)
+                self._ports[change.key] = Variable(change, self, self.loop is not None, not is_private)
         elif isinstance(change.thing, list):
             slot = variables.slot_of_elements(change.thing, change.before, change.name)
             known = self._ports.get(key := (id(change.thing), None))
@@ -302,7 +319,7 @@ class Body:
         region = self._region([path.outcome for path in paths], positions)
         if self.loop:
             count = packing.as_a_tensor(sys.maxsize if self.loop.count is None else self.loop.count, int)
-            tensors = [count, _truth(self.loop.starts), *initial, *(x.empty() for x in self._growths()), *tensors]
+            tensors = [count, truth_of(self.loop.starts), *initial, *(x.empty() for x in self._growths()), *tensors]
         zero, *results = regions.REGION(tensors, numbers, region.number)
         self._note_aliases(zero, initial, results, alike)
         if not results:  # only its checks count, which would be dropped with it
@@ -357,7 +374,7 @@ class Body:
                 aliases.is_a_list(nodes[position])
 
 
-def _truth(condition: Any) -> Tensor:
+def truth_of(condition: Any) -> Tensor:
     if isinstance(condition, Tensor):
         return (condition if condition.dtype == torch.bool else condition != 0).reshape(()).cpu()
     return packing.as_a_tensor(condition, bool)

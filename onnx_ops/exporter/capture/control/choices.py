@@ -13,10 +13,12 @@ import torch
 from onnx_ops.exporter.capture import sources
 from onnx_ops.exporter.capture.control import context, source
 from onnx_ops.exporter.capture.control.context import Unconvertible
-from onnx_ops.exporter.torch_private import frames, symbols
+from onnx_ops.exporter.torch_private import frames, patches, symbols
 
 _FEWEST, _MOST = 4, 512
 _INDEXING_MODULES = "torch.nn.modules.container"
+_PASSING_ON = {__name__, f"{__package__}.session", patches.__name__}
+_PASSING_A_TENSOR_ON = {f"{__package__}.operators", "torch._tensor", "torch.overrides"}
 
 
 @dataclasses.dataclass
@@ -76,25 +78,27 @@ class Choices:
         return bool(short)
 
 
-def _asking_frame() -> Any:
-    """That of the model, if it converts the number itself and does more than report it."""
+def _is_asked_by_the_model(of_a_tensor: bool) -> bool:
+    """Whether it converts the number itself, and does more than report it."""
     if (control := context.active()) is None or not control.bodies:
-        return None
-    frame = frames.caller()
-    if frame is not None and frames.module_of(frame) == _INDEXING_MODULES:
-        return frame
-    return frame if frame is not None and frames.is_the_models(frame) and not source.is_reporting(frame) else None
+        return False
+    for frame in frames.stack():
+        module = frames.module_of(frame)
+        passes_it_on = of_a_tensor and (module in _PASSING_A_TENSOR_ON or frame.f_code.co_name == "__torch_function__")
+        if not (passes_it_on or module in _PASSING_ON):
+            return module == _INDEXING_MODULES or (frames.is_the_models(frame) and not source.is_reporting(frame))
+    return False
 
 
 def require_no_text() -> None:
     """That of a fake tensor is the same at every step."""
-    if _asking_frame() is not None:
+    if _is_asked_by_the_model(of_a_tensor=True):
         raise Unconvertible("it makes a text of a tensor")
 
 
 def plain_number(number: Any) -> int | None:
     """The value on this path of a symbol or a tensor that Python asks for. None leaves the question to PyTorch."""
-    if _asking_frame() is None:
+    if not _is_asked_by_the_model(isinstance(number, torch.Tensor)):
         return None
     if isinstance(number, torch.Tensor):
         if number.is_floating_point() or number.dtype == torch.bool or number.numel() != 1:

@@ -55,6 +55,16 @@ class Column:
             self.stops = counts.cumsum(0)
             self.starts = self.stops - counts
 
+    def picked(self, positions: Tensor) -> list[Tensor]:
+        """The layout's tensors for the items at these positions."""
+        axis, rows, tables = 0, positions, []
+        if self.varying:
+            counts = (self.stops - self.starts).index_select(0, positions)
+            shifts = (self.stops.index_select(0, positions) - counts.cumsum(0)).repeat_interleave(counts)
+            axis, rows = self.varying[0], torch.arange(shifts.shape[0]) + shifts
+            tables = [self.extents.index_select(0, positions)]
+        return [aliases.standing_for(self.data.index_select(axis, rows.to(self.data.device)), [self.data]), *tables]
+
     def at(self, position: Length) -> Tensor:
         if not self.varying:
             return self.data.select(0, position)

@@ -45,7 +45,8 @@ class Control:
     leaves: Sequence[Any] = ()  # the fakes of the model's arguments
     bodies: list[Any] = dataclasses.field(default_factory=list)  # those being traced, from the outermost
     running_plainly: list[Site] = dataclasses.field(default_factory=list)
-    blocks: list[list[Site]] = dataclasses.field(default_factory=list)  # for each decision, those around it
+    blocks: list[Site] = dataclasses.field(default_factory=list)  # those around the decisions so far
+    has_merged: dict[Site, bool] = dataclasses.field(default_factory=dict)  # by block, at its first branch
     regions: list[Any] = dataclasses.field(default_factory=list)
     retyped: list[list[Any]] = dataclasses.field(default_factory=list)
     lists: Sequence[Any] = ()  # among the model's results
@@ -135,7 +136,7 @@ def convert_if_iterating() -> None:
 
 
 @contextlib.contextmanager
-def running_plainly(site: Site, reason: str) -> Iterator[None]:
+def running_plainly(site: Site, reason: str = "") -> Iterator[None]:
     """A site that could not be converted. Its decisions are those of whatever is around it."""
     control = current()
     control.running_plainly.append(site)

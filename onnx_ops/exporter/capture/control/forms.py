@@ -12,6 +12,7 @@ import torch
 
 from onnx_ops.exporter.capture.control import context, lists
 from onnx_ops.exporter.capture.control.context import Unlike
+from onnx_ops.exporter.capture.state import ABSENT
 from onnx_ops.exporter.torch_private import pytree, symbols, tracer
 
 _NUMBERS = {bool: bool, int: int, float: float, torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
@@ -156,6 +157,8 @@ def described(form: Form) -> str:
             return f"a {len(sizes)}-d {str(dtype).removeprefix('torch.')} tensor{where}"
         case Number(kind) | Nest(kind) | Many(kind):
             return f"a Python {kind.__name__}"
+        case Fixed(value) if value is ABSENT:
+            return "unassigned"
         case Fixed(value):
             return repr(value) if value is None or isinstance(value, str) else f"some {type(value).__name__}"
     raise AssertionError(form)

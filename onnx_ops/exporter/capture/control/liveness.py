@@ -64,6 +64,7 @@ class Liveness:
         self.always = frozenset[str]().union(*map(_read, closures), *(x.names for x in declared))
         self.after: dict[ast.stmt, Names] = {}  # by whichever way it is left
         self.between_iterations: dict[ast.stmt, Names] = {}
+        self.after_the_last: dict[ast.AST, Names] = {}  # iteration
         self._before_all(function.body, frozenset(), _Jumps())
 
     def _before_all(self, statements: Sequence[ast.stmt], live: Names, jumps: _Jumps) -> Names:
@@ -104,7 +105,7 @@ class Liveness:
             start = self._before_all(loop.body, head, _Jumps(live, head, jumps.raised))
             start -= assigned(loop.target) if isinstance(loop, ast.For) else frozenset()
             if start <= head:
-                self.between_iterations[loop] = head
+                self.between_iterations[loop], self.after_the_last[loop] = head, ending
                 return head | _read(loop.iter) if isinstance(loop, ast.For) else head
             head |= start
 

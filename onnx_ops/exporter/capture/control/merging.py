@@ -7,12 +7,14 @@ more, the paths would multiply. Each branch's statement is then converted, so th
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from onnx_ops.exporter.capture.control import context, source
+from onnx_ops.exporter.capture.control.conversion import Conversion
+from onnx_ops.exporter.capture.control.source import Site
 from onnx_ops.exporter.torch_private import frames
 
-_MOST_ON_A_PATH = 2  # decisions
+_MOST_WHOLE_PATHS = 6
 
 
 def note_decision(is_on_data: bool) -> None:
@@ -30,22 +32,21 @@ def note_decision(is_on_data: bool) -> None:
             if not converted.isdisjoint(around):
                 break
             found = [site for site in around if site not in refused]
-    control.blocks += [found] if found else []
+    control.blocks += found
 
 
-def merge_if_many() -> None:
-    """At the end of a path."""
-    control = context.current()
-    if len(control.blocks) > _MOST_ON_A_PATH:
-        control.conversion.used_a_choice = True
-        control.conversion.want(site for sites in control.blocks for site in sites)
+def merge_if_many(conversion: Conversion, blocks: Sequence[Site], paths: int) -> None:
+    """With the blocks around the decisions of the paths so far, and the number of paths that are known of."""
+    if paths > _MOST_WHOLE_PATHS and blocks:
+        conversion.used_a_choice = True
+        conversion.want(blocks)
 
 
 @contextlib.contextmanager
-def counting_apart() -> Iterator[None]:
+def noting_in(blocks: list[Site]) -> Iterator[None]:
     """The decisions within a body do not multiply the paths around it."""
     control = context.current()
-    outer, control.blocks = control.blocks, []
+    outer, control.blocks = control.blocks, blocks
     try:
         yield
     finally:

@@ -35,6 +35,10 @@ def arrays_of(form: Form) -> list[Array]:
     return []
 
 
+def has_a_flag(form: Form) -> bool:
+    return form.kind is bool if isinstance(form, Number) else isinstance(form, Nest) and any(map(has_a_flag, form.parts))
+
+
 def layout_of(element: Form) -> list[Growth]:
     """That of a list."""
     return [growth for array in arrays_of(element) or [_COUNTER] for growth in columns.layout(array)]
@@ -86,10 +90,6 @@ class Stored(Items):
         self.tensors = [x for column in self.columns for x in column.tensors]
         self.length = self.columns[0].length
 
-    @property
-    def is_uniform(self) -> bool:
-        return not any(column.varying for column in self.columns)
-
     def at(self, position: Length) -> Any:
         return unpacked(self.form, (column.at(position) for column in self.columns))
 
@@ -116,6 +116,8 @@ def _stored_at_once(items: Items, form: Form | None) -> Stored | None:
         case Rows(tensor):
             kind = float if tensor.is_floating_point() else bool if tensor.dtype == torch.bool else int
             return Stored(Number(kind), [tensor.to(_CPU, forms.TYPES[kind])])
+        case Repeated(length, item):
+            return _picked(_of_elements([item], form or Fixed(item)), torch.zeros(length, dtype=torch.int64))
         case Chain(parts):
             return _of_parts(parts, form)
         case Picked(source, positions):
@@ -153,10 +155,7 @@ def element_form(items: Items) -> Form:
 
 
 def _picked(source: Stored, positions: Tensor) -> Stored:
-    if not source.is_uniform:
-        return context.current().collected(Picked(source, sequences.numbers_in(positions)), source.form)
-    picked = [aliases.standing_for(x.index_select(0, positions.to(x.device)), [x]) for x in source.tensors]
-    return Stored(source.form, picked)
+    return Stored(source.form, [x for column in source.columns for x in column.picked(positions)])
 
 
 def _updated(source: Items, writes: Stored) -> Stored:

@@ -14,7 +14,6 @@ from onnx_ops.exporter import torch_private
 from onnx_ops.exporter.capture.control import aliases, choices, context, lists, merging, operators, source, stand_ins, statements
 from onnx_ops.exporter.capture.control.context import Control
 from onnx_ops.exporter.capture.control.transform import RUNTIME
-from onnx_ops.exporter.capture.decisions import TooManyPaths
 from onnx_ops.exporter.torch_private import frames, is_fake, patches, pytree, tracer
 
 
@@ -42,13 +41,7 @@ def converting(control: Control) -> Iterator[None]:
         stack.enter_context(patches.replaced(torch_private.FakeTensor, "tolist", operators.tolist))
         if control.conversion.merges:
             stack.enter_context(patches.in_place_of_control_flow(operators.cond, operators.while_loop))
-        try:
-            yield
-        except BaseException as error:
-            if isinstance(error, Exception | TooManyPaths):
-                merging.merge_if_many()
-            raise
-        merging.merge_if_many()
+        yield
 
 
 def require_no_lost_write(result: Any) -> None:

@@ -37,6 +37,7 @@ class Site:
     construct: Construct | None = None  # None for a loop of our own
     span: tuple[int, int, int, int] = (0, 0, 0, 0)  # the line and column of its node's start, and those of its end
     temporaries: Names = dataclasses.field(default=frozenset(), compare=False)  # it assigns them, and none outlives it
+    private: Names = dataclasses.field(default=frozenset(), compare=False)  # a loop may carry them, but they end with it
     indexed: Names = dataclasses.field(default=frozenset(), compare=False)  # as in `name[i] = ...`
 
     @property
@@ -86,9 +87,10 @@ class SourceFile:
         else:
             assert isinstance(node, ast.stmt)
             live = known.after[node] if construct is Construct.STATEMENT else known.between_iterations[node]
+        private = assigned(*parts) - (known.after_the_last[node] if construct in (Construct.FOR, Construct.WHILE) else live)
         stored = [x.value for x in in_scope(*parts) if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)]
         indexed = frozenset(x.id for x in stored if isinstance(x, ast.Name))
-        return Site(self.name, construct, span_of(node), assigned(*parts) - live, indexed)
+        return Site(self.name, construct, span_of(node), assigned(*parts) - live, private, indexed)
 
 
 def _called_name(node: ast.AST) -> str | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import functools
 import itertools
 import operator
@@ -108,10 +109,10 @@ def _reduce(function: Any, *args: Any) -> Any:
     return _folded(function, elements[1:], elements[0])
 
 
-def _extreme(original: Any, beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+def _extreme(name: str, beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         if len(args) != 1 or kwargs or not _is_ours(args):
-            return original(*args, **kwargs)
+            return getattr(builtins, name)(*args, **kwargs)  # during capture that is PyTorch's, which takes symbols
         return _reduce(lambda best, item: item if beats(item, best) else best, args[0])
 
     return stand_in
@@ -182,7 +183,7 @@ def _of_a_module(module: types.ModuleType, **stand_ins: Any) -> list[tuple[Any, 
 STAND_INS: list[tuple[Any, Any]] = [
     *((range, _range), (zip, _zip), (enumerate, _enumerate), (reversed, _reversed), (iter, _iter), (map, _map)),
     *((list, _container(list, DynamicList)), (tuple, _container(tuple, DynamicTuple)), (sum, _sum)),
-    *((max, _extreme(max, operator.gt)), (min, _extreme(min, operator.lt))),
+    *((max, _extreme("max", operator.gt)), (min, _extreme("min", operator.lt))),
     *((any, _search(any, True)), (all, _search(all, False))),
     *_of_a_module(itertools, groupby=_groupby),
     *_of_a_module(functools, reduce=_reduce),

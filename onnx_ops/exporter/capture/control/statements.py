@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -9,7 +10,7 @@ from typing import Any
 import torch
 
 from onnx_ops.exporter.capture.control import bodies, context, lists, packing, sequences
-from onnx_ops.exporter.capture.control.bodies import Body, Repetition
+from onnx_ops.exporter.capture.control.bodies import Body, Peel, Repetition
 from onnx_ops.exporter.capture.control.context import Unconvertible, Unlike
 from onnx_ops.exporter.capture.control.forms import Form
 from onnx_ops.exporter.capture.control.lists import DynamicList
@@ -19,7 +20,6 @@ from onnx_ops.exporter.capture.control.transform import BREAK, CONTINUE, RETURN
 from onnx_ops.exporter.torch_private import frames, symbols
 
 Exit = tuple[str, Any] | None  # how a body was left, and what it returned
-_MOST_PEELED = 2  # iterations that run before the loop, as they give a variable its lasting type
 
 
 def _site(key: Any) -> Site | None:
@@ -73,7 +73,7 @@ def run_for(key: Any, iterable: Any, body: Callable[[Any], Exit], has_else: bool
     return for_each(site, iterable, body, has_else) if site and lists.is_lazy(iterable) else _plainly(iterable, body)
 
 
-def for_each(site: Site, iterable: Any, body: Callable[[Any], Exit], has_else: bool = False) -> Exit:
+def for_each(site: Site, iterable: Any, body: Callable[[Any], Exit], has_else: bool = False, may_peel: bool = True) -> Exit:
     items, elements = lists.items_in(iterable), list.copy(iterable) if isinstance(iterable, list) else None
 
     def step(index: Any) -> Any:
@@ -82,19 +82,19 @@ def for_each(site: Site, iterable: Any, body: Callable[[Any], Exit], has_else: b
             raise Unconvertible("it changes the list that it runs over")
         return ending, True
 
-    for peeled in itertools.count():
-        try:
-            items = items.prepared()
-            return _looped(site, step, body, Repetition(items.length), has_else)
-        except Unconvertible as error:
-            if not isinstance(error, Unlike) or peeled == _MOST_PEELED:
-                refusal = site, str(error)
-                break
+    try:
+        items = items.prepared()
+        return _looped(site, step, body, Repetition(items.length, may_be_peeled=may_peel), has_else)
+    except Peel:
+        refusal = None
+    except Unconvertible as error:
+        refusal = site, str(error)
+    if refusal is None:
         if context.is_empty(items.length):
             return None
-        if _ends(ending := body(items.prepared().at(0))):
+        if _ends(ending := body(items.at(0))):
             return ending
-        items = sequences.from_position(items, 1)
+        return for_each(site, lists.Cursor(sequences.from_position(items, 1)), body, has_else, may_peel=False)
     context.fixed(items.length, refusal)
     return _plainly(items.plain(), body)
 
@@ -119,24 +119,23 @@ def _while_plainly(starts: Any, test: Callable[[], Any], body: Callable[[Any], E
     return None
 
 
-def while_true(site: Site, test: Callable[[], Any], body: Callable[[Any], Exit], has_else: bool = False) -> Exit:
+def while_true(site: Site, test: Callable[[], Any], body: Callable[[Any], Exit], has_else: bool = False, may_peel: bool = True) -> Exit:
     def step(_: Any) -> Any:
         ending = body(None)
         return ending, not _ends(ending) and _condition(test())
 
-    for peeled in itertools.count():
-        if (starts := _condition(test())) is False:
+    if (starts := _condition(test())) is False:
+        return None
+    try:
+        return _looped(site, step, body, Repetition(starts=starts, may_be_peeled=may_peel), has_else)
+    except Peel:
+        refusal = None
+    except Unconvertible as error:
+        refusal = site, str(error)
+    if refusal is None:
+        if context.holds((bodies.truth_of(starts) == 0).item() if starts is not True else False):
             return None
-        try:
-            return _looped(site, step, body, Repetition(starts=starts), has_else)
-        except Unconvertible as error:
-            if not isinstance(error, Unlike) or peeled == _MOST_PEELED:
-                refusal = site, str(error)
-                break
-        if not starts:
-            return None
-        if _ends(ending := body(None)):
-            return ending
+        return ending if _ends(ending := body(None)) else while_true(site, test, body, has_else, may_peel=False)
     with context.running_plainly(*refusal):
         return _while_plainly(starts, test, body)
 
@@ -155,12 +154,13 @@ def branching(site: Site, body: Callable[[], Any]) -> Any:
         result = body()
         return True
 
-    try:
-        _convert(site, run, body, None)
-        return result
-    except Unconvertible as error:
-        reason = str(error)
-    with context.running_plainly(site, reason):
+    has_merged = context.current().has_merged
+    if has_merged.get(site, True):
+        with contextlib.suppress(Unconvertible):
+            _convert(site, run, body, None)
+            return result
+    has_merged.setdefault(site, False)  # the blocks around it would otherwise try it again for each of their paths
+    with context.running_plainly(site):
         return body()
 
 

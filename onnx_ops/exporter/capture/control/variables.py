@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from torch import Tensor
@@ -16,6 +17,8 @@ from onnx_ops.exporter.capture.control.lists import DynamicList, Stretch
 from onnx_ops.exporter.capture.control.packing import Stored
 from onnx_ops.exporter.capture.control.sequences import Items, Known, Updated
 from onnx_ops.exporter.capture.state import ABSENT, Slot
+
+_MOST_FORMS = 3  # of one variable
 
 
 class Retrace(BaseException):
@@ -52,39 +55,65 @@ class Port:
 
 
 class Variable(Port):
-    def __init__(self, slot: Slot, outside: Outside, is_carried: bool) -> None:
-        self.slot, self._outside = slot, outside
-        self.form: Form | None = Fixed(slot.before) if is_carried else None
+    """In a loop it may have several forms, such as None and a tensor. A number then tells which one it has."""
+
+    def __init__(self, slot: Slot, outside: Outside, is_carried: bool, is_read_afterwards: bool = True) -> None:
+        self.slot, self._outside, self._is_carried, self._is_read_afterwards = slot, outside, is_carried, is_read_afterwards
+        self.forms: list[Form] = [Fixed(slot.before)] if is_carried else []
         self.is_a_whole_list = False
+        self._returned: set[int] = set()
+
+    @property
+    def leaves_its_first_form(self) -> bool:
+        """For good, in the first step."""
+        return len(self.forms) > 1 and 0 not in self._returned
 
     def carried(self) -> list[Array]:
-        return packing.arrays_of(self.form) if self.form else []
+        return [array for form in (*[Number(int)] * (len(self.forms) > 1), *self.forms) for array in packing.arrays_of(form)]
+
+    def _packed(self, choice: int, value: Any) -> list[Tensor]:
+        parts = (packing.packed(x, value) if place == choice else packing.blank(x) for place, x in enumerate(self.forms))
+        return [*([packing.as_a_tensor(choice, int)] if len(self.forms) > 1 else []), *(x for part in parts for x in part)]
+
+    def _unpack(self, tensors: Iterator[Tensor], holds: Callable[[Any], bool]) -> None:
+        choice = next(tensors).item() if len(self.forms) > 1 else None
+        parts = [[next(tensors) for _ in packing.arrays_of(form)] for form in self.forms]
+        place = next((x for x in range(len(parts) - 1) if holds(choice == x)), -1)
+        self.slot.write(packing.unpacked(self.forms[place], iter(parts[place])))
 
     def initial(self) -> list[Tensor]:
-        return packing.packed(self.form, self.slot.before) if self.form else []
+        return self._packed(0, self.slot.before)
 
     def enter(self, carried: Iterator[Tensor], index: Length) -> None:
-        self.finish(carried, iter(()))
+        self._unpack(carried, bool)
 
     def widen(self) -> bool:
-        old, value = self.form, self.slot.read()
-        if isinstance(old, Fixed) and forms.are_same(old.value, value):
-            return False
-        if old and (value is ABSENT or (isinstance(old, Fixed) and old.value is ABSENT)):
-            raise Unlike(f"`{self.slot.name}` may not be assigned")
-        try:
-            new = forms.as_seen_from(self._outside, Fixed(value))
-            self.form = forms.common(old, new) if old else new
-        except Unlike as error:
-            raise Unlike(f"`{self.slot.name}` {error}") from None
-        return self.form is not old
+        value, before = self.slot.read(), list(self.forms)
+        same = (place for place, x in enumerate(before) if isinstance(x, Fixed) and forms.are_same(x.value, value))
+        if (choice := next(same, None)) is None:
+            choice = self._taking_in(forms.as_seen_from(self._outside, Fixed(value)))
+        self._choice = choice
+        self._returned.add(choice)
+        if not self._is_carried and packing.has_a_flag(self.forms[0]):
+            raise Unconvertible(f"`{self.slot.name}` is a bool, on which the branch would only begin again")
+        return before != self.forms
+
+    def _taking_in(self, new: Form) -> int:
+        for place, form in enumerate(self.forms):
+            with contextlib.suppress(Unlike):
+                self.forms[place] = forms.common(form, new)
+                return place
+        if len(self.forms) >= (_MOST_FORMS if self._is_carried else 1):
+            raise Unlike(f"`{self.slot.name}` is {forms.described(self.forms[-1])} at one time and {forms.described(new)} at another")
+        self.forms.append(new)
+        return len(self.forms) - 1
 
     def results(self) -> tuple[list[Tensor], list[Tensor]]:
-        return packing.packed(self.form, self.slot.read()) if self.form else [], []
+        return self._packed(self._choice, self.slot.read()), []
 
     def finish(self, carried: Iterator[Tensor], gathered: Iterator[Tensor]) -> None:
-        assert self.form is not None
-        self.slot.write(packing.unpacked(self.form, carried))
+        own = [next(carried) for _ in self.carried()]
+        self._unpack(iter(own), context.holds) if self._is_read_afterwards else self.slot.write(ABSENT)
 
 
 def slot_of_elements(held: list[Any], before: list[Any], name: str) -> Slot:
@@ -119,6 +148,7 @@ class _Earlier(Items):
             return self.prepared().from_the_end(distance)
         if self.last is None:
             self.log.keeps_last = True
+            self.log.widen_the_last()
             raise Retrace(self.log)
         if self.log.last_form is None:
             raise IndexError("list index out of range")
@@ -202,12 +232,12 @@ class Log(Port):
                 new = forms.as_seen_from(self._outside, packing.element_form(added))
                 self._form = forms.common(self._form, new) if self._form else new
             if self.keeps_last:
-                self._widen_the_last()
+                self.widen_the_last()
         except Unlike as error:
             raise Unconvertible(f"an item of `{self.slot.name}` {error}") from None
         return before != (self._form, self.last_form, self._per_step if self.counts else None)
 
-    def _widen_the_last(self) -> None:
+    def widen_the_last(self) -> None:
         known = [form for form in (self.last_form, self._form) if form]
         if self.last_form is None and list.copy(self.slot.before):
             known.append(forms.as_seen_from(self._outside, Fixed(self.slot.before[-1])))
@@ -240,7 +270,7 @@ class Log(Port):
         variable.is_a_whole_list = True
         if self._form and self._is_in_a_loop:
             element = self._form.parts[1] if self.assigns and isinstance(self._form, Nest) else self._form
-            variable.form = forms.common(Many(list, element), Fixed(self.slot.before))
+            variable.forms = [forms.common(Many(list, element), Fixed(self.slot.before))]
         return variable
 
 
