@@ -149,6 +149,7 @@ def _of_one_path(steps: _Steps, options: dict[str, Any]) -> Any:
             patches.consulting(steps.replay),
             patches.taking_formulas_for_sizes(),
             patches.keeping_formulas_exact_and_short(),
+            patches.abbreviating_rounded_sizes(lambda: dict(steps.path.outcome.variables), may_add=False),
         ):
             return _with_layouts_if_needed(steps, options)
     except Exception as error:

@@ -193,6 +193,7 @@ class _Attempt:
             patches.leaving_attributes_alone(),
             patches.without_the_solver(),
             patches.keeping_formulas_exact_and_short(),
+            patches.abbreviating_rounded_sizes(lambda: answers.variables, may_add=True),
             patches.consulting(answers),
             patches.overhearing_sizes(answers.overhear),
             patches.tracing_gradients() if self.needs_gradients else contextlib.nullcontext(),

@@ -31,6 +31,7 @@ _ASKING_FOR_STRIDES = (
 )
 # They assert that a size of their own result is from 0 to that of their input, which holds by construction.
 _BOUNDING_THEIR_RESULTS = {"slice_forward"}
+_BATCH_OF_ANOTHER_BACKEND = 16  # of a convolution, which decides only the strides of its result
 _SETTING_LAYOUTS = {"upsample_bicubic2d_default", "_upsample_linear", "_upsample_nearest"}
 # Ops that ask about sizes only to choose between equal ways, such as a view or a copy. They assert what they require.
 _CHOOSING_LAYOUTS = {
@@ -62,6 +63,8 @@ class Ledger:
         if frames.is_within(*_ASKING_FOR_STRIDES) or frames.is_wrapping_a_result():
             return True
         op, asker, only_shapes_depend = frames.op_in_hand(), frames.asker(), self._only_shapes_depend()
+        if _name(op).startswith("conv") and only_shapes_depend and _BATCH_OF_ANOTHER_BACKEND in condition.args:
+            return True
         usual = _answer_unless_tiny(condition)
         if _name(op) in _CHOOSING_LAYOUTS or (asker is not None and asker.f_code.co_name in _SETTING_LAYOUTS):
             # Where sizes differ, such an op takes its general way, which is right where they are equal too.

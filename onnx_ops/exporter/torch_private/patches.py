@@ -225,6 +225,26 @@ def keeping_formulas_exact_and_short() -> Patch:
     )
 
 
+def abbreviating_rounded_sizes(variables: Callable[[], dict[Any, Any]], may_add: bool) -> Patch:
+    """A size that is rounded from floats gets a symbol of its own, which `variables` then defines.
+
+    After an image is resized to fit, SymPy would take minutes over the formulas of all later sizes.
+    """
+
+    def rounded(original: Any, number: Any) -> Any:
+        result, known = original(number), variables()
+        if not (isinstance(result, SymNode) and result.pytype is int and result.expr.free_symbols <= known.keys()):
+            return result
+        formula = result.expr.xreplace(known)
+        if symbols.is_long(formula):
+            symbol = next((x for x, meaning in known.items() if meaning == formula), None)
+            if symbol is not None or may_add:
+                known[symbols.rename(result, symbol)] = formula
+        return result
+
+    return _together(*(replaced(SymNode, name, rounded) for name in ("_trunc", "_floor", "_ceil")))
+
+
 def hiding_idle_autocast() -> Patch:
     """Capture would move the body of an `autocast` that changes nothing into a graph where no condition can look."""
     hidden: list[bool] = []

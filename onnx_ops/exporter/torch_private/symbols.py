@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import sympy
 import torch
+from torch._dynamo.source import EphemeralSource
 from torch.export import Dim, ExportedProgram
 from torch.export import dynamic_shapes as shapes_of_export
 from torch.fx.experimental.symbolic_shapes import canonicalize_bool_expr
@@ -16,7 +18,7 @@ from torch.onnx._internal.exporter import _dynamic_shapes
 from torch.utils import _pytree as pytree
 from torch.utils._sympy import functions
 from torch.utils._sympy.numbers import int_oo
-from torch.utils._sympy.symbol import SymT, symbol_is_type
+from torch.utils._sympy.symbol import SymT, make_symbol, symbol_is_type
 from torch.utils._sympy.value_ranges import ValueRanges, bound_sympy
 
 __all__ = ["UNBOUNDED", "canonical", "functions"]
@@ -25,6 +27,8 @@ Symbolic = torch.SymInt | torch.SymFloat | torch.SymBool
 Ranges = Mapping[Any, tuple[Any, Any]]
 UNBOUNDED = int_oo
 canonical = canonicalize_bool_expr
+_LONG = 16  # operations and operands in a formula
+_FIRST_ABBREVIATION = 1000  # capture's own symbols for sizes have lower numbers
 
 
 class _Rounded(sympy.Function):
@@ -61,6 +65,24 @@ def as_a_multiple(total: Any) -> Any:
             rounded = -functions.FloorDiv(step - 1 - dividend, step) if sign > 0 else functions.FloorDiv(dividend, step)
             return total - term + sign * dividend - sign * step * rounded
     return None
+
+
+def is_long(term: Any) -> bool:
+    return sum(1 for _ in itertools.islice(sympy.preorder_traversal(term), _LONG)) == _LONG
+
+
+def rename(node: Any, symbol: Any) -> Any:
+    """Let this symbol, or for None a new one, take the place of a SymNode's formula. Returns the symbol."""
+    environment = node.shape_env
+    if symbol is None:
+        symbol = make_symbol(SymT.SIZE, _FIRST_ABBREVIATION + len(environment.backed_var_to_val), integer=True)
+        environment.backed_var_to_val[symbol] = sympy.Integer(node.hint)
+        environment.var_to_sources[symbol] = [EphemeralSource(str(symbol))]
+    if symbol not in environment.var_to_range:
+        environment.var_to_range[symbol] = ValueRanges.unknown_int()
+        environment.var_to_range_sloc[symbol] = next(iter(environment.var_to_range_sloc.values()))
+    node._expr, node._expr_cache = symbol, None
+    return symbol
 
 
 def term_of(number: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import functools
 import itertools
+import math
 import operator
 import time
 import types
@@ -14,13 +15,14 @@ from typing import Any
 import torch
 
 from onnx_ops.exporter import torch_private
+from onnx_ops.exporter.capture import sources
 from onnx_ops.exporter.capture.control import context, lists, packing, sequences, statements
 from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Number
 from onnx_ops.exporter.capture.control.lists import Cursor, DynamicList, DynamicTuple, is_lazy, items_in
 from onnx_ops.exporter.capture.control.sequences import Computed, Picked, Progression, Repeated, Zipped
 from onnx_ops.exporter.capture.control.transform import BREAK
-from onnx_ops.exporter.torch_private import is_fake
+from onnx_ops.exporter.torch_private import is_fake, symbols
 
 _TICK = 0.001  # seconds
 
@@ -109,8 +111,17 @@ def _reduce(function: Any, *args: Any) -> Any:
     return _folded(function, elements[1:], elements[0])
 
 
+def _are_floats_of_sizes(numbers: tuple[Any, ...]) -> bool:
+    """Those from data may be NaN, whose comparisons only a branch follows."""
+    if not (all(isinstance(x, float | torch.SymFloat) for x in numbers) and any(isinstance(x, torch.SymFloat) for x in numbers)):
+        return False
+    return all(math.isfinite(x) if isinstance(x, float) else not sources.data_symbols(symbols.term_of(x)) for x in numbers)
+
+
 def _extreme(name: str, beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if len(args) > 1 and not kwargs and _are_floats_of_sizes(args):
+            return functools.reduce(getattr(torch, f"sym_{name}"), args)
         if len(args) != 1 or kwargs or not _is_ours(args):
             return getattr(builtins, name)(*args, **kwargs)  # during capture that is PyTorch's, which takes symbols
         return _reduce(lambda best, item: item if beats(item, best) else best, args[0])

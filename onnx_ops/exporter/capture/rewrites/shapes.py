@@ -15,7 +15,8 @@ from torch import Tensor
 from torch.fx.experimental.symbolic_shapes import has_static_value
 
 from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture import custom_ops
+from onnx_ops.exporter.capture import custom_ops, sources
+from onnx_ops.exporter.torch_private import symbols
 from onnx_ops.exporter.torch_private.symbols import Symbolic
 
 
@@ -128,7 +129,32 @@ def attention(original: Callable[..., Tensor], query: Tensor, *args: Any, **opti
         query, options["scale"] = query * options["scale"], 1.0
     if isinstance(options.get("is_causal"), Symbolic):
         options["is_causal"] = bool(options["is_causal"])
-    return original(query, *args, **options)
+    lengths = [x.shape[-2] for x in (query, args[0] if args else options["key"]) if x.ndim > 1]
+    may_be_empty = any(sources.data_symbols(symbols.term_of(length)) for length in lengths)
+    return (_attention_in_steps if may_be_empty else original)(query, *args, **options)
+
+
+def _attention_in_steps(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """The op would branch on whether each length is 0, and its translation fails there."""
+    if enable_gqa:
+        key, value = (x.repeat_interleave(query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = query * (query.shape[-1] ** -0.5 if scale is None else scale) @ key.transpose(-1, -2)
+    if is_causal:
+        rows, columns = (torch.arange(length, device=query.device) for length in scores.shape[-2:])
+        scores = scores.masked_fill(columns > rows[:, None], -torch.inf)
+    if attn_mask is None:
+        return F.dropout(scores.softmax(-1), dropout_p) @ value
+    scores = scores.masked_fill(~attn_mask, -torch.inf) if attn_mask.dtype == torch.bool else scores + attn_mask
+    return F.dropout(scores.softmax(-1).masked_fill(scores == -torch.inf, 0), dropout_p) @ value
 
 
 def _recurrent(x: Tensor, start: Any, *settings: Any) -> Any:
