@@ -112,7 +112,7 @@ def run(model, inputs, provider="cpu", threads=4, kernels=False):
 def assert_matches(model, program, runs, provider="cpu", **options):
     for inputs in runs:
         with torch.no_grad():
-            expected = [as_real(x) for x in pytree.tree_leaves(program(*copy.deepcopy(inputs)))]
+            expected = [as_real(torch.as_tensor(x)) for x in pytree.tree_leaves(program(*copy.deepcopy(inputs)))]
         for got, want in zip(run(model, inputs, provider, **options)[: len(expected)], expected, strict=True):
             close = {torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 5e-2}.get(want.dtype)
             torch.testing.assert_close(got, want, rtol=close, atol=close, equal_nan=True)
@@ -139,18 +139,22 @@ def direct(program, *inputs, target="portable", provider="cpu", dynamic=False, t
     return result
 
 
-def computed_elements(program, *inputs, target, folder):
+def profiled_elements(model, feed, folder):
     """How many elements each node produced, from the runtime's profiler."""
+    options = runtime.onnxruntime().SessionOptions()
+    options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
+    session = runtime.session(model.SerializeToString(), options=options)
+    runtime.run(session, feed)
+    events = [event.get("args", {}) for event in json.loads(Path(session.end_profiling()).read_text())]
+    copying = [event for event in events if event.get("op_name") not in (None, "Reshape", "Unsqueeze", "If")]
+    return [math.prod(*shape.values()) for event in copying for shape in event["output_type_shape"]]
+
+
+def computed_elements(program, *inputs, target, folder):
     counts = []
 
     def profile(model, feed):
-        options = runtime.onnxruntime().SessionOptions()
-        options.enable_profiling, options.profile_file_prefix = True, str(folder / "profile")
-        session = runtime.session(model.SerializeToString(), options=options)
-        runtime.run(session, feed)
-        events = [event.get("args", {}) for event in json.loads(Path(session.end_profiling()).read_text())]
-        copying = [event for event in events if event.get("op_name") not in (None, "Reshape", "Unsqueeze", "If")]
-        counts.extend(math.prod(*shape.values()) for event in copying for shape in event["output_type_shape"])
+        counts.extend(profiled_elements(model, feed, folder))
 
     got = direct(program, *inputs, target=target, dynamic=True, inspect=profile)
     torch.testing.assert_close(got, program(*inputs), rtol=1e-4, atol=1e-4)

@@ -22,6 +22,7 @@ from onnx_ops.targets import TARGETS, Settings
 from opinfo import results
 from tools.caches import CACHES
 from tools.layers import DENSE_LAYERS, EDGE_LAYERS, MOLECULES, OTHER_LAYERS, WIDE_MESSAGES
+from tools.loops import LOOPS
 from tools.measure import UNCHECKED, WITHOUT_LIBRARY, Figures, Rival, exported, keep_freed_pages, measure
 from tools.models import EXPERTS, MODELS
 from tools.networks import NETWORKS
@@ -87,6 +88,7 @@ VARIANTS = {
     "searches": Variant(SEARCHES, with_torchlib=False, with_compile=False, is_whole=True),
     "searches_tenfold": Variant(SEARCHES, scale=10, with_torchlib=False, with_compile=False, is_whole=True),
     "force_fields": Variant(FORCE_FIELDS, dynamic="lengths", with_torchlib=False, with_compile=False, is_whole=True),
+    "loops": Variant(LOOPS, dynamic="lengths", with_torchlib=False, with_compile=False, is_whole=True),
     "in_place": Variant(CACHES, in_place=True),
     "in_place_short": Variant(CACHES, scale=0.1, with_torchlib=False, in_place=True),
 }

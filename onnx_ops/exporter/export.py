@@ -141,7 +141,9 @@ def _export(
         if isinstance(model, ExportedProgram):
             declared = sizes.of_program(model, options.get("dynamic_shapes"))
             validation = Validation.of_program(model) if validates else None
-            program, limits = _translated([programs.outcome_of(model, declared)], declared, settings, options, validation)
+            program, limits = _translated(
+                [programs.outcome_of(model, declared)], declared, settings, options, validation
+            )
         else:
             module = _as_module(model)
             example = _example(module, args, kwargs, options)
@@ -154,10 +156,17 @@ def _export(
 
 
 def _of_a_module(
-    module: torch.nn.Module, example: Example, state: State, settings: targets.Settings, validates: bool, options: dict[str, Any]
+    module: torch.nn.Module,
+    example: Example,
+    state: State,
+    settings: targets.Settings,
+    validates: bool,
+    options: dict[str, Any],
 ) -> tuple[torch.onnx.ONNXProgram, list[str]]:
     """Converting loops and branches never makes an export fail: it is tried again with fewer of them converted."""
-    validation = Validation(example.packaging.opening(module), example.args, example.kwargs, state) if validates else None
+    validation = (
+        Validation(example.packaging.opening(module), example.args, example.kwargs, state) if validates else None
+    )
     conversion, errors = Conversion.for_settings(settings), list[Exception]()
     while True:
         try:

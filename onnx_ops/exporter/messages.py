@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import traceback
 from collections.abc import Iterator, Sequence
 
@@ -65,6 +66,8 @@ def _place(error: BaseException) -> str:
 
 def is_deliberate(error: BaseException) -> bool:
     """Whether the model raised it, or was about to: the message of an assertion may itself be beyond capture."""
+    if re.search(r"expect\w+ a non-empty", str(error)):  # as `stack` and `cat` say after a loop of no steps
+        return True
     trace = error.__traceback__
     while trace:
         code = trace.tb_frame.f_code
@@ -184,7 +187,7 @@ def keeps_state(name: str, place: str) -> Exception:
 
 def too_many_paths(place: str, limit: int) -> Exception:
     return torch_private.CaptureError(
-        f"cannot capture the model: its branches depend on each other, and make more than {limit} paths.\n  at {place}\n"
+        f"cannot capture the model: it has more than {limit} paths, whose sides do not meet again.\n  at {place}\n"
         f"{_REWRITE}\n"
         "A test that only skips empty work, such as `if mask.any():`, can simply go."
     )

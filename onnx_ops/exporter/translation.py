@@ -47,7 +47,6 @@ from onnx_ops.passes.checks import waiting
 from onnx_ops.passes.joining import join
 
 
-
 @dataclasses.dataclass
 class OptionalPathFailed(Exception):
     """The export can go on without it."""
@@ -113,7 +112,9 @@ class _Job:
                     _of_one_path(steps, own | {"verbose": False})
         model = paths[0].joinable.model
         has_checks = paths[0].joined(paths)
-        return regions.Translated(model.graph, has_checks, model.opset_imports), [x for steps in paths for x in steps.enforced]
+        return regions.Translated(model.graph, has_checks, model.opset_imports), [
+            x for steps in paths for x in steps.enforced
+        ]
 
 
 @contextlib.contextmanager
@@ -237,7 +238,9 @@ class _Steps:
     def translate_bodies(self) -> None:
         graph = self.path.program.graph
         live = _live(graph, *(x for x in graph.nodes if x.is_impure()))
-        found = {region.number: self._job.body_of(region) for x in graph.nodes if x in live and (region := of_a_node(x))}
+        found = {
+            region.number: self._job.body_of(region) for x in graph.nodes if x in live and (region := of_a_node(x))
+        }
         self._bodies = {number: body for number, (body, _) in found.items()}
         self._within_bodies = [x for _, enforced in found.values() for x in enforced]
 

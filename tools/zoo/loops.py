@@ -27,28 +27,57 @@ def _tokens(*sizes: tuple[int, int]) -> list[tuple[Tensor, ...]]:
 
 
 def _mamba() -> Model:
-    model = _built("MambaForCausalLM", "Mamba", vocab_size=64, hidden_size=16, state_size=4, num_hidden_layers=2, initializer_range=0.2)
+    model = _built(
+        "MambaForCausalLM",
+        "Mamba",
+        vocab_size=64,
+        hidden_size=16,
+        state_size=4,
+        num_hidden_layers=2,
+        initializer_range=0.2,
+    )
     return Call(model, lambda layer, tokens: layer(tokens, use_cache=False).logits), _tokens((2, 7), (3, 40), (1, 1))
 
 
 def _switch() -> Model:
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2, "num_layers": 2, "num_sparse_encoder_layers": 1}
     model = _built("SwitchTransformersEncoderModel", "SwitchTransformers", vocab_size=64, num_experts=8, **sizes)
-    return Call(model, lambda layer, tokens: layer(tokens, torch.ones_like(tokens))[0]), _tokens((2, 7), (3, 40), (1, 2))
+    return Call(model, lambda layer, tokens: layer(tokens, torch.ones_like(tokens))[0]), _tokens(
+        (2, 7), (3, 40), (1, 2)
+    )
 
 
 def _qwen2_vl() -> Model:
     rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 1, 1]}
-    text = {"vocab_size": 64, "hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "initializer_range": 0.2}
-    text |= {"num_attention_heads": 2, "num_key_value_heads": 1, "rope_parameters": rope, "bos_token_id": 0, "eos_token_id": 0}  # type: ignore[dict-item]
+    text: dict[str, Any] = {
+        "vocab_size": 64,
+        "hidden_size": 16,
+        "intermediate_size": 32,
+        "num_hidden_layers": 1,
+        "initializer_range": 0.2,
+    }
+    text |= {
+        "num_attention_heads": 2,
+        "num_key_value_heads": 1,
+        "rope_parameters": rope,
+        "bos_token_id": 0,
+        "eos_token_id": 0,
+    }
     vision = {"depth": 2, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 2, "initializer_range": 0.2}
     marks = {"image_token_id": _IMAGE, "vision_start_token_id": _START, "vision_end_token_id": _END}
     model = _built("Qwen2VLForConditionalGeneration", "Qwen2VL", text_config=text, vision_config=vision, **marks)
 
     def run(*grids: tuple[int, int]) -> tuple[Tensor, ...]:
-        parts = [[*randint(1, 60, (height,)).tolist(), _START, *[_IMAGE] * (height * width // 4), _END] for height, width in grids]
+        parts = [
+            [*randint(1, 60, (height,)).tolist(), _START, *[_IMAGE] * (height * width // 4), _END]
+            for height, width in grids
+        ]
         tokens = torch.tensor([[*(token for part in parts for token in part), 7, 9]])
-        return tokens, randn(sum(height * width for height, width in grids), 24), torch.tensor([[1, *grid] for grid in grids])
+        return (
+            tokens,
+            randn(sum(height * width for height, width in grids), 24),
+            torch.tensor([[1, *grid] for grid in grids]),
+        )
 
     def logits(layer: Any, tokens: Tensor, pixels: Tensor, grids: Tensor) -> Any:
         kinds = (tokens == _IMAGE).int()
@@ -60,7 +89,9 @@ def _qwen2_vl() -> Model:
 def _detector(builder: str, **settings: Any) -> Any:
     from torchvision.models import detection
 
-    return getattr(detection, builder)(weights=None, weights_backbone=None, min_size=96, max_size=160, **settings).eval()
+    return getattr(detection, builder)(
+        weights=None, weights_backbone=None, min_size=96, max_size=160, **settings
+    ).eval()
 
 
 def _keypoints() -> Model:
@@ -113,7 +144,9 @@ class _SetAbstraction(nn.Module):
         near[(centres[:, :, None] - points[:, None]).square().sum(-1) > self.radius**2] = length
         near = near.sort(-1)[0][:, :, : self.neighbours]
         near = torch.where(near == length, near[:, :, :1], near)
-        groups = torch.cat([points[clouds[..., None], near] - centres[:, :, None], features[clouds[..., None], near]], -1)
+        groups = torch.cat(
+            [points[clouds[..., None], near] - centres[:, :, None], features[clouds[..., None], near]], -1
+        )
         return centres, self.mlp(groups.permute(0, 3, 2, 1)).amax(2).transpose(1, 2)
 
 
@@ -121,7 +154,11 @@ def _pointnet() -> Model:
     def classify(layers: Any, points: Tensor) -> Any:
         return layers[2](layers[1](*layers[0](points, points))[1].amax(1))
 
-    layers = _SetAbstraction(512, 0.2, 32, 3, 64, 64, 128), _SetAbstraction(128, 0.4, 64, 128, 128, 256), nn.Linear(256, 40)
+    layers = (
+        _SetAbstraction(512, 0.2, 32, 3, 64, 64, 128),
+        _SetAbstraction(128, 0.4, 64, 128, 128, 256),
+        nn.Linear(256, 40),
+    )
     return Call(nn.ModuleList(layers), classify), [(rand(*size, 3),) for size in ((2, 1024), (3, 700))]
 
 

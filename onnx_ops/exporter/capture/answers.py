@@ -261,7 +261,7 @@ class Answers(Ledger):
         outer._data_ranges |= self._data_ranges
 
     def outcome_of_a_body(self, nodes: Iterable[Node], error: Exception | None = None) -> Outcome:
-        """Its program is still to come. A body's inputs are measured apart, so it must check the sizes that it merges."""
+        """It has no program yet. The sizes of a body's results may rest on any merge, so each is checked."""
         if self._planned and not error:
             raise RuntimeError("it took fewer branches when it was traced again")
         variables = self._closed(nodes)
@@ -311,7 +311,9 @@ class Answers(Ledger):
         """Give it to the assumptions that are made within."""
         known = set(self.entries)
         yield
-        self.entries |= {key: dataclasses.replace(x, reason=reason) for key, x in self.entries.items() if key not in known}
+        self.entries |= {
+            key: dataclasses.replace(x, reason=reason) for key, x in self.entries.items() if key not in known
+        }
 
     # The end of the capture
 

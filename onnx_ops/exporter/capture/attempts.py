@@ -47,7 +47,9 @@ class _Method(enum.Enum):
     STRICT_WITHOUT_REWRITES = enum.auto()  # so that no model fails that PyTorch takes
 
 
-def capture(model: torch.nn.Module, example: Example, state: State, conversion: Conversion, is_verbose: bool) -> list[Outcome]:
+def capture(
+    model: torch.nn.Module, example: Example, state: State, conversion: Conversion, is_verbose: bool
+) -> list[Outcome]:
     """The outcome of each path. That of the example comes first, if it is known."""
     if (dense := with_entries(model)) is not model:
         model, state = dense, State(dense)
@@ -70,7 +72,9 @@ def capture(model: torch.nn.Module, example: Example, state: State, conversion: 
 
 def _is_final(error: Exception) -> bool:
     """Whether every other way would meet it too."""
-    return isinstance(error, messages.LoopError) or messages.is_deliberate(error) and not messages.is_captures_own(error)
+    return isinstance(error, messages.LoopError) or (
+        messages.is_deliberate(error) and not messages.is_captures_own(error)
+    )
 
 
 def _explored(attempt: _Attempt, is_verbose: bool) -> list[Outcome]:
@@ -155,7 +159,9 @@ class _Attempt:
                 self.not_idle.add(body.place)
 
     def _outcome(self, answers: Answers, values: Values) -> Outcome:
-        control = Control(answers, self.conversion, self.state.reach, packing.stored, statements.collected, blocks=self.blocks)
+        control = Control(
+            answers, self.conversion, self.state.reach, packing.stored, statements.collected, blocks=self.blocks
+        )
         try:
             program = _with_outputs_copied(self._captured(control, values))
         except (TranslationError, messages.Refusal):

@@ -43,6 +43,7 @@ def shape_along(x: Tensor, indices: Tensor, dim: int) -> list[int]:
 
 
 take_along_dim.register_fake(lambda x, indices, dim: x.new_empty(shape_along(x, indices, dim)))
+BROADCAST_LIKE = torch.ops.onnx_ops.broadcast_like.default
 broadcast_like.register_fake(lambda like, value: like.new_empty(like.shape))
 
 

@@ -7,12 +7,11 @@ from typing import Any
 
 import sympy
 import torch
-from torch.export import ExportedProgram
 from torch.fx import Node
 
 from onnx_ops.exporter import formulas
 from onnx_ops.exporter.sizes import Values
-from onnx_ops.exporter.torch_private import frames, graphs, pytree, symbols
+from onnx_ops.exporter.torch_private import frames, pytree, symbols
 from onnx_ops.exporter.torch_private.symbols import Question
 
 aten = torch.ops.aten

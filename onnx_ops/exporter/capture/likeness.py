@@ -44,7 +44,9 @@ def of_a_region(region: Region) -> str:
         with outcome.facts.in_force():
             return conditions, outline(outcome)
 
-    return repr((region.place, region.is_a_loop, region.variables, region.gathered, list(map(of_a_path, region.outcomes))))
+    return repr(
+        (region.place, region.is_a_loop, region.variables, region.gathered, list(map(of_a_path, region.outcomes)))
+    )
 
 
 def with_symbols_renumbered(text: str) -> str:

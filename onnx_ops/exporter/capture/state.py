@@ -28,7 +28,7 @@ from onnx_ops.exporter.torch_private import is_fake, pytree
 from onnx_ops.exporter.torch_private.symbols import Symbolic
 
 ABSENT = object()
-ITERATORS = types.GeneratorType, itertools.count, type(iter([])), type(iter(())), type(iter(range(0)))
+ITERATORS: tuple[type, ...] = types.GeneratorType, itertools.count, type(iter([])), type(iter(())), type(iter(range(0)))
 _CACHE = type(functools.cache(abs))
 
 
@@ -131,7 +131,9 @@ class Snapshot:
     def _is_private(self, thing: Any) -> bool:
         return self._is_alone or (thing is not None and id(thing) not in self._state.shared.found)
 
-    def _of_names(self, owner: Any, holder: Any, read: Callable[[], Mapping[Any, Any]], write: Callable[[Any, Any], object]) -> _Watch:
+    def _of_names(
+        self, owner: Any, holder: Any, read: Callable[[], Mapping[Any, Any]], write: Callable[[Any, Any], object]
+    ) -> _Watch:
         before = dict(read())
 
         def watch() -> list[Slot]:
@@ -198,11 +200,15 @@ def fill(cell: types.CellType, value: Any) -> None:
         cell.cell_contents = value
 
 
-def _slots(holder: Any, before: Mapping[Any, Any], read: Callable[[], Mapping[Any, Any]], write: Callable[[Any, Any], object]) -> list[Slot]:
+def _slots(
+    holder: Any, before: Mapping[Any, Any], read: Callable[[], Mapping[Any, Any]], write: Callable[[Any, Any], object]
+) -> list[Slot]:
     """Those that have changed."""
 
     def slot(name: Any) -> Slot:
-        return Slot(holder, name, before.get(name, ABSENT), lambda: read().get(name, ABSENT), functools.partial(write, name))
+        return Slot(
+            holder, name, before.get(name, ABSENT), lambda: read().get(name, ABSENT), functools.partial(write, name)
+        )
 
     return list(map(slot, _changed(before, read())))
 
@@ -218,7 +224,9 @@ def _failure_of(undo: Callable[[], object]) -> Exception | None:
 def _changed(before: Mapping[Any, Any], after: Mapping[Any, Any]) -> list[Any]:
     if _are_identical([*before, *before.values()], [*after, *after.values()]):
         return []
-    return [name for name in dict.fromkeys((*before, *after)) if before.get(name, ABSENT) is not after.get(name, ABSENT)]
+    return [
+        name for name in dict.fromkeys((*before, *after)) if before.get(name, ABSENT) is not after.get(name, ABSENT)
+    ]
 
 
 def _put(names: dict[Any, Any], name: Any, value: Any) -> None:

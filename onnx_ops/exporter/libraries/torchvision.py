@@ -45,13 +45,18 @@ def _batched_nms(boxes: Tensor, scores: Tensor, idxs: Tensor, iou_threshold: flo
 
 
 def _roi_align(
-    input: Tensor, boxes: Any, output_size: Any, spatial_scale: Any = 1.0, sampling_ratio: int = -1, aligned: bool = False
+    input: Tensor,
+    boxes: Any,
+    output_size: Any,
+    spatial_scale: Any = 1.0,
+    sampling_ratio: int = -1,
+    aligned: bool = False,
 ) -> Tensor:
     """Its operator takes no symbol for the scale, which detectors work out from the sizes of the images."""
     helpers = sys.modules["torchvision.ops._utils"]
     helpers.check_roi_boxes_shape(boxes)
     rois = boxes if isinstance(boxes, Tensor) else helpers.convert_boxes_to_roi_format(boxes)
-    if isinstance(spatial_scale, torch.SymFloat):
+    if not isinstance(spatial_scale, int | float):
         rois, spatial_scale = torch.cat([rois[:, :1], rois[:, 1:] * spatial_scale], 1), 1.0
     height, width = output_size if isinstance(output_size, list | tuple) else (output_size, output_size)
     return torch.ops.torchvision.roi_align(input, rois, spatial_scale, height, width, sampling_ratio, aligned)

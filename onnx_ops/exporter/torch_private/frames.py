@@ -22,7 +22,7 @@ from torch.fx import traceback as fx_traceback
 from torch.onnx._internal.exporter import _dispatching
 
 from onnx_ops.errors import require
-from onnx_ops.exporter.torch_private import graphs
+from onnx_ops.exporter.torch_private import graphs, symbols
 
 _OUR_FOLDER = Path(__file__).parents[2]
 _FOLDERS = Path(torch.__file__).parent, Path(sympy.__file__).parent, _OUR_FOLDER
@@ -134,9 +134,12 @@ def captured_sizes() -> dict[Any, Any]:
     """While a node is traced again: for each size of its operands, the one that it was captured with."""
     running = _locals(list(stack())[::-1], "run_node")
     node, values = running.get("n"), getattr(running.get("self"), "env", {})
-    pairs = [(values.get(x), x.meta.get("val")) for x in node.all_input_nodes] if isinstance(node, Node) else []
-    shapes = [(new.shape, old.shape) for new, old in pairs if isinstance(new, torch.Tensor) and isinstance(old, torch.Tensor)]
-    return {a.node.expr: b.node.expr for new, old in shapes for a, b in zip(new, old, strict=True) if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt)}
+    pairs: list[Any] = (
+        [(values.get(x), x.meta.get("val")) for x in node.all_input_nodes] if isinstance(node, Node) else []
+    )
+    tensors = [pair for pair in pairs if all(isinstance(x, torch.Tensor) for x in pair)]
+    sizes = (pair for new, old in tensors for pair in zip(new.shape, old.shape, strict=True))
+    return {symbols.term_of(new): symbols.term_of(old) for new, old in sizes if isinstance(new, torch.SymInt)}
 
 
 def is_working_out_shapes() -> bool:

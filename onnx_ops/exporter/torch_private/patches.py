@@ -77,7 +77,7 @@ def with_code(replacements: Mapping[FunctionType, CodeType]) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def redirected(function: FunctionType, stand_in: Callable[..., Any]) -> Iterator[None]:
+def redirected(function: Any, stand_in: Callable[..., Any]) -> Iterator[None]:
     """Like `replaced`, under whatever name the function was imported. It must have no closure."""
     original, thread = (
         FunctionType(function.__code__, function.__globals__, argdefs=function.__defaults__),
@@ -478,7 +478,7 @@ def matching_in_linear_time() -> Patch:
 
 
 def quiet_about_constant_results() -> Patch:
-    """The optimizer warns of each constant that a branch returns or a sequence holds, though there is nothing to fix."""
+    """The optimizer warns of each constant that a branch returns or a sequence holds. There is nothing to fix."""
     loggers = initializer_deduplication.logger, _constant_folding.logger
     return _together(*(replaced(logger, "handle", lambda *_: None) for logger in loggers))
 

@@ -99,7 +99,8 @@ def names_of(number: Any) -> set[str]:
     """That of the symbol that a number was given, and that of the one which capture may have put in its place."""
     if isinstance(number, torch.SymBool):  # which is written as a comparison of a symbol with 1
         return {str(x) for term in (first_term_of(number), term_of(number)) for x in term.free_symbols}
-    return {str(first_term_of(number)), str(term_of(number))} if isinstance(number, Symbolic) else set()
+    terms = (first_term_of(number), term_of(number)) if isinstance(number, Symbolic) else ()
+    return {term.name for term in terms if term.is_Symbol}
 
 
 def is_from_data(symbol: Any) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 import sympy
 import torch
 from torch._export.verifier import TrainingIRVerifier
-from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch._subclasses.fake_tensor import FakeTensor, unset_fake_temporarily
 from torch.export import ExportedProgram, ModuleCallEntry, ModuleCallSignature
 from torch.export import graph_signature as signatures
 from torch.fx import Graph, GraphModule, Node, Proxy
@@ -64,16 +64,18 @@ class Facts:
 
     def restore(self) -> None:
         environment = self._environment
+        forget_contents(self._mode)
+        environment.deferred_runtime_asserts = {key: list(found) for key, found in self._asserted.items()}
+        if all(getattr(environment, name) == saved for name, saved in self._known.items()):
+            return
         for name, saved in self._known.items():
             held = getattr(environment, name)
             held.clear()
             held.extend(saved) if isinstance(held, list) else held.update(saved)
-        environment.deferred_runtime_asserts = {key: list(found) for key, found in self._asserted.items()}
         for method in _CACHED:
             method.cache_clear()
         environment.fake_tensor_cache.clear()
         environment._replacements_version_counter = getattr(environment, "_replacements_version_counter", 0) + 1
-        forget_contents(self._mode)
 
     @contextlib.contextmanager
     def in_force(self) -> Iterator[None]:
@@ -109,7 +111,9 @@ class Checkpoint:
         self._tensors = {id(x): (x, slot) for x, slot in tracer.tensor_tracker.items()}
         self._numbers, self._symbols = dict(tracer.symnode_tracker.sym_node_dict), dict(tracer.sympy_expr_tracker)
         self._unwritten = [(thunk, thunk.f) for thunk in self._numbers.values() if thunk.f is not None]
-        self._constants = [(x, getattr(x, "constant", None)) for x, slot in self._tensors.values() if slot.constant is not None]
+        self._constants = [
+            (x, getattr(x, "constant", None)) for x, slot in self._tensors.values() if slot.constant is not None
+        ]
 
     def has(self, thing: object) -> bool:
         """Whether this tensor or number was there by then."""
@@ -196,13 +200,14 @@ def node_of(x: torch.Tensor) -> Node:
 def held_by(node: Node) -> Any:
     """The tensor or number of a node, to compute with."""
     if node.op == "get_attr":
-        return torch.fx.graph_module._get_attr(_tracer().root, node.target)
-    value, proxy = node.meta["val"], Proxy(node, _tracer())
-    if isinstance(value, torch.Tensor):
+        return torch.fx.graph_module._get_attr(_tracer().root, str(node.target))
+    value: Any = node.meta["val"]
+    proxy, tracer = Proxy(node, _tracer()), _tracer()
+    if isinstance(value, FakeTensor):
         with proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
             value = value.detach()
             value.constant = None
-            proxy_tensor.track_tensor(value, proxy, constant=None, tracer=proxy.tracer)
+            proxy_tensor.track_tensor(value, proxy, constant=None, tracer=tracer)
     elif isinstance(value, symbols.Symbolic):
         proxy_tensor.set_proxy_slot(value, _tracer(), proxy_tensor.thunkify(_tracer(), lambda: proxy))
     return value
@@ -236,11 +241,13 @@ def as_a_program(module: GraphModule) -> ExportedProgram:
         is_a_tensor = isinstance(node.meta["val"], torch.Tensor)
         return (signatures.TensorArgument if is_a_tensor else signatures.SymIntArgument)(node.name)
 
-    inputs, outputs = module.graph.find_nodes(op="placeholder"), module.graph.output_node().args[0]
+    inputs, outputs = module.graph.find_nodes(op="placeholder"), module.graph.output_node().all_input_nodes
     signature = signatures.ExportGraphSignature(
         [signatures.InputSpec(signatures.InputKind.USER_INPUT, argument(x), None) for x in inputs],
         [signatures.OutputSpec(signatures.OutputKind.USER_OUTPUT, argument(x), None) for x in outputs],
     )
     structures = pytree.tree_structure((tuple(inputs), {})), pytree.tree_structure(tuple(outputs))
     call = ModuleCallSignature([], [], *structures, [x.name for x in inputs])
-    return ExportedProgram(module, module.graph, signature, {}, {}, [ModuleCallEntry("", call)], verifiers=[TrainingIRVerifier])
+    return ExportedProgram(
+        module, module.graph, signature, {}, {}, [ModuleCallEntry("", call)], verifiers=[TrainingIRVerifier]
+    )

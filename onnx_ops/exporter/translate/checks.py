@@ -54,10 +54,16 @@ class _Marked:
 class Checks:
     """Those of one path. It takes part in each step of that path's translation, in the order of these methods."""
 
-    def __init__(self, path: Path, sizes: Sizes, settings: targets.Settings, holders: Mapping[Any, int] | None = None) -> None:
+    def __init__(
+        self, path: Path, sizes: Sizes, settings: targets.Settings, holders: Mapping[Any, int] | None = None
+    ) -> None:
         """In a body, the sizes of the model's inputs are themselves inputs, at the positions that `holders` gives."""
         self._path, self._sizes, self._settings = path, sizes, settings
-        self._places = {x.variable: (x.leaf, x.axis) for x in sizes.axes} if holders is None else {x: (leaf, None) for x, leaf in holders.items()}
+        self._places = (
+            {x.variable: (x.leaf, x.axis) for x in sizes.axes}
+            if holders is None
+            else {x: (leaf, None) for x, leaf in holders.items()}
+        )
         self._assumed = [*over_variables(_of_extremes(path.program), _variables(path)), *path.assumptions]
         self._marked: list[_Marked] = []
         self._ranges = decisions.ranges_after(sizes.ranges, path.forks)

@@ -27,7 +27,11 @@ def make_sequences(model: ir.Model, lists: Sequence[ListResult], results: int) -
         else:
             split = ir.node("SplitToSequence", [whole, next(lengths)], {"axis": listed.axis}, version=record.OPSET)
         (sequence,) = split.outputs
-        sequence.name, sequence.type, whole.name = whole.name, ir.SequenceType(whole.type), f"{whole.name}_as_one_tensor"
+        sequence.name, sequence.type, whole.name = (
+            whole.name,
+            ir.SequenceType(whole.type),
+            f"{whole.name}_as_one_tensor",
+        )
         graph.append(split)
         graph.outputs[listed.position] = sequence
     if of_numbers := [str(x.position) for x in lists if x.has_numbers]:
@@ -41,5 +45,8 @@ class ProgramWithSequences(torch.onnx.ONNXProgram):
         if self._inference_session is None:
             self.initialize_inference_session()
         given = [x for x in pytree.tree_leaves((args, kwargs)) if x is not None]
-        feed = {x.name or "": to_array(torch.as_tensor(leaf)) for x, leaf in zip(self.model.graph.inputs, given, strict=False)}
+        feed = {
+            x.name or "": to_array(torch.as_tensor(leaf))
+            for x, leaf in zip(self.model.graph.inputs, given, strict=False)
+        }
         return tuple(pytree.tree_map(to_tensor, runtime.run(self._inference_session, feed)))

@@ -72,7 +72,9 @@ class _Writer:
     def __init__(self) -> None:
         self.nodes: list[ir.Node] = []
 
-    def many(self, op: str, inputs: Sequence[ir.Value | None], likes: Sequence[ir.Value | None], **attributes: Any) -> list[ir.Value]:
+    def many(
+        self, op: str, inputs: Sequence[ir.Value | None], likes: Sequence[ir.Value | None], **attributes: Any
+    ) -> list[ir.Value]:
         name = f"{op}_of_a_loop_{next(_names)}"
         node = ir.node(op, inputs, attributes, num_outputs=len(likes), name=name, version=record.OPSET)
         for position, (value, like) in enumerate(zip(node.outputs, likes, strict=True)):
@@ -104,8 +106,8 @@ class _Writer:
         outer = dict(zip(graph.inputs, inputs, strict=False))
         outputs, members = [outer.get(x, x) for x in graph.outputs], list(graph)
         for node in nodes.all_nodes(graph):
-            for position, value in enumerate(node.inputs):
-                node.replace_input_with(position, outer.get(value, value) if value else None)
+            for position, operand in enumerate(node.inputs):
+                node.replace_input_with(position, operand and outer.get(operand, operand))
         graph.outputs.clear()
         graph.remove(members)
         self.nodes += members
@@ -113,13 +115,18 @@ class _Writer:
 
     def as_a_body(self, inputs: Sequence[ir.Value], outputs: Sequence[ir.Value], likes: Sequence[ir.Value]) -> ir.Graph:
         """A graph's outputs must be distinct, and its own. A copy of a sequence would take time."""
-        own = [x if isinstance(x.type, ir.SequenceType) else self.add("Identity", x, like=like) for x, like in zip(outputs, likes, strict=True)]
+        own = [
+            x if isinstance(x.type, ir.SequenceType) else self.add("Identity", x, like=like)
+            for x, like in zip(outputs, likes, strict=True)
+        ]
         return ir.Graph(inputs, own, nodes=self.nodes, name=f"loop_{next(_names)}")
 
 
 def _with_own_names(shape: ir.Shape, prefix: str) -> ir.Shape:
     """One translation serves all bodies that are alike, whose data-dependent sizes differ."""
-    return ir.Shape([x if isinstance(x, int) else x.value and re.sub(r"\b(u\d+)\b", rf"{prefix}\1", x.value) for x in shape])
+    return ir.Shape(
+        [x if isinstance(x, int) else x.value and re.sub(r"\b(u\d+)\b", rf"{prefix}\1", x.value) for x in shape]
+    )
 
 
 def _value(dtype: ir.DataType, dims: Sequence[Any] = ()) -> ir.Value:
@@ -135,7 +142,9 @@ def _state_like(value: ir.Value) -> ir.Value:
 
 
 class _Loop:
-    def __init__(self, region: Region, body: Translated, inputs: Sequence[ir.Value], results: Sequence[ir.Value]) -> None:
+    def __init__(
+        self, region: Region, body: Translated, inputs: Sequence[ir.Value], results: Sequence[ir.Value]
+    ) -> None:
         self._region, self._body, self._results = region, body, results
         (self._count, self._starts), self._initial, self._empties, self._read = region.split(inputs)
 
@@ -176,9 +185,15 @@ class _Loop:
         results = [goes_on, *outputs[:carried], *zeros, *[goes_on] * len(reports), *grown, *even]
         body = inner.as_a_body([index, going, *given], results, [going, *given, *map(_state_like, even)])
         coming = iter(self._loop(writer, [count, starts, *states, *reports, *lists], body))
-        states, going, lists = [next(coming) for _ in states], next(coming) if reports else starts, [next(coming) for _ in lists]
+        states, going, lists = (
+            [next(coming) for _ in states],
+            next(coming) if reports else starts,
+            [next(coming) for _ in lists],
+        )
         gathered = [
-            self._unstacked(writer, next(coming), empty) if x.is_even else self._concatenated(writer, lists.pop(0), empty, x)
+            self._unstacked(writer, next(coming), empty)
+            if x.is_even
+            else self._concatenated(writer, lists.pop(0), empty, x)
             for empty, x in zip(self._empties, how, strict=True)
         ]
         return going, states, gathered
@@ -192,8 +207,13 @@ class _Loop:
         has_more = inner.add("Greater", left, length, like=going)
         count = inner.add("Where", has_more, length, left, like=block)
         goes_on, after, gathered = self._steps(inner, count, going, first, given[: len(states)])
-        grown = [inner.add("SequenceInsert", held, x, like=held) for held, x in zip(given[len(states) :], gathered, strict=True)]
-        body = inner.as_a_body([block, going, *given], [inner.add("And", goes_on, has_more), *after, *grown], [going, *given])
+        grown = [
+            inner.add("SequenceInsert", held, x, like=held)
+            for held, x in zip(given[len(states) :], gathered, strict=True)
+        ]
+        body = inner.as_a_body(
+            [block, going, *given], [inner.add("And", goes_on, has_more), *after, *grown], [going, *given]
+        )
         results = self._loop(writer, [self._count, self._starts, *states, *lists], body)
         parts = zip(results[len(states) :], self._empties, self._region.gathered, strict=True)
         return results[: len(states)], [self._concatenated(writer, *part) for part in parts]

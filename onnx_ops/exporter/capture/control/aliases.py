@@ -6,7 +6,8 @@ list's items are the tensors that were appended. So after a write to one such te
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import collections
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from onnx_ops.exporter.torch_private import graphs, pytree, tracer, written_tens
 Storage = int
 # Keys of a node's metadata
 _MAY_BE, _IS_A_LIST = "onnx_ops.may_be", "onnx_ops.is_a_list"
-WRITES, SPOILS, SITE = "onnx_ops.writes", "onnx_ops.spoils", "onnx_ops.site"
+_WRITES, _SPOILS, _SITE = "onnx_ops.writes", "onnx_ops.spoils", "onnx_ops.site"
 REASON = "a tensor is changed in place while another name may stand for it"
 
 
@@ -57,24 +58,24 @@ def written_by(node: Node) -> list[Node]:
     return written_tensors(node.target, node.args, node.kwargs, Node)
 
 
-def may_be(result: Node, others: Iterable[Node]) -> None:
+def written_in(nodes: Iterable[Node]) -> set[Storage]:
+    return {x for node in nodes for target in written_by(node) for x in storages(target)}
+
+
+def _may_be(result: Node, others: Iterable[Node]) -> None:
     result.meta[_MAY_BE] = [*result.meta.get(_MAY_BE, ()), *(x for other in others for x in storages(other))]
 
 
 def standing_for(column: torch.Tensor, items: Sequence[torch.Tensor]) -> torch.Tensor:
     """Note that this copy holds the items of a list."""
     node = tracer.node_of(column)
-    may_be(node, map(tracer.node_of, items))
+    _may_be(node, map(tracer.node_of, items))
     node.meta[_IS_A_LIST] = True
     return column
 
 
-def is_a_list(node: Node) -> None:
-    node.meta[_IS_A_LIST] = True
-
-
 def forget(node: Node) -> None:
-    for key in (_MAY_BE, _IS_A_LIST, WRITES, SPOILS, SITE):
+    for key in (_MAY_BE, _IS_A_LIST, _WRITES, _SPOILS, _SITE):
         node.meta.pop(key, None)
 
 
@@ -87,31 +88,38 @@ class Aliasing:
         self._sites: dict[Storage, Any] = {}
         self.stale: set[Storage] = set()
         self.written: set[Storage] = set()
-        if any(_MAY_BE in node.meta or SPOILS in node.meta for node in nodes):
+        if any(_MAY_BE in node.meta or _SPOILS in node.meta for node in nodes):
             for node in nodes:
                 self._follow(node)
             self._read(results)
         else:
-            self.written = {x for node in nodes for target in written_by(node) for x in storages(target)}
+            self.written = written_in(nodes)
 
     def group(self, member: Storage) -> set[Storage]:
         return self._groups.get(member, {member})
 
     def _follow(self, node: Node) -> None:
-        self._write(node.meta.get(WRITES, ()))  # a body may write to one input before it reads another
+        self._write(node.meta.get(_WRITES, ()))  # a body may write to one input before it reads another
         if not graphs.measures(node):
             self._read(node.all_input_nodes)
-        self._write([x for target in written_by(node) for x in storages(target)])
-        for spoilt in node.meta.get(SPOILS, ()):
-            if sum(not self.group(spoilt).isdisjoint(storages(x)) for x in pytree.tree_leaves(node.args) if isinstance(x, Node)) > 1:
-                raise LostWrite([node.meta[SITE]])
+        self._write(written_in([node]))
+        for spoilt in node.meta.get(_SPOILS, ()):
+            if (
+                sum(
+                    not self.group(spoilt).isdisjoint(storages(x))
+                    for x in pytree.tree_leaves(node.args)
+                    if isinstance(x, Node)
+                )
+                > 1
+            ):
+                raise LostWrite([node.meta[_SITE]])
             self.stale |= self.group(spoilt)
-            self._sites[spoilt] = node.meta[SITE]
+            self._sites[spoilt] = node.meta[_SITE]
         if _MAY_BE in node.meta:
             united = set().union(*map(self.group, (*storages(node), *node.meta[_MAY_BE])))
             self._groups |= dict.fromkeys(united, united)
             self._lists |= storages(node) if _IS_A_LIST in node.meta else set()
-            self._sites |= dict.fromkeys(storages(node), node.meta[SITE]) if SITE in node.meta else {}
+            self._sites |= dict.fromkeys(storages(node), node.meta[_SITE]) if _SITE in node.meta else {}
 
     def _write(self, targets: Iterable[Storage]) -> None:
         for target in targets:
@@ -126,3 +134,51 @@ class Aliasing:
 
     def _fail(self, member: Storage) -> None:
         raise LostWrite(self._sites[x] for x in self.group(member) if x in self._sites)
+
+
+class Results:
+    """What the results of a body may be, over all its paths and steps.
+
+    Each is known by its position, which a carried one shares with its input. What they may be are such positions, and
+    nodes from outside.
+    """
+
+    def __init__(self) -> None:
+        self._shared: dict[int, set[int | Node]] = collections.defaultdict(set)
+        self._spoilt: set[int] = set()  # carried inputs that the body writes to, and so to the tensors they start as
+
+    def follow(self, nodes: Sequence[Node], carried: Sequence[Node], results: Sequence[Node]) -> None:
+        """One path."""
+        aliasing, own = Aliasing(nodes, results), set(nodes)
+        outer = [x for x in (*(x for node in nodes for x in node.all_input_nodes), *results) if x not in own]
+        if any(storage(x) in aliasing.stale for x in outer):
+            raise LostWrite
+        named: list[tuple[int | Node, Node]] = [*((x, x) for x in outer), *enumerate(carried), *enumerate(results)]
+        for position, result in enumerate(results):
+            group = aliasing.group(storage(result) or 0)
+            self._shared[position].update(name for name, node in named if storage(node) in group)
+        self._spoilt |= {place for place, x in enumerate(carried) if storage(x) in aliasing.written | aliasing.stale}
+
+    def start_from(self, initial: Sequence[torch.Tensor], written: Collection[Storage]) -> None:
+        """With what a loop's results are after no steps, and the outer tensors that the body writes to."""
+        for position in self._spoilt:
+            holders = {other for other, group in self._shared.items() if position in group}
+            if self._shared[position] | holders != {position}:
+                raise LostWrite
+        self._initial, self._written = list(map(tracer.node_of, initial)), list(written)
+        for position, node in enumerate(self._initial):
+            self._shared[position].add(node)
+        if any(storage(x) in written for group in self._shared.values() for x in group if isinstance(x, Node)):
+            raise LostWrite
+
+    def note(
+        self, zero: torch.Tensor, carried: Sequence[torch.Tensor], gathered: Sequence[torch.Tensor], site: Any
+    ) -> None:
+        """Leave all this in the graph, at the op that gave these tensors."""
+        call, nodes = tracer.node_of(zero).all_input_nodes[0], list(map(tracer.node_of, (*carried, *gathered)))
+        spoilt = [x for position in self._spoilt for x in storages(self._initial[position])]
+        call.meta |= {_WRITES: self._written, _SPOILS: spoilt, _SITE: site}
+        for position, node in enumerate(nodes):
+            others = self._shared[position] - {position} if position not in self._spoilt else set()
+            _may_be(node, (nodes[x] if isinstance(x, int) else x for x in others))
+            node.meta |= {_SITE: site, _IS_A_LIST: True} if position >= len(carried) and others else {_SITE: site}

@@ -18,12 +18,23 @@ import sympy
 import torch
 from torch import Tensor
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import PendingUnbackedSymbolNotFound
 
 from onnx_ops.errors import TranslationError
 from onnx_ops.exporter import messages, torch_private
 from onnx_ops.exporter.capture import state
-from onnx_ops.exporter.capture.control import aliases, choices, context, forms, lists, merging, packing, regions, variables
-from onnx_ops.exporter.capture.control.context import Length, Unconvertible, Unlike
+from onnx_ops.exporter.capture.control import (
+    aliases,
+    choices,
+    context,
+    forms,
+    lists,
+    merging,
+    packing,
+    regions,
+    variables,
+)
+from onnx_ops.exporter.capture.control.context import Length, Unconvertible
 from onnx_ops.exporter.capture.control.cutting import Cut, TracedPath
 from onnx_ops.exporter.capture.control.regions import Gathered, Region
 from onnx_ops.exporter.capture.control.source import Site
@@ -73,7 +84,11 @@ class Body:
 
     def has(self, thing: object) -> bool:
         is_traced = isinstance(thing, symbols.Symbolic) or torch_private.is_fake(thing)
-        return self._checkpoint.has(thing) if is_traced else isinstance(thing, Tensor) or id(thing) in self._state.reach.found
+        return (
+            self._checkpoint.has(thing)
+            if is_traced
+            else isinstance(thing, Tensor) or id(thing) in self._state.reach.found
+        )
 
     def knows(self, term: Any) -> bool:
         return self._checkpoint.facts.knows(term)
@@ -106,7 +121,11 @@ class Body:
         for found in self._state.reach.found.values():
             kind = type(found.thing)
             is_new = id(found.thing) not in self._control.of_the_model.found
-            if is_new and hasattr(kind, "__next__") and not issubclass(kind, (lists.Cursor, io.IOBase, *state.ITERATORS)):
+            if (
+                is_new
+                and hasattr(kind, "__next__")
+                and not issubclass(kind, (lists.Cursor, io.IOBase, *state.ITERATORS))
+            ):
                 raise Unconvertible(f"it may advance the iterator `{min(found.labels, default=kind.__name__)}`")
         if any(torch.is_autocast_enabled(device) for device in ("cpu", "cuda")):
             raise Unconvertible("it runs under autocast")
@@ -128,7 +147,9 @@ class Body:
             except Retrace as retrace:
                 if retrace.cause is not self and retrace.cause not in self._ports.values():
                     raise
-                self._ports = {key: x.as_a_variable() if isinstance(x, Log) and x.is_read else x for key, x in self._ports.items()}
+                self._ports = {
+                    key: x.as_a_variable() if isinstance(x, Log) and x.is_read else x for key, x in self._ports.items()
+                }
             forget_decisions()
             tracer.erase(tracer.nodes_after(self._start))
         raise Unconvertible("what it changes does not settle")
@@ -143,12 +164,14 @@ class Body:
         plans: collections.deque[list[Decision]] = collections.deque([[]])
         paths: list[TracedPath] = []
         self._pieces: list[set[Any]] = []  # the lengths that each gathered tensor grows by
-        self._can_stop, self._shared, self._spoilt = False, collections.defaultdict(set), set[int]()
+        self._can_stop, self._sharing = False, aliases.Results()
         while plans:
             paths.append(self._path(plan := plans.popleft()))
             decisions = paths[-1].outcome.decisions
             plans += ([*decisions[:turn], decisions[turn].reversed()] for turn in range(len(plan), len(decisions)))
-            merging.merge_if_many(self._control.conversion, self._blocks, (len(paths) + len(plans)) // (1 + self.choices.room))
+            merging.merge_if_many(
+                self._control.conversion, self._blocks, (len(paths) + len(plans)) // (1 + self.choices.room)
+            )
             if len(paths) + len(plans) > MOST_PATHS + self.choices.room:
                 raise Unconvertible(f"its body has more than {MOST_PATHS} paths")
         if not any(path.results for path in paths):
@@ -169,6 +192,8 @@ class Body:
                 is_kept = True
                 answers.keep_the_body()
                 raise
+            except PendingUnbackedSymbolNotFound:  # the whole capture has an answer to that
+                raise
             except TooManyPaths:
                 merging.merge_if_many(self._control.conversion, self._blocks, MOST_PATHS)
                 raise Unconvertible(f"its body has more than {MOST_PATHS} paths") from None
@@ -176,7 +201,7 @@ class Body:
                 return TracedPath(self._failure(error))
             finally:
                 if is_kept:
-                    self._checkpoint.show_constants(self._storages_written(tracer.nodes_after(start)))
+                    self._checkpoint.show_constants(aliases.written_in(tracer.nodes_after(start)))
                 else:
                     with tracer.paused():
                         self._snapshot.restore()
@@ -185,7 +210,7 @@ class Body:
     def _failure(self, error: Exception) -> Outcome:
         """A path on which the model raises becomes a check. So does one that only a rare shape leads to."""
         outcome = self._control.answers.outcome_of_a_body((), error)
-        is_rare = any(x.topic is Topic.SHAPE_FROM_DATA and x.answer for x in outcome.decisions)
+        is_rare = self.loop and any(x.topic is Topic.SHAPE_FROM_DATA and x.answer for x in outcome.decisions)
         is_ours = messages.is_captures_own(error) or isinstance(error, TranslationError)
         if isinstance(error, StopIteration) or (not is_ours and self.choices.note_failure()):
             return dataclasses.replace(outcome, error=None, is_unreachable=True)
@@ -208,12 +233,12 @@ class Body:
         self._can_stop |= goes_on is not True
         results = [port.results() for port in self._ports.values()]
         nodes = tracer.nodes_after(start)
-        self._follow_aliases(nodes, given, [x for part in zip(*results, strict=True) for tensors in part for x in tensors])
+        of_python = [x for kind in zip(*results, strict=True) for tensors in kind for x in tensors]
+        self._sharing.follow(nodes, given[1:], list(map(tracer.node_of, of_python)))
         for written in self._written.values():
-            own, *both = written.rewritten(nodes, index, step)
-            nodes = tracer.nodes_after(start)
+            own, *of_both_kinds = written.rewritten(index)
             given += own if self.loop else []
-            results.append((both[0], both[1]))
+            results.append((of_both_kinds[0], of_both_kinds[1]))
         carried, pieces = [x for part, _ in results for x in part], [x for _, part in results for x in part]
         self._pieces = self._pieces or [set() for _ in pieces]
         for lengths, piece, growth in zip(self._pieces, pieces, self._growths(), strict=True):
@@ -231,7 +256,9 @@ class Body:
             return None, None, []
         self._unbind_temporaries()
         index = tracer.new_input(torch.int64, torch.device("cpu"), ())
-        carried = [tracer.new_input(x.dtype, x.device, x.sizes) for port in self._ports.values() for x in port.carried()]
+        carried = [
+            tracer.new_input(x.dtype, x.device, x.sizes) for port in self._ports.values() for x in port.carried()
+        ]
         step, coming = index.item(), iter(carried)
         self._control.answers.take_for_granted(step >= 0)
         if self.loop.count is not None:
@@ -243,7 +270,12 @@ class Body:
 
     def _widen(self, start: Node, step: Any) -> None:
         nodes, count = tracer.nodes_after(start), len(self._ports) + len(self._written)
-        own = {x for node in nodes if aliases.parent(node) is None and node.op != "get_attr" for x in aliases.storages(node)}
+        own = {
+            x
+            for node in nodes
+            if aliases.parent(node) is None and node.op != "get_attr"
+            for x in aliases.storages(node)
+        }
         for node in nodes:
             if graphs.switches_a_mode(node):
                 raise Unconvertible("it switches autocast")
@@ -279,25 +311,6 @@ class Body:
         else:
             raise Unconvertible(f"it changes the {type(change.thing).__name__} `{change.name}`")
 
-    @staticmethod
-    def _storages_written(nodes: Sequence[Node]) -> set[aliases.Storage]:
-        return {x for node in nodes for target in aliases.written_by(node) for x in aliases.storages(target)}
-
-    def _follow_aliases(self, nodes: Sequence[Node], given: Sequence[Node], results: Sequence[Tensor]) -> None:
-        """Note what each of Python's results may be: an outer node, or by its position another result or a carried input."""
-        returned = list(map(tracer.node_of, results))
-        aliasing, own = aliases.Aliasing(nodes, returned), set(nodes)
-        outer = [x for node in nodes for x in node.all_input_nodes if x not in own] + [x for x in returned if x not in own]
-        known = [*((x, x) for x in outer), *enumerate(given[1:]), *enumerate(returned)]
-        by_storage = collections.defaultdict(set)
-        for name, node in known:
-            by_storage[aliases.storage(node)].add(name)
-        for position, node in enumerate(returned):
-            self._shared[position].update(x for storage in aliasing.group(aliases.storage(node) or 0) for x in by_storage[storage])
-        if any(aliases.storage(x) in aliasing.stale for x in outer):
-            raise aliases.LostWrite
-        self._spoilt |= {place for place, x in enumerate(given[1:]) if aliases.storage(x) in aliasing.written | aliasing.stale}
-
     # The op
 
     def _all_ports(self) -> list[Port]:
@@ -313,15 +326,17 @@ class Body:
         tracer.erase(tracer.nodes_after(self._start))
         self._checkpoint.hide_constants(set(self._written))
         initial = [x for port in self._all_ports() for x in port.initial()] if self.loop else []
-        alike = self._aliases(list(map(tracer.node_of, initial)))
+        count = sum(len(port.carried()) for port in self._ports.values())
+        self._sharing.start_from(initial[:count], self._written)
         tensors, numbers, positions = cut.inputs()
         cut.finish(tensors)
         region = self._region([path.outcome for path in paths], positions)
         if self.loop:
-            count = packing.as_a_tensor(sys.maxsize if self.loop.count is None else self.loop.count, int)
-            tensors = [count, truth_of(self.loop.starts), *initial, *(x.empty() for x in self._growths()), *tensors]
+            most = packing.as_a_tensor(sys.maxsize if self.loop.count is None else self.loop.count, int)
+            tensors = [most, truth_of(self.loop.starts), *initial, *(x.empty() for x in self._growths()), *tensors]
         zero, *results = regions.REGION(tensors, numbers, region.number)
-        self._note_aliases(zero, initial, results, alike)
+        gathered_count = sum(len(port.gathered()) for port in self._ports.values())
+        self._sharing.note(zero, results[:count], results[len(region.carried) :][:gathered_count], self.site)
         if not results:  # only its checks count, which would be dropped with it
             torch_private.require(zero == 0, "the checks within a loop must hold")
         carried, gathered = iter(results[: len(region.carried)]), iter(results[len(region.carried) :])
@@ -340,38 +355,11 @@ class Body:
             results.append(growth.form.with_size(growth.axis, total))
         offset = 1 + len(carried) if self.loop else 0
         held = {variable: offset + position for variable, position in positions.items()}
-        region = Region(self.site.place, self.loop is not None, outcomes, held, carried, gathered, results, self._can_stop)
+        region = Region(
+            self.site.place, self.loop is not None, outcomes, held, carried, gathered, results, self._can_stop
+        )
         self._control.regions.append(region)
         return region
-
-    def _aliases(self, initial: Sequence[Node]) -> dict[int, set[Any]]:
-        """By its position among the op's results, all that each of Python's may be."""
-        count, of_writes = (sum(len(x.carried()) for x in ports.values()) for ports in (self._ports, self._written))
-        groups = {position: {position, *found} for position, found in self._shared.items()}
-        for position in self._spoilt:
-            if groups[position] != {position} or any(position in x for other, x in groups.items() if other != position):
-                raise aliases.LostWrite
-        for position, node in enumerate(initial[:count]):
-            groups[position].add(node)
-        if any(aliases.storage(x) in self._written for group in groups.values() for x in group if isinstance(x, Node)):
-            raise aliases.LostWrite
-
-        def moved(member: Any) -> Any:
-            return member + of_writes if isinstance(member, int) and member >= count else member
-
-        return {moved(position): set(map(moved, group)) for position, group in groups.items()}
-
-    def _note_aliases(self, zero: Tensor, initial: Sequence[Tensor], results: Sequence[Tensor], alike: dict[int, set[Any]]) -> None:
-        call, nodes = tracer.node_of(zero).all_input_nodes[0], list(map(tracer.node_of, results))
-        spoilt = [tracer.storage_of(initial[position]) for position in self._spoilt]
-        call.meta |= {aliases.WRITES: list(self._written), aliases.SPOILS: spoilt, aliases.SITE: self.site}
-        carried = sum(len(port.carried()) for port in self._all_ports())
-        for position, group in alike.items():
-            others = group - {position} if position not in self._spoilt else set()
-            aliases.may_be(nodes[position], (nodes[x] if isinstance(x, int) else x for x in others))
-            nodes[position].meta[aliases.SITE] = self.site
-            if position >= carried and others:
-                aliases.is_a_list(nodes[position])
 
 
 def truth_of(condition: Any) -> Tensor:

@@ -16,6 +16,7 @@ from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.torch_private import frames, patches, symbols
 
 _FEWEST, _MOST = 4, 512
+_ABSURD = 2**30  # if this value does not raise, the number picks no object
 _INDEXING_MODULES = "torch.nn.modules.container"
 _PASSING_ON = {__name__, f"{__package__}.session", patches.__name__}
 _PASSING_A_TENSOR_ON = {f"{__package__}.operators", "torch._tensor", "torch.overrides"}
@@ -24,6 +25,7 @@ _PASSING_A_TENSOR_ON = {f"{__package__}.operators", "torch._tensor", "torch.over
 @dataclasses.dataclass
 class _Tried:
     count: int = _FEWEST
+    is_probing: bool | None = None  # True while it tries only the absurd value
     worked: set[int] = dataclasses.field(default_factory=set)
 
 
@@ -41,7 +43,12 @@ class Choices:
         if (term := symbols.term_of(number)) in self._known:
             return self._known[term]
         tried = self._by_place.setdefault(frames.place(), _Tried())
-        context.current().answers.require((term >= 0) & (term < tried.count), "an index must pick one of the model's objects")
+        if tried.is_probing:
+            self._taken.append((tried, _ABSURD))
+            return _ABSURD
+        context.current().answers.require(
+            (term >= 0) & (term < tried.count), "an index must pick one of the model's objects"
+        )
         low, high = 0, tried.count
         while high - low > 1:  # by halves, as Ifs cannot be nested deeply
             middle = (low + high) // 2
@@ -66,15 +73,20 @@ class Choices:
 
     @property
     def can_widen(self) -> bool:
-        return any(not tried.worked and tried.count < 4 * _FEWEST for tried in self._by_place.values())
+        return any(x.is_probing or (not x.worked and x.count < 4 * _FEWEST) for x in self._by_place.values())
 
     def widen(self) -> bool:
         """After all paths. Whether more values must be tried."""
-        short = [x for x in self._by_place.values() if x.count - 1 in x.worked or (not x.worked and self.can_widen)]
+        short = [
+            x
+            for x in self._by_place.values()
+            if x.is_probing or x.count - 1 in x.worked or (not x.worked and self.can_widen)
+        ]
         for tried in short:
-            if tried.count >= _MOST:
+            if tried.count >= _MOST or _ABSURD in tried.worked:
                 raise Unconvertible("Python needs the value of a number that changes from step to step")
-            tried.count = 2 * tried.count + 1
+            tried.is_probing = tried.is_probing is None
+            tried.count = tried.count if tried.is_probing else 2 * tried.count + 1
         return bool(short)
 
 

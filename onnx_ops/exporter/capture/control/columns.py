@@ -86,7 +86,9 @@ def of_tensors(form: Array, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not (varying := varying_axes(form)):
         return [aliases.standing_for(_concatenated([x.unsqueeze(0) for x in tensors], 0), tensors)]
     axis, last = varying[0], varying[0] + len(varying) - 1
-    pieces = [x.movedim(varying, tuple(range(axis, last + 1))).flatten(axis, last) if last > axis else x for x in tensors]
+    pieces = [
+        x.movedim(varying, tuple(range(axis, last + 1))).flatten(axis, last) if last > axis else x for x in tensors
+    ]
     extents = [torch.full((1,), x.shape[axis], dtype=torch.int64) for x in tensors for axis in varying]
     data = aliases.standing_for(_concatenated(pieces, axis), tensors)
     return [data, _concatenated(extents, 0).view(len(tensors), len(varying))]

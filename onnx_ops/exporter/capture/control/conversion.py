@@ -72,4 +72,4 @@ class Conversion:
     def site(self, key: tuple[Hashable, ...]) -> Site | None:
         """None for code that has outlived the export which made it."""
         file = self._files.get(str(key[0]))
-        return file and file.sites.get(key)
+        return file.sites.get(key) if file else None

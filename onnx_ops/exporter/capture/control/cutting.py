@@ -15,7 +15,7 @@ from onnx_ops.exporter import sizes
 from onnx_ops.exporter.capture import sources
 from onnx_ops.exporter.capture.control import aliases, context
 from onnx_ops.exporter.capture.decisions import Outcome
-from onnx_ops.exporter.torch_private import graphs, symbols, tracer
+from onnx_ops.exporter.torch_private import symbols, tracer
 
 aten = torch.ops.aten
 
@@ -75,7 +75,7 @@ class Cut:
         by_variable = {x: symbol for symbol, x in context.current().answers.variables.items()}
         for path in self._paths:
             found |= {x for node in path.given for x in free_symbols(node.meta["val"])}
-            conditions = [x.condition for x in (*path.outcome.decisions, *path.outcome.assumptions)]
+            conditions = [x.condition for x in path.outcome.decisions] + [x.condition for x in path.outcome.assumptions]
             found |= {x for condition in conditions for x in condition.free_symbols}
         terms = {by_variable.get(x, x) for x in found}
         return sorted((x for x in terms if sizes.is_a_variable(x) or self._outer.knows(x)), key=str)
@@ -97,8 +97,8 @@ class Cut:
         sources.keep_numbers_of(sympy.Tuple(*of_data))
         found = sources.sources_in(tracer.graph()) if of_data else {}
         for name in (x for x in map(str, of_data) if x in found):
-            held, axis = tracer.held_by(found[name].tensor), found[name].axis
-            tensors.append(held if axis == sources.CONTENTS else torch.full((), held.shape[axis], dtype=torch.int64))
+            held, dim = tracer.held_by(found[name].tensor), found[name].axis
+            tensors.append(held if dim == sources.CONTENTS else torch.full((), held.shape[dim], dtype=torch.int64))
             self._holding.append(name)
         return tensors, [tracer.held_by(x) for x in self._numbers], variables
 
@@ -109,9 +109,11 @@ class Cut:
 
     def _copied(self, path: TracedPath, steps: Sequence[Node]) -> Graph:
         graph, own = Graph(), set(path.nodes)
-        written = {x for node in path.nodes for target in aliases.written_by(node) for x in aliases.storages(target)}
+        written = aliases.written_in(path.nodes)
         inputs = [*path.given, *self._tensors, *self._numbers]
-        copies = {_identity(x): _placeholder(graph, f"outer_{place}", tracer.fake_of(x)) for place, x in enumerate(inputs)}
+        copies = {
+            _identity(x): _placeholder(graph, f"outer_{place}", tracer.fake_of(x)) for place, x in enumerate(inputs)
+        }
         for node in (x for x in inputs if aliases.storage(x) in written):
             copies[_identity(node)] = _cloned(copies[_identity(node)])
         for node in steps:
@@ -129,7 +131,11 @@ class Cut:
         """Give each outcome its program, which takes these inputs."""
         for path, graph in zip(self._paths, self._graphs, strict=True):
             placeholders, position = graph.find_nodes(op="placeholder"), len(path.given) + len(self._tensors)
-            following = placeholders[position] if position < len(placeholders) else next(x for x in graph.nodes if x.op != "placeholder")
+            following = (
+                placeholders[position]
+                if position < len(placeholders)
+                else next(x for x in graph.nodes if x.op != "placeholder")
+            )
             for place in range(len(self._tensors), len(tensors)):
                 with graph.inserting_before(following):
                     holder = _placeholder(graph, f"size_{place}", tracer.fake_of(tracer.node_of(tensors[place])))

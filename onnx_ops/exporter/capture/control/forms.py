@@ -15,7 +15,7 @@ from onnx_ops.exporter.capture.control.context import Unlike
 from onnx_ops.exporter.capture.state import ABSENT
 from onnx_ops.exporter.torch_private import pytree, symbols, tracer
 
-_NUMBERS = {bool: bool, int: int, float: float, torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
+NUMBERS = {bool: bool, int: int, float: float, torch.SymBool: bool, torch.SymInt: int, torch.SymFloat: float}
 _COMPARED_BY_VALUE = bool, int, float, str, bytes, range, torch.dtype, torch.device
 TYPES = {bool: torch.bool, int: torch.int64, float: torch.float64}
 
@@ -89,8 +89,8 @@ def loosened(form: Form) -> Form:
     value = form.value
     if isinstance(value, torch.Tensor) and value.layout == torch.strided:
         return array_of(value)
-    if type(value) in _NUMBERS:
-        return Number(_NUMBERS[type(value)])
+    if type(value) in NUMBERS:
+        return Number(NUMBERS[type(value)])
     if isinstance(value, lists.DynamicList | lists.DynamicTuple) and lists.has_a_stretch(value):
         return Many(value.plain_type, context.current().stored(value.items).form)
     parts, structure = opened(value)
@@ -106,7 +106,9 @@ def as_seen_from(outside: Outside, form: Form) -> Form:
         form = form if type(form.value) in _COMPARED_BY_VALUE else loosened(form)
     match form:
         case Array(sizes=sizes):
-            return dataclasses.replace(form, sizes=tuple(x if x is not None and outside.knows(x) else None for x in sizes))
+            return dataclasses.replace(
+                form, sizes=tuple(x if x is not None and outside.knows(x) else None for x in sizes)
+            )
         case Nest(parts=parts):
             return dataclasses.replace(form, parts=tuple(as_seen_from(outside, x) for x in parts))
         case Many(kind, element):
@@ -135,7 +137,11 @@ def common(old: Form, new: Form) -> Form:
         case (Nest() | Many() as ours, Nest() | Many() as theirs) if ours.kind is theirs.kind in (list, tuple):
             element = of_all([*_elements(ours), *_elements(theirs)])
             return ours if isinstance(ours, Many) and element is ours.element else Many(ours.kind, element)
-    raise Unlike(f"is {described(old)} at one time and {described(new)} at another")
+    raise Unlike(unlike(old, new))
+
+
+def unlike(one: Form, other: Form) -> str:
+    return f"is {described(one)} at one time and {described(other)} at another"
 
 
 def of_all(forms: Iterable[Form]) -> Form:
@@ -147,7 +153,9 @@ def _elements(form: Nest | Many) -> Sequence[Form]:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    return one is not None and other is not None and sympy.expand(tracer.simplified(one) - tracer.simplified(other)) == 0
+    return (
+        one is not None and other is not None and sympy.expand(tracer.simplified(one) - tracer.simplified(other)) == 0
+    )
 
 
 def described(form: Form) -> str:

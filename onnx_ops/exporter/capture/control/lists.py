@@ -5,7 +5,6 @@ Whatever such an object cannot do with a symbol, it does with the example's leng
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import dataclasses
 import itertools
@@ -38,7 +37,8 @@ class Stretch(Holder):
 def from_elements(elements: Iterable[Any]) -> Items:
     parts: list[Items] = []
     for is_a_stretch, group in itertools.groupby(elements, lambda x: type(x) is Stretch):
-        parts += [x.items for x in group] if is_a_stretch else [Known(tuple(group))]
+        members = tuple(group)
+        parts += [x.items for x in members] if is_a_stretch else [Known(members)]
     return sequences.joined(*parts)
 
 
@@ -89,10 +89,18 @@ class Lazy(Holder):
         return self.__class__(as_elements(items))  # type: ignore[call-arg]
 
     def __add__(self, other: Any) -> Any:
-        return self.like(sequences.joined(self.items, items_in(other))) if isinstance(other, self.plain_type) else NotImplemented
+        return (
+            self.like(sequences.joined(self.items, items_in(other)))
+            if isinstance(other, self.plain_type)
+            else NotImplemented
+        )
 
     def __radd__(self, other: Any) -> Any:
-        return self.like(sequences.joined(items_in(other), self.items)) if isinstance(other, self.plain_type) else NotImplemented
+        return (
+            self.like(sequences.joined(items_in(other), self.items))
+            if isinstance(other, self.plain_type)
+            else NotImplemented
+        )
 
     def __repr__(self) -> str:
         return f"<a {self.plain_type.__name__} of a dynamic length>"
@@ -108,16 +116,29 @@ for _name in ("count", "index"):
     setattr(Lazy, _name, _by_the_plain_one(_name))
 
 
+def _from_the_end(elements: list[Any], distance: int) -> Any:
+    """Within a body it must not copy the whole list, which would take quadratic time."""
+    if not has_a_stretch(elements[-distance:]):
+        return elements[-distance]
+    *earlier, last = elements
+    if type(last) is not Stretch:
+        return _from_the_end(earlier, distance - 1)
+    if earlier and (distance > 1 or not context.current().bodies):
+        return from_elements(elements).from_the_end(distance)
+    return (
+        _from_the_end(earlier, 1)
+        if earlier and context.is_empty(last.items.length)
+        else last.items.from_the_end(distance)
+    )
+
+
 def _item(items: Items, index: Length) -> Any:
     if context.is_static(index):
         index, elements = int(index), as_elements(items)
-        near = elements[: index + 1] if index >= 0 else elements[index:]
-        if not any(type(x) is Stretch for x in near):
-            return elements[index]
-        if index < 0 and type(near[0]) is Stretch and not any(type(x) is Stretch for x in near[1:]):
-            return near[0].items.from_the_end(-index - len(near) + 1)
         if index < 0:
-            return items.from_the_end(-index)
+            return _from_the_end(elements, -index)
+        if not has_a_stretch(elements[: index + 1]):
+            return elements[index]
     elif statically_known_true(index == items.length - 1):
         return _item(items, -1)
     elif not statically_known_true(index >= 0):
@@ -128,7 +149,7 @@ def _item(items: Items, index: Length) -> Any:
     return items.prepared().at(index)
 
 
-class DynamicTuple(Lazy, tuple[Any, ...]):  # type: ignore[misc]
+class DynamicTuple(Lazy, tuple[Any, ...]):
     __slots__ = ()
     plain_type = tuple
 
@@ -137,7 +158,7 @@ class DynamicTuple(Lazy, tuple[Any, ...]):  # type: ignore[misc]
         return from_elements(tuple.__iter__(self))
 
 
-class DynamicList(Lazy, list[Any]):  # type: ignore[misc]
+class DynamicList(Lazy, list[Any]):
     """Its only state is its elements, so that a plain list can become one."""
 
     __slots__ = ()
@@ -206,7 +227,11 @@ def _set_type(thing: list[Any], kind: type) -> None:
     ctypes.c_void_p.from_address(id(thing) + object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p)).value = id(kind)
 
 
-assert (DynamicList.__basicsize__, DynamicList.__dictoffset__, DynamicList.__weakrefoffset__) == (list.__basicsize__, 0, 0)
+assert (DynamicList.__basicsize__, DynamicList.__dictoffset__, DynamicList.__weakrefoffset__) == (
+    list.__basicsize__,
+    0,
+    0,
+)
 
 
 def make_dynamic(thing: list[Any]) -> DynamicList:
@@ -278,7 +303,9 @@ def is_lazy(thing: Any) -> bool:
     if isinstance(thing, DynamicList | DynamicTuple):
         return has_a_stretch(thing)
     if isinstance(thing, Cursor):
-        return not (context.is_static(thing.items.length) and context.is_static(thing.position or 0)) or control.wants(thing.items.length)
+        return not (context.is_static(thing.items.length) and context.is_static(thing.position or 0)) or control.wants(
+            thing.items.length
+        )
     if is_fake(thing) and thing.ndim and thing.layout == torch.strided:
         return control.wants(thing.shape[0])
     return isinstance(thing, DynamicRange) or (type(thing) is range and control.wants(len(thing)))

@@ -31,9 +31,28 @@ def _bound_by(node: ast.AST) -> str | None:
             return name
         case ast.alias(name, alias):
             return alias or name.partition(".")[0]
-        case ast.FunctionDef() | ast.AsyncFunctionDef() | ast.ClassDef() | ast.ExceptHandler() | ast.MatchAs() | ast.MatchStar():
+        case (
+            ast.FunctionDef()
+            | ast.AsyncFunctionDef()
+            | ast.ClassDef()
+            | ast.ExceptHandler()
+            | ast.MatchAs()
+            | ast.MatchStar()
+        ):
             return node.name
     return None
+
+
+def _always_assigned(statement: ast.stmt) -> Names:
+    """Of one that holds no others. An assignment within an expression may be skipped."""
+    match statement:
+        case ast.Assign(targets):
+            return assigned(*targets)
+        case ast.AnnAssign(target, value=ast.expr()):
+            return assigned(target)
+        case ast.Import() | ast.ImportFrom() | ast.FunctionDef() | ast.ClassDef():
+            return assigned(statement)
+    return frozenset()
 
 
 def _read(node: ast.AST) -> Names:
@@ -55,6 +74,9 @@ class _Jumps:
     continued: Names = frozenset()
     raised: Names = frozenset()
 
+    def to(self, kind: type) -> Names:
+        return self.broken if kind is ast.Break else self.continued if kind is ast.Continue else frozenset()
+
 
 class Liveness:
     def __init__(self, function: ast.FunctionDef) -> None:
@@ -70,33 +92,23 @@ class Liveness:
     def _before_all(self, statements: Sequence[ast.stmt], live: Names, jumps: _Jumps) -> Names:
         for statement in reversed(statements):
             live |= jumps.raised | self.always
-            kinds = set(map(type, in_scope(statement)))
-            ways = [(ast.Break, jumps.broken), (ast.Continue, jumps.continued)]
-            self.after[statement] = live.union(*(names for kind, names in ways if kind in kinds))
+            self.after[statement] = live.union(*map(jumps.to, set(map(type, in_scope(statement)))))
             live = self._before(statement, live, jumps)
         return live | jumps.raised | self.always
 
     def _before(self, statement: ast.stmt, live: Names, jumps: _Jumps) -> Names:
         match statement:
-            case ast.Assign(targets):
-                return live - assigned(*targets) | _read(statement)
-            case ast.AnnAssign(target, value=ast.expr()):
-                return live - assigned(target) | _read(statement)
-            case ast.Return() | ast.Raise():
-                return _read(statement)
-            case ast.Break():
-                return jumps.broken
-            case ast.Continue():
-                return jumps.continued
+            case ast.Return() | ast.Raise() | ast.Break() | ast.Continue():
+                return _read(statement) | jumps.to(type(statement))
             case ast.If(test, body, orelse):
                 return _read(test) | self._before_all(body, live, jumps) | self._before_all(orelse, live, jumps)
             case ast.For() | ast.While():
                 return self._before_a_loop(statement, live, jumps)
             case ast.With(items, body):
                 return self._before_all(body, live, jumps).union(*map(_read, items))
-            case ast.Import() | ast.ImportFrom() | ast.FunctionDef() | ast.ClassDef():
-                return live - assigned(statement) | _read(statement)
-        return self._before_any(statement, live, jumps)
+            case ast.Try() | ast.TryStar() | ast.Match() | ast.AsyncFor() | ast.AsyncWith():
+                return self._before_any(statement, live, jumps)
+        return live - _always_assigned(statement) | _read(statement)
 
     def _before_a_loop(self, loop: ast.For | ast.While, live: Names, jumps: _Jumps) -> Names:
         ending = self._before_all(loop.orelse, live, jumps) | live

@@ -25,7 +25,12 @@ aten = torch.ops.aten
 
 
 def _has_a_wanted_axis(x: Any, dim: Any) -> bool:
-    return x.layout == torch.strided and isinstance(dim, int) and -x.ndim <= dim < x.ndim and context.current().wants(x.shape[dim])
+    return (
+        x.layout == torch.strided
+        and isinstance(dim, int)
+        and -x.ndim <= dim < x.ndim
+        and context.current().wants(x.shape[dim])
+    )
 
 
 def _unbind(input: Tensor, dim: int = 0) -> Any:
@@ -102,7 +107,9 @@ def _column(tensors: Any, function: str, free_axis: int | None = None) -> column
 def _stack(tensors: Any, dim: int = 0, **named: Any) -> Any:
     if not lists.is_lazy(tensors) or named.keys() - {"axis"}:
         return NotImplemented
-    return _column(tensors, "stack").data.movedim(0, named.get("axis", dim)).clone(memory_format=torch.contiguous_format)
+    return (
+        _column(tensors, "stack").data.movedim(0, named.get("axis", dim)).clone(memory_format=torch.contiguous_format)
+    )
 
 
 def _cat(tensors: Any, dim: int = 0, **named: Any) -> Any:
@@ -126,7 +133,9 @@ def _stack_along(axis: int, tensors: Any) -> Any:
     return _cat(DynamicList([Stretch(held)]), axis if len(held.form.sizes) > 1 else 0)
 
 
-def pad_sequence(sequences: Any, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right") -> Any:
+def pad_sequence(
+    sequences: Any, batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
+) -> Any:
     """In place of the function in `torch.nn.utils.rnn`, which makes a tuple of its list before any rule sees it."""
     if not (isinstance(sequences, Lazy) and lists.is_lazy(sequences)):
         return torch_private.pad_sequence(tuple(sequences), batch_first, padding_value, padding_side)
@@ -146,7 +155,9 @@ def _tensor(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
         return NotImplemented
     held = packing.stored(data.items)
     if isinstance(held.form, Many | forms.Nest):  # of lists, which must be equally long
-        rows = Computed(held.length, lambda position: torch.as_tensor(_row(held.at(position), dtype), dtype=dtype, device=device))
+        rows = Computed(
+            held.length, lambda position: torch.as_tensor(_row(held.at(position), dtype), dtype=dtype, device=device)
+        )
         return _stack(DynamicList([Stretch(rows)]))
     vector = _vector(DynamicList([Stretch(held)]))
     is_pythons = vector.dtype == torch.float64 and not isinstance(held.form, Array)
@@ -189,7 +200,11 @@ _RULES: dict[Any, Callable[..., Any]] = {
 
 def _plain(argument: Any, is_a_key: bool) -> Any:
     if isinstance(argument, Lazy):
-        return _vector(argument) if is_a_key and lists.is_lazy(argument) and not isinstance(argument, tuple) else argument.plain()
+        return (
+            _vector(argument)
+            if is_a_key and lists.is_lazy(argument) and not isinstance(argument, tuple)
+            else argument.plain()
+        )
     if type(argument) in (list, tuple) and any(isinstance(x, Lazy) for x in argument):
         return type(argument)(_plain(x, is_a_key) for x in argument)
     return argument

@@ -10,11 +10,20 @@ import torch
 from torch import Tensor
 
 from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture.control import aliases, columns, context, forms, lists, sequences
+from onnx_ops.exporter.capture.control import columns, context, forms, lists, sequences
 from onnx_ops.exporter.capture.control.columns import Column, Growth
 from onnx_ops.exporter.capture.control.context import Length
 from onnx_ops.exporter.capture.control.forms import Array, Fixed, Form, Many, Nest, Number
-from onnx_ops.exporter.capture.control.sequences import Chain, Items, Known, Picked, Progression, Repeated, Rows, Updated
+from onnx_ops.exporter.capture.control.sequences import (
+    Chain,
+    Items,
+    Known,
+    Picked,
+    Progression,
+    Repeated,
+    Rows,
+    Updated,
+)
 from onnx_ops.exporter.torch_private import pytree
 
 _CPU = torch.device("cpu")
@@ -36,7 +45,9 @@ def arrays_of(form: Form) -> list[Array]:
 
 
 def has_a_flag(form: Form) -> bool:
-    return form.kind is bool if isinstance(form, Number) else isinstance(form, Nest) and any(map(has_a_flag, form.parts))
+    return (
+        form.kind is bool if isinstance(form, Number) else isinstance(form, Nest) and any(map(has_a_flag, form.parts))
+    )
 
 
 def layout_of(element: Form) -> list[Growth]:
@@ -73,7 +84,9 @@ def unpacked(form: Form, tensors: Iterator[Tensor]) -> Any:
             container = pytree.tree_unflatten([unpacked(part, tensors) for part in parts], structure)
             return torch.Size(container) if kind is torch.Size else container
         case Many(kind, element):
-            return (lists.DynamicList if kind is list else lists.DynamicTuple)([lists.Stretch(Stored(element, tensors))])
+            return (lists.DynamicList if kind is list else lists.DynamicTuple)(
+                [lists.Stretch(Stored(element, tensors))]
+            )
     return form.value
 
 
@@ -103,28 +116,33 @@ def stored(items: Items, form: Form | None = None) -> Stored:
 
 
 def _stored_at_once(items: Items, form: Form | None) -> Stored | None:
+    found = None
     match items:
         case Stored():
-            return items
+            found = items
         case Known(elements):
-            return _of_elements(elements, form or forms.of_all(map(Fixed, elements or [None])))
+            found = _of_elements(elements, form or forms.of_all(map(Fixed, elements or [None])))
         case Progression(length, start, step):
-            return Stored(Number(int), [torch.arange(length) * step + start])
-        case Rows(tensor, axis, as_numbers=False):
-            rows = tensor.movedim(axis, 0) if axis else tensor
-            return Stored(dataclasses.replace(array := forms.array_of(rows), sizes=array.sizes[1:]), [rows])
-        case Rows(tensor):
-            kind = float if tensor.is_floating_point() else bool if tensor.dtype == torch.bool else int
-            return Stored(Number(kind), [tensor.to(_CPU, forms.TYPES[kind])])
+            found = Stored(Number(int), [torch.arange(length) * step + start])
+        case Rows():
+            found = _of_rows(items)
         case Repeated(length, item):
-            return _picked(_of_elements([item], form or Fixed(item)), torch.zeros(length, dtype=torch.int64))
+            found = _picked(_of_elements([item], form or Fixed(item)), torch.zeros(length, dtype=torch.int64))
         case Chain(parts):
-            return _of_parts(parts, form)
+            found = _of_parts(parts, form)
         case Picked(source, positions):
-            return _picked(stored(source), stored(positions).tensors[0])
+            found = _picked(stored(source), stored(positions).tensors[0])
         case Updated(source, writes):
-            return _updated(source, stored(writes))
-    return None
+            found = _updated(source, stored(writes))
+    return found
+
+
+def _of_rows(rows: Rows) -> Stored:
+    x = rows.tensor.movedim(rows.axis, 0) if rows.axis else rows.tensor
+    if not rows.as_numbers:
+        return Stored(dataclasses.replace(array := forms.array_of(x), sizes=array.sizes[1:]), [x])
+    kind = float if x.is_floating_point() else bool if x.dtype == torch.bool else int
+    return Stored(Number(kind), [x.to(_CPU, forms.TYPES[kind])])
 
 
 def _of_elements(elements: Sequence[Any], form: Form) -> Stored:

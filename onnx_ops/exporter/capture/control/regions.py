@@ -71,12 +71,18 @@ def _region(tensors: list[Tensor], numbers: list[int], number: int) -> list[Tens
         return [zero, *_run(region, inputs)[1:]]
     (count, goes_on), carried, empties, read = region.split(inputs)
     pieces = [[empty] for empty in empties]
-    for index in itertools.takewhile(lambda _: goes_on, range(count)):
+    for index in range(count):
+        if not goes_on:
+            break
         goes_on, *results = _run(region, [torch.tensor(index), *carried, *read])
         carried = results[: len(carried)]
         for found, piece in zip(pieces, results[len(carried) :], strict=True):
             found.append(piece)
-    return [zero, *(x.clone() for x in carried), *(torch.cat(x, how.axis) for x, how in zip(pieces, region.gathered, strict=True))]
+    return [
+        zero,
+        *(x.clone() for x in carried),
+        *(torch.cat(x, how.axis) for x, how in zip(pieces, region.gathered, strict=True)),
+    ]
 
 
 def _run(region: Region, inputs: Sequence[Any]) -> list[Tensor]:

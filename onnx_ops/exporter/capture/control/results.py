@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from onnx_ops.exporter.capture.control import context, lists, packing
+from onnx_ops.exporter.capture.control import context, forms, lists, packing
 from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Array, Form, Many, Number
 from onnx_ops.exporter.capture.decisions import ListResult
@@ -31,7 +31,7 @@ def finished(result: Any, usual: Shape | None) -> tuple[Any, Shape]:
     shape, tensors, lengths = Shape(structure), [], []
     for position, leaf in enumerate(leaves):
         form = usual.leaves[position] if usual else None
-        if isinstance(form, torch.dtype) and isinstance(leaf, int | float | symbols.Symbolic):
+        if isinstance(form, torch.dtype) and type(leaf) in forms.NUMBERS:
             leaf = torch.full((), leaf, dtype=form)
         held = _stored(leaf, form if isinstance(form, Array | Many | Number) else None)
         shape.leaves.append(held.form if held else leaf.dtype if isinstance(leaf, Tensor) and not leaf.ndim else None)
@@ -41,7 +41,11 @@ def finished(result: Any, usual: Shape | None) -> tuple[Any, Shape]:
         (column,) = held.columns
         are_numbers = not isinstance(held.form, Array)
         place = len([x for x in pytree.tree_leaves(tensors) if x is not None])
-        shape.lists.append(ListResult(place, column.varying[0] if column.varying else None, are_numbers, not isinstance(held.form, Number)))
+        shape.lists.append(
+            ListResult(
+                place, column.varying[0] if column.varying else None, are_numbers, not isinstance(held.form, Number)
+            )
+        )
         is_pythons = are_numbers and column.data.dtype == torch.float64
         tensors.append(column.data.float() if is_pythons else column.data.clone())
         lengths += [column.extents[:, 0].clone()] if column.varying else []
@@ -92,5 +96,7 @@ def _like(usual: Form, items: Any) -> Form | None:
     if not (context.is_static(items.length) and items.length == 0):
         return None
     if isinstance(usual, Array):
-        return dataclasses.replace(usual, sizes=tuple(None if x is None else x if x.is_Integer else symbols.term_of(0) for x in usual.sizes))
+        return dataclasses.replace(
+            usual, sizes=tuple(None if x is None else x if x.is_Integer else symbols.term_of(0) for x in usual.sizes)
+        )
     return usual

@@ -138,7 +138,7 @@ class Chain(_NeedsStoring):
     parts: Sequence[Items]
 
     @property
-    def length(self) -> Length:  # type: ignore[override]
+    def length(self) -> Length:
         return sum(part.length for part in self.parts)
 
     def plain(self) -> list[Any]:
@@ -153,7 +153,7 @@ class Updated(_NeedsStoring):
     writes: Items
 
     @property
-    def length(self) -> Length:  # type: ignore[override]
+    def length(self) -> Length:
         return self.source.length
 
 

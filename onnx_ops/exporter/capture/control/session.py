@@ -11,7 +11,17 @@ from typing import Any
 import torch
 
 from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture.control import aliases, choices, context, lists, merging, operators, source, stand_ins, statements
+from onnx_ops.exporter.capture.control import (
+    aliases,
+    choices,
+    context,
+    lists,
+    merging,
+    operators,
+    source,
+    stand_ins,
+    statements,
+)
 from onnx_ops.exporter.capture.control.context import Control
 from onnx_ops.exporter.capture.control.transform import RUNTIME
 from onnx_ops.exporter.torch_private import frames, is_fake, patches, pytree, tracer

@@ -10,6 +10,7 @@ import itertools
 import linecache
 from collections.abc import Iterator, Sequence
 from types import FrameType
+from typing import Any
 
 from onnx_ops.exporter.capture.control import liveness
 from onnx_ops.exporter.capture.control.liveness import Liveness, Names, assigned, in_scope
@@ -37,7 +38,9 @@ class Site:
     construct: Construct | None = None  # None for a loop of our own
     span: tuple[int, int, int, int] = (0, 0, 0, 0)  # the line and column of its node's start, and those of its end
     temporaries: Names = dataclasses.field(default=frozenset(), compare=False)  # it assigns them, and none outlives it
-    private: Names = dataclasses.field(default=frozenset(), compare=False)  # a loop may carry them, but they end with it
+    private: Names = dataclasses.field(
+        default=frozenset(), compare=False
+    )  # a loop may carry them, but they end with it
     indexed: Names = dataclasses.field(default=frozenset(), compare=False)  # as in `name[i] = ...`
 
     @property
@@ -87,7 +90,9 @@ class SourceFile:
         else:
             assert isinstance(node, ast.stmt)
             live = known.after[node] if construct is Construct.STATEMENT else known.between_iterations[node]
-        private = assigned(*parts) - (known.after_the_last[node] if construct in (Construct.FOR, Construct.WHILE) else live)
+        private = assigned(*parts) - (
+            known.after_the_last[node] if construct in (Construct.FOR, Construct.WHILE) else live
+        )
         stored = [x.value for x in in_scope(*parts) if isinstance(x, ast.Subscript) and isinstance(x.ctx, ast.Store)]
         indexed = frozenset(x.id for x in stored if isinstance(x, ast.Name))
         return Site(self.name, construct, span_of(node), assigned(*parts) - live, private, indexed)
@@ -149,7 +154,9 @@ def while_around(frame: FrameType, must_end_it: bool) -> Site | None:
     for place, loop in enumerate(chain):
         if isinstance(loop, ast.While):
             assert file is not None
-            return file.site(Construct.WHILE, loop, chain[-1]) if not must_end_it or _can_end(chain[: place + 1]) else None
+            return (
+                file.site(Construct.WHILE, loop, chain[-1]) if not must_end_it or _can_end(chain[: place + 1]) else None
+            )
     return None
 
 
@@ -162,7 +169,7 @@ def _can_end(chain: Sequence[ast.AST]) -> bool:
 def blocks_around(frame: FrameType) -> list[Site]:
     """Those at whose end the sides of a branch might meet again. The innermost comes first."""
     file, chain = _running(frame)
-    found: list[tuple[Construct, ast.AST]] = []
+    found: list[tuple[Construct, Any]] = []
     for inner, node in itertools.pairwise([None, *chain]):
         if isinstance(node, ast.For | ast.While | ast.FunctionDef) and inner in node.body:
             found.append((Construct.BODY, node))

@@ -99,7 +99,9 @@ def _folded(operate: Callable[[Any, Any], Any], iterable: Any, start: Any) -> An
 
 
 def _sum(*args: Any, **kwargs: Any) -> Any:
-    return _folded(operator.add, args[0], kwargs.get("start", (*args, 0)[1])) if _is_ours(args) else sum(*args, **kwargs)
+    return (
+        _folded(operator.add, args[0], kwargs.get("start", (*args, 0)[1])) if _is_ours(args) else sum(*args, **kwargs)
+    )
 
 
 def _reduce(function: Any, *args: Any) -> Any:
@@ -113,9 +115,14 @@ def _reduce(function: Any, *args: Any) -> Any:
 
 def _are_floats_of_sizes(numbers: tuple[Any, ...]) -> bool:
     """Those from data may be NaN, whose comparisons only a branch follows."""
-    if not (all(isinstance(x, float | torch.SymFloat) for x in numbers) and any(isinstance(x, torch.SymFloat) for x in numbers)):
+    if not (
+        all(isinstance(x, float | torch.SymFloat) for x in numbers)
+        and any(isinstance(x, torch.SymFloat) for x in numbers)
+    ):
         return False
-    return all(math.isfinite(x) if isinstance(x, float) else not sources.data_symbols(symbols.term_of(x)) for x in numbers)
+    return all(
+        math.isfinite(x) if isinstance(x, float) else not sources.data_symbols(symbols.term_of(x)) for x in numbers
+    )
 
 
 def _extreme(name: str, beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
@@ -133,7 +140,9 @@ def _search(original: Any, wanted: bool) -> Callable[..., Any]:
     def stand_in(*args: Any) -> Any:
         if not _is_ours(args):
             return original(*args)
-        found = statements.for_each(statements.here(), args[0], lambda x: (BREAK, None) if bool(x) is wanted else None, True)
+        found = statements.for_each(
+            statements.here(), args[0], lambda x: (BREAK, None) if bool(x) is wanted else None, True
+        )
         return (found is not None) is wanted
 
     return stand_in

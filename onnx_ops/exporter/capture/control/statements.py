@@ -1,9 +1,8 @@
-"""What converted code calls. Each function runs as Python would, unless only the file can know how often or which way."""
+"""What converted code calls. Each runs as Python would, unless only the file can know how often or which way."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,7 +10,7 @@ import torch
 
 from onnx_ops.exporter.capture.control import bodies, context, lists, packing, sequences
 from onnx_ops.exporter.capture.control.bodies import Body, Peel, Repetition
-from onnx_ops.exporter.capture.control.context import Unconvertible, Unlike
+from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Form
 from onnx_ops.exporter.capture.control.lists import DynamicList
 from onnx_ops.exporter.capture.control.sequences import Items
@@ -73,7 +72,9 @@ def run_for(key: Any, iterable: Any, body: Callable[[Any], Exit], has_else: bool
     return for_each(site, iterable, body, has_else) if site and lists.is_lazy(iterable) else _plainly(iterable, body)
 
 
-def for_each(site: Site, iterable: Any, body: Callable[[Any], Exit], has_else: bool = False, may_peel: bool = True) -> Exit:
+def for_each(
+    site: Site, iterable: Any, body: Callable[[Any], Exit], has_else: bool = False, may_peel: bool = True
+) -> Exit:
     items, elements = lists.items_in(iterable), list.copy(iterable) if isinstance(iterable, list) else None
 
     def step(index: Any) -> Any:
@@ -103,7 +104,13 @@ def _condition(value: Any) -> Any:
     """Its truth, as a tensor or a symbol if it is one."""
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value
-    return value if isinstance(value, torch.SymBool) else value != 0 if isinstance(value, symbols.Symbolic) else bool(value)
+    return (
+        value
+        if isinstance(value, torch.SymBool)
+        else value != 0
+        if isinstance(value, symbols.Symbolic)
+        else bool(value)
+    )
 
 
 def run_while(key: Any, test: Callable[[], Any], body: Callable[[Any], Exit], has_else: bool) -> Exit:
@@ -119,7 +126,9 @@ def _while_plainly(starts: Any, test: Callable[[], Any], body: Callable[[Any], E
     return None
 
 
-def while_true(site: Site, test: Callable[[], Any], body: Callable[[Any], Exit], has_else: bool = False, may_peel: bool = True) -> Exit:
+def while_true(
+    site: Site, test: Callable[[], Any], body: Callable[[Any], Exit], has_else: bool = False, may_peel: bool = True
+) -> Exit:
     def step(_: Any) -> Any:
         ending = body(None)
         return ending, not _ends(ending) and _condition(test())
@@ -196,5 +205,6 @@ def collected(items: Items, form: Form | None) -> packing.Stored:
     body = Body(here(), run, {}, Repetition(items.length))
     body.preset(found, form)
     body.convert()
-    assert isinstance(result := found.items, packing.Stored)
+    result = found.items
+    assert isinstance(result, packing.Stored)
     return result

@@ -26,6 +26,7 @@ from onnx_ops.exporter.capture.control.source import Construct, Site, SourceFile
 
 RUNTIME = "_onnx_ops"  # among the builtins. Every name that we add starts so
 BREAK, CONTINUE, RETURN = "break", "continue", "return"
+_JUMPS: dict[type, str] = {ast.Break: BREAK, ast.Continue: CONTINUE, ast.Return: RETURN}
 _BODY, _TEST, _ITEM, _EXIT = (f"{RUNTIME}_{name}" for name in ("body", "test", "item", "exit"))
 
 
@@ -36,14 +37,17 @@ class Transformed:
         transformer = _Transformer(file, wanted)
         tree = ast.fix_missing_locations(transformer.rewritten(file.tree))
         self.sites = transformer.sites
-        self._old, self._new = (_by_identity(compile(x, file.name, "exec", dont_inherit=True)) for x in (file.tree, tree))
+        self._old, self._new = (
+            _by_identity(compile(x, file.name, "exec", dont_inherit=True)) for x in (file.tree, tree)
+        )
 
     def code_for(self, running: CodeType) -> CodeType | None:
         """None if the file's text is not what this was compiled from."""
         old, new = (found.get(_identity(running), []) for found in (self._old, self._new))
-        if len(old) == len(new) == 1 and list(_meaning(old[0])) == list(_meaning(running)):
-            return new[0] if new[0].co_freevars == running.co_freevars else None
-        return None
+        if not (len(old) == len(new) == 1 and new[0].co_freevars == running.co_freevars):
+            return None
+        has_pytests_asserts = any("@pytest_ar" in code.co_names for code in bytecode.with_inner(running))
+        return new[0] if has_pytests_asserts or list(_meaning(old[0])) == list(_meaning(running)) else None
 
 
 def _identity(code: CodeType) -> Hashable:
@@ -81,7 +85,9 @@ def _filled(template: str, origin: ast.AST, **parts: Any) -> list[Any]:
 
     tree = ast.parse(template)
     for node in ast.walk(tree):
-        vars(node).update(zip(("lineno", "col_offset", "end_lineno", "end_col_offset"), span_of(origin)[:2] * 2, strict=True))
+        vars(node).update(
+            zip(("lineno", "col_offset", "end_lineno", "end_col_offset"), span_of(origin)[:2] * 2, strict=True)
+        )
     return Filler().visit(tree).body
 
 
@@ -95,7 +101,7 @@ class _Exits(ast.NodeTransformer):
     def visit(self, node: ast.AST) -> Any:
         if isinstance(node, Function | ast.ClassDef | ast.expr):
             return node
-        kind = {ast.Break: BREAK, ast.Continue: CONTINUE, ast.Return: RETURN}.get(type(node))
+        kind = _JUMPS.get(type(node))
         if kind == RETURN or (kind and not self._depth):
             self.found.add(kind)
             return _filled(f"return {kind!r}, VALUE", node, VALUE=getattr(node, "value", None) or ast.Constant(None))[0]
@@ -124,7 +130,8 @@ class _Transformer:
         if not isinstance(node, ast.AST):
             return node
         self._arguments.update(node.args[:1] if isinstance(node, ast.Call) else ())
-        outer, new = self._scope, copy.copy(node)
+        outer = self._scope
+        new: Any = copy.copy(node)
         self._scope = node if isinstance(node, Function | ast.ClassDef) else outer
         for field, value in ast.iter_fields(node):
             setattr(new, field, self.rewritten(value))
@@ -153,7 +160,9 @@ class _Transformer:
 
     def _declarations(self, function: ast.FunctionDef) -> list[ast.stmt]:
         """A variable stays the function's, though its only assignment has moved."""
-        lines = [f"global {x}" for x in self._declared(ast.Global)] + [f"nonlocal {x}" for x in self._declared(ast.Nonlocal)]
+        lines = [f"global {x}" for x in self._declared(ast.Global)] + [
+            f"nonlocal {x}" for x in self._declared(ast.Nonlocal)
+        ]
         own = assigned(*function.body) - self._declared(ast.Global | ast.Nonlocal)
         return _filled("\n".join([*lines, *(f"if False: {name} = None" for name in sorted(own))]), function)
 
@@ -175,7 +184,9 @@ class _Transformer:
             return test + self._loop(old, new, [], f"run_while({key}, {_TEST}")
         return [new]
 
-    def _loop(self, old: ast.For | ast.While, new: Any, start: list[ast.stmt], call: str, **parts: Any) -> list[ast.stmt]:
+    def _loop(
+        self, old: ast.For | ast.While, new: Any, start: list[ast.stmt], call: str, **parts: Any
+    ) -> list[ast.stmt]:
         exits = _Exits()
         assigning = [*old.body, *([old.target] if isinstance(old, ast.For) else [])]
         body = self._function(f"{_BODY}({_ITEM})", old, assigning, [*start, *map(exits.visit, new.body)])
@@ -189,8 +200,12 @@ class _Transformer:
         exits = _Exits()
         if construct is Construct.BODY:  # to reach its end is to jump
             new = [*new, *_filled("return" if isinstance(old, ast.FunctionDef) else "continue", old)]
-        body = self._function(f"{_BODY}()", old, old.body if construct is Construct.BODY else [old], list(map(exits.visit, new)))
-        return body + _filled("\n".join([f"{_EXIT} = {RUNTIME}.run_block({key}, {_BODY})", *_following(exits.found)]), old)
+        body = self._function(
+            f"{_BODY}()", old, old.body if construct is Construct.BODY else [old], list(map(exits.visit, new))
+        )
+        return body + _filled(
+            "\n".join([f"{_EXIT} = {RUNTIME}.run_block({key}, {_BODY})", *_following(exits.found)]), old
+        )
 
     def _expression(self, old: ast.expr, new: Any) -> ast.expr:
         if isinstance(old, ast.Call) and getattr(old.func, "id", None) == "super" and not old.args:
@@ -201,7 +216,9 @@ class _Transformer:
         if is_consumed and (key := self._key(Construct.COMPREHENSION, old)):
             new = self._comprehension(key, new, new.generators)
         if key := self._key(Construct.EXPRESSION, old):
-            new = _filled(f"{RUNTIME}.run_block({key}, lambda {_ITEM}=0: ({RETURN!r}, VALUE))[1]", old, VALUE=new)[0].value
+            new = _filled(f"{RUNTIME}.run_block({key}, lambda {_ITEM}=0: ({RETURN!r}, VALUE))[1]", old, VALUE=new)[
+                0
+            ].value
         return new
 
     def _comprehension(self, key: str, whole: Any, generators: Sequence[ast.comprehension]) -> ast.expr:

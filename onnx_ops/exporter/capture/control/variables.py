@@ -58,7 +58,12 @@ class Variable(Port):
     """In a loop it may have several forms, such as None and a tensor. A number then tells which one it has."""
 
     def __init__(self, slot: Slot, outside: Outside, is_carried: bool, is_read_afterwards: bool = True) -> None:
-        self.slot, self._outside, self._is_carried, self._is_read_afterwards = slot, outside, is_carried, is_read_afterwards
+        self.slot, self._outside, self._is_carried, self._is_read_afterwards = (
+            slot,
+            outside,
+            is_carried,
+            is_read_afterwards,
+        )
         self.forms: list[Form] = [Fixed(slot.before)] if is_carried else []
         self.is_a_whole_list = False
         self._returned: set[int] = set()
@@ -69,11 +74,18 @@ class Variable(Port):
         return len(self.forms) > 1 and 0 not in self._returned
 
     def carried(self) -> list[Array]:
-        return [array for form in (*[Number(int)] * (len(self.forms) > 1), *self.forms) for array in packing.arrays_of(form)]
+        return [
+            array for form in (*[Number(int)] * (len(self.forms) > 1), *self.forms) for array in packing.arrays_of(form)
+        ]
 
     def _packed(self, choice: int, value: Any) -> list[Tensor]:
-        parts = (packing.packed(x, value) if place == choice else packing.blank(x) for place, x in enumerate(self.forms))
-        return [*([packing.as_a_tensor(choice, int)] if len(self.forms) > 1 else []), *(x for part in parts for x in part)]
+        parts = (
+            packing.packed(x, value) if place == choice else packing.blank(x) for place, x in enumerate(self.forms)
+        )
+        return [
+            *([packing.as_a_tensor(choice, int)] if len(self.forms) > 1 else []),
+            *(x for part in parts for x in part),
+        ]
 
     def _unpack(self, tensors: Iterator[Tensor], holds: Callable[[Any], bool]) -> None:
         choice = next(tensors).item() if len(self.forms) > 1 else None
@@ -104,7 +116,7 @@ class Variable(Port):
                 self.forms[place] = forms.common(form, new)
                 return place
         if len(self.forms) >= (_MOST_FORMS if self._is_carried else 1):
-            raise Unlike(f"`{self.slot.name}` is {forms.described(self.forms[-1])} at one time and {forms.described(new)} at another")
+            raise Unlike(f"`{self.slot.name}` {forms.unlike(self.forms[-1], new)}")
         self.forms.append(new)
         return len(self.forms) - 1
 
@@ -123,7 +135,9 @@ def slot_of_elements(held: list[Any], before: list[Any], name: str) -> Slot:
         return DynamicList(elements) if lists.has_a_stretch(elements) else elements
 
     def write(value: list[Any]) -> None:
-        list.__setitem__(lists.make_dynamic(held) if lists.has_a_stretch(value) else held, slice(None), list.copy(value))
+        list.__setitem__(
+            lists.make_dynamic(held) if lists.has_a_stretch(value) else held, slice(None), list.copy(value)
+        )
 
     return Slot(held, name, copy(before), lambda: copy(list.copy(held)), write)
 
@@ -137,7 +151,7 @@ class _Earlier(Items):
     last: list[Tensor] | None
 
     @property
-    def length(self) -> Length:  # type: ignore[override]
+    def length(self) -> Length:
         if self.known_length is None:
             self.log.counts = True
             raise Retrace(self.log)
@@ -197,7 +211,9 @@ class Log(Port):
         if self.last_form is None:
             return count
         is_empty = self.may_start_empty and context.is_empty(self._before.length)
-        return count + (packing.blank(self.last_form) if is_empty else packing.packed(self.last_form, self.slot.before[-1]))
+        return count + (
+            packing.blank(self.last_form) if is_empty else packing.packed(self.last_form, self.slot.before[-1])
+        )
 
     def enter(self, carried: Iterator[Tensor], index: Length) -> None:
         length = None
@@ -213,11 +229,17 @@ class Log(Port):
         """None if the path did something else to the list."""
         now, start = list.copy(self._list), self._start
         items, first = self._list.items, lists.from_elements(start)
-        if isinstance(items, Updated) and _are_alike(items.source, first.source if isinstance(first, Updated) else first):
+        if isinstance(items, Updated) and _are_alike(
+            items.source, first.source if isinstance(first, Updated) else first
+        ):
             is_first = not self.assigns and self._form is None and not isinstance(first, Updated)
             self.assigns |= is_first
             return items.writes if self.assigns else None
-        if len(now) < len(start) or not all(map(_is_same_element, now, start)) or (self.assigns and len(now) > len(start)):
+        if (
+            len(now) < len(start)
+            or not all(map(_is_same_element, now, start))
+            or (self.assigns and len(now) > len(start))
+        ):
             return None
         return lists.from_elements(now[len(start) :])
 

@@ -75,7 +75,7 @@ def _setitem(x: torch.Tensor, key: Any, value: Any) -> Any:
         view, value = x[tuple(map(_as_numbers, items))], _as_tensor(value, x)
         if not (any(map(_holds_numbers, items)) or _may_broadcast(value, view)) or x.is_complex():
             return NotImplemented
-        aten.copy_.default(view, value if _fits(value, view) else broadcast_like(view, value))
+        aten.copy_.default(view, broadcast_to_a_view(value, view))
         return None
     view, indices = _split(x, items)
     value = _as_tensor(value, x)
@@ -85,10 +85,11 @@ def _setitem(x: torch.Tensor, key: Any, value: Any) -> Any:
     return None
 
 
-def _fits(value: torch.Tensor, view: torch.Tensor) -> bool:
-    """Whether it is certain to broadcast."""
+def broadcast_to_a_view(value: torch.Tensor, view: torch.Tensor) -> torch.Tensor:
+    """One that is certain to broadcast, so that capture assumes nothing of its sizes."""
     pairs = zip(reversed(value.shape), reversed(view.shape), strict=False)
-    return value.ndim <= view.ndim and all(statically_known_true(a == b) or statically_known_true(a == 1) for a, b in pairs)
+    fits = all(statically_known_true(size == whole) or statically_known_true(size == 1) for size, whole in pairs)
+    return value if fits and value.ndim <= view.ndim else broadcast_like(view, value)
 
 
 def _as_tensor(value: Any, like: torch.Tensor) -> torch.Tensor:

@@ -80,7 +80,9 @@ def _cut(x: Tensor, dim: int, bounds: list[Any]) -> tuple[Tensor, ...]:
 
 
 def _from_numbers(data: Any, dtype: Any = None, device: Any = None, **options: Any) -> Any:
-    holds_tensors = isinstance(data, list | tuple) and any(map(torch_private.is_fake, torch_private.pytree.tree_leaves(data)))
+    holds_tensors = isinstance(data, list | tuple) and any(
+        map(torch_private.is_fake, torch_private.pytree.tree_leaves(data))
+    )
     if not (is_dynamic(data) or holds_tensors):
         return NotImplemented
     return torch_private.tensor_of_numbers(
