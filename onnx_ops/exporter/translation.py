@@ -93,16 +93,16 @@ class _Job:
     sizes: Sizes
     settings: targets.Settings
     options: dict[str, Any]
-    _bodies: dict[str, tuple[regions.Translated, list[Assumption]]] = dataclasses.field(default_factory=dict)
+    _bodies: dict[str, tuple[regions.BodyGraph, list[Assumption]]] = dataclasses.field(default_factory=dict)
 
-    def body_of(self, region: Region) -> tuple[regions.Translated, list[Assumption]]:
+    def body_of(self, region: Region) -> tuple[regions.BodyGraph, list[Assumption]]:
         """Its graph, and what that enforces. The layers of a model often have bodies that are alike."""
         outline = likeness.with_symbols_renumbered(likeness.of_a_region(region))
         if outline not in self._bodies:
             self._bodies[outline] = self._translated_body(region)
         return self._bodies[outline]
 
-    def _translated_body(self, region: Region) -> tuple[regions.Translated, list[Assumption]]:
+    def _translated_body(self, region: Region) -> tuple[regions.BodyGraph, list[Assumption]]:
         found = paths_of(region.outcomes, self.settings.target)
         own = {name: self.options.get(name) for name in ("custom_translation_table", "opset_version")}
         paths = [_Steps(path, self, region.variables) for path in found]
@@ -112,7 +112,7 @@ class _Job:
                     _of_one_path(steps, own | {"verbose": False})
         model = paths[0].joinable.model
         has_checks = paths[0].joined(paths)
-        return regions.Translated(model.graph, has_checks, model.opset_imports), [
+        return regions.BodyGraph(model.graph, has_checks, model.opset_imports), [
             x for steps in paths for x in steps.enforced
         ]
 

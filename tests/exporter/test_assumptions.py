@@ -25,11 +25,11 @@ def assert_checked(program, example, other, cause, provider="cpu", **options):
 
 
 def in_fours(x):
-    return sum(part.max() for part in x.split(4))
+    return sum({number: part.max() for number, part in enumerate([*x.split(4)])}.values())
 
 
 def test_a_limit_is_said_once_and_again_when_the_model_runs(provider):
-    said = rf"\(rows \+ 3\) // 4 == 2, because of .*test_assumptions.py:{in_fours.__code__.co_firstlineno + 1}"
+    said = rf"\(rows \+ 3\) // 4 == 2, .*because of .*test_assumptions.py:{in_fours.__code__.co_firstlineno + 1}"
     with pytest.warns(LimitedExportWarning, match=said) as caught:
         model = assert_checked(in_fours, (X,), (X.repeat(2, 1),), said, provider, **ROWS)
     assert [x.category for x in caught].count(LimitedExportWarning) == 1
@@ -101,7 +101,7 @@ def test_sizes_that_capture_merged_are_checked_where_one_is_read(provider):
 
 def test_a_size_that_only_the_other_path_fixes():
     def program(x):
-        return sum(x.unbind()) if x.sum() > 0 else x.sum(0)
+        return sum([*x.unbind()]) if x.sum() > 0 else x.sum(0)
 
     model = assert_checked(program, (-X,), (X[:2],), "== 6", dynamic_shapes=(({0: Dim.AUTO},),))
     assert_matches(model, program, [(X,), (-X[:2],)])

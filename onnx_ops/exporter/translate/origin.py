@@ -32,7 +32,7 @@ _STORED = (InputKind.CONSTANT_TENSOR, InputKind.PARAMETER)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Facts:
+class _Study:
     merged: set[str]  # symbols that stand for several sizes, which the user did not declare equal
     read: set[str]  # symbols whose value some node uses
     twins: dict[str, str]  # for each symbol, the first one that the user gave the same name
@@ -40,7 +40,7 @@ class _Facts:
     first: dict[str, tuple[Node, int]]  # by the name of a size: the earliest node and axis of the main graph with it
 
 
-_facts: weakref.WeakKeyDictionary[ExportedProgram, _Facts] = weakref.WeakKeyDictionary()
+_facts: weakref.WeakKeyDictionary[ExportedProgram, _Study] = weakref.WeakKeyDictionary()
 
 
 class Captured(Origin):
@@ -113,7 +113,7 @@ def separate_merged_sizes(model: ir.Model, axes: Sequence[tuple[ir.Value, int, s
         x.shape = x.shape and ir.Shape([None if is_merged(dim) else dim for dim in x.shape])
 
 
-def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Facts:
+def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Study:
     user_inputs = set(program.graph_signature.user_inputs)
     inputs = program.graph.find_nodes(op="placeholder")
     kinds = [spec.kind for spec in program.graph_signature.input_specs]
@@ -135,7 +135,7 @@ def _study(program: ExportedProgram, dynamic_shapes: Any) -> _Facts:
     merged -= program.graph_module.meta.get(CHECKED_MERGES, set())
     constants = {node.name for node, kind in zip(inputs, kinds, strict=True) if kind in _STORED}
     earliest = {str(size): (x, axis) for x in reversed(program.graph.nodes) for axis, size in _dynamic_sizes(x)}
-    return _Facts(merged, read_symbols(program), twins, constants, earliest)
+    return _Study(merged, read_symbols(program), twins, constants, earliest)
 
 
 def read_symbols(program: ExportedProgram) -> set[str]:

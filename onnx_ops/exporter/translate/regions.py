@@ -25,7 +25,7 @@ _names = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
-class Translated:
+class BodyGraph:
     """The graph of all of a body's paths. If it `has_checks`, their zero is one more output."""
 
     graph: ir.Graph
@@ -45,7 +45,7 @@ def entries() -> dict[Any, Callable[..., Any]]:
     return {regions.REGION: region}
 
 
-def write(model: ir.Model, bodies: Mapping[int, Translated]) -> None:
+def write(model: ir.Model, bodies: Mapping[int, BodyGraph]) -> None:
     """In place of the nodes that `entries` made."""
     for node in [x for x in model.graph if (x.domain, x.op_type) == (DOMAIN, _STAND_IN)]:
         region, writer = regions.numbered(nodes.attribute(node, "number")), _Writer()
@@ -91,7 +91,7 @@ class _Writer:
         tensor = ir.tensor(np.array(numbers))
         return self.add("Constant", like=_value(tensor.dtype, tensor.shape.numpy()), value=tensor)
 
-    def inline(self, body: Translated, inputs: Sequence[ir.Value]) -> list[ir.Value]:
+    def inline(self, body: BodyGraph, inputs: Sequence[ir.Value]) -> list[ir.Value]:
         """A copy of the body's nodes, on these inputs. Returns its outputs."""
         graph, prefix = body.graph.clone(), f"body{next(_names)}_"
         for inner in (graph, *graph.subgraphs()):
@@ -143,7 +143,7 @@ def _state_like(value: ir.Value) -> ir.Value:
 
 class _Loop:
     def __init__(
-        self, region: Region, body: Translated, inputs: Sequence[ir.Value], results: Sequence[ir.Value]
+        self, region: Region, body: BodyGraph, inputs: Sequence[ir.Value], results: Sequence[ir.Value]
     ) -> None:
         self._region, self._body, self._results = region, body, results
         (self._count, self._starts), self._initial, self._empties, self._read = region.split(inputs)
@@ -172,7 +172,8 @@ class _Loop:
         """A Loop from the index `first`. Returns whether to go on after it, its states, and what it gathered."""
         how, inner = self._region.gathered, _Writer()
         lists = [self._sequence(writer, empty) for empty, x in zip(self._empties, how, strict=True) if not x.is_even]
-        reports = [starts] * (first is not None and self._region.can_stop)
+        # As a number, since ONNX Runtime's CUDA provider crashes where a Loop's condition is also one of its states.
+        reports = [writer.constant(1)] if first is not None and self._region.can_stop else []
         index, going, given = _value(INT64), _value(BOOL), [_state_like(x) for x in (*self._likes, *reports, *lists)]
         step, carried = index if first is None else inner.add("Add", index, first, like=index), len(self._initial)
         goes_on, *outputs = inner.inline(self._body, [step, *given[:carried], *self._read])
@@ -182,14 +183,19 @@ class _Loop:
         uneven = zip(given[len(given) - len(lists) :], (piece for piece, x in pieces if not x.is_even), strict=True)
         grown = [inner.add("SequenceInsert", held, piece, like=held) for held, piece in uneven]
         even = [piece for piece, x in pieces if x.is_even]
-        results = [goes_on, *outputs[:carried], *zeros, *[goes_on] * len(reports), *grown, *even]
+        results = [
+            goes_on,
+            *outputs[:carried],
+            *zeros,
+            *(inner.add("Cast", goes_on, to=INT64) for _ in reports),
+            *grown,
+            *even,
+        ]
         body = inner.as_a_body([index, going, *given], results, [going, *given, *map(_state_like, even)])
         coming = iter(self._loop(writer, [count, starts, *states, *reports, *lists], body))
-        states, going, lists = (
-            [next(coming) for _ in states],
-            next(coming) if reports else starts,
-            [next(coming) for _ in lists],
-        )
+        states = [next(coming) for _ in states]
+        going = writer.add("Cast", next(coming), to=BOOL) if reports else starts
+        lists = [next(coming) for _ in lists]
         gathered = [
             self._unstacked(writer, next(coming), empty)
             if x.is_even
@@ -206,7 +212,7 @@ class _Loop:
         left = inner.add("Sub", self._count, first, like=block)
         has_more = inner.add("Greater", left, length, like=going)
         count = inner.add("Where", has_more, length, left, like=block)
-        goes_on, after, gathered = self._steps(inner, count, going, first, given[: len(states)])
+        goes_on, after, gathered = self._steps(inner, count, inner.constant(True), first, given[: len(states)])
         grown = [
             inner.add("SequenceInsert", held, x, like=held)
             for held, x in zip(given[len(states) :], gathered, strict=True)

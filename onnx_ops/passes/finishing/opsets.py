@@ -58,7 +58,7 @@ def raise_to(model: ir.Model, version: int, old: set[ir.Node]) -> None:
         hosts.append((function.opset_imports, nodes.all_nodes(function)))
     if version == 13 and any(_is_flat_softmax(node) for _, found in hosts for node in found):
         version = 14  # whose Reshape can restore a size of 0
-    conversion = _Conversion(model)
+    conversion = _Upgrade(model)
     for imports, found in hosts:
         for domain in [domain for domain in ("", "ai.onnx") if imports.get(domain, version) < version]:
             for node in filter(is_standard, found):
@@ -75,7 +75,7 @@ def _is_flat_softmax(node: ir.Node) -> bool:
     return attribute(node, "axis", 1) not in (-1, -1 if shape is None else len(shape) - 1)
 
 
-class _Conversion:
+class _Upgrade:
     def __init__(self, model: ir.Model) -> None:
         self._model, self._numbers = model, itertools.count()
 

@@ -211,7 +211,7 @@ def test_a_path_that_cannot_be_captured_warns_unless_the_example_takes_it():
 def test_an_error_of_capture_that_the_model_passes_on_is_not_its_own():
     def program(x):
         try:
-            return x[: sum(range(int(x.argmax())))] if x.sum() < 0 else x
+            return x[: [1, 2, 3][int(x.argmax())]] if x.sum() < 0 else x
         except RuntimeError as error:
             raise error
 
@@ -228,22 +228,11 @@ def test_a_path_that_the_example_takes_must_be_captured():
     assert line_of(program, 2) in failure(program, randn(2), T(2))
 
 
-def loops(x):
-    while x.sum() > 1:
-        x = x / 2
-    return x
-
-
-def loops_until(x):
-    while True:
-        if (x := x / 2).sum() < 1:
-            return x
-
-
 def has_many_paths(x):
-    for step in range(40):
-        x = x * 2 if x[0] > step else x + 1
-    return x
+    taken = ""
+    for step in range(20):
+        taken += "a" if x[0] > step else "b"
+    return x, taken
 
 
 def differs_in_type(x):
@@ -261,9 +250,7 @@ def differs_in_structure(x):
 @pytest.mark.parametrize(
     "program, offset, advice",
     [
-        (loops, 1, "torch.while_loop"),
-        (loops_until, 2, "torch.while_loop"),
-        (has_many_paths, 2, "more than 128 paths"),
+        (has_many_paths, 3, "more than 128 paths"),
         (differs_in_type, 1, "1-d int64"),
         (differs_in_structure, 1, "same structure"),
     ],

@@ -81,16 +81,6 @@ def test_a_packed_sequence_names_the_way_round():
     assert "padded batch" in failure(program, torch.randn(5, 2, 3), T([5, 2]))
 
 
-def test_a_loop_on_data_names_the_line_and_the_rewrite():
-    def program(x, count):
-        for _ in range(count):
-            x = x * 2
-        return x
-
-    text = failure(program, torch.randn(2), T(3))
-    assert "for _ in range(count):" in text and "torch.while_loop" in text
-
-
 def test_every_op_with_no_translation_is_listed_with_its_line():
     class Unusual(torch.nn.Module):
         def forward(self, x):

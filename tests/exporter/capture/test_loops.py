@@ -174,6 +174,13 @@ def a_while_on_sizes_and_one_on_data(x):
     return total * i, x
 
 
+@program()
+def a_loop_that_only_a_return_ends(x):
+    while True:
+        if (x := x / 2).abs().sum() < 1:
+            return x
+
+
 @program(least=1)
 def greedy_suppression(x):
     order, kept = x[:, 0].argsort(), []

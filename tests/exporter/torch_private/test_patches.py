@@ -334,3 +334,25 @@ def test_remembering_torchlib_keeps_no_entry_of_an_earlier_export():
         table = {aten.sin.default: lambda x: opset18.Cos(x)}
         changed, plain = exported(torch.sin, X, custom_translation_table=table), exported(torch.sin, X)
     assert [x.model.graph[0].op_type for x in (changed, plain)] == ["Cos", "Sin"]
+
+
+def test_a_rounded_size_gets_a_symbol():
+    known, seen = {}, []
+
+    class Fitted(torch.nn.Module):
+        def forward(self, x):
+            known.update({symbols.term_of(size): symbols.term_of(size) for size in x.shape})
+            height, width = x.shape
+            seen.append(
+                torch.sym_int(height * torch.sym_min(96 / torch.sym_min(height, width), 160 / (height + width)))
+            )
+            return x + 1
+
+    with patches.abbreviating_rounded_sizes(lambda: known, may_add=True):
+        torch.export.export(Fitted(), (torch.ones(4, 6),), dynamic_shapes=([torch.export.Dim.DYNAMIC] * 2,))
+    assert symbols.is_long(known[symbols.term_of(seen[0])]) and seen[0].node.hint == 64
+
+
+def test_control_flow_goes_to_its_stand_ins():
+    with patches.in_place_of_control_flow(lambda *_: "cond", lambda *_: "loop"):
+        assert (torch.cond(True, None, None), torch.while_loop(None, None, ())) == ("cond", "loop")

@@ -35,7 +35,7 @@ from onnx_ops.exporter.capture.control import (
     variables,
 )
 from onnx_ops.exporter.capture.control.context import Length, Unconvertible
-from onnx_ops.exporter.capture.control.cutting import Cut, TracedPath
+from onnx_ops.exporter.capture.control.cutting import Excision, TracedPath
 from onnx_ops.exporter.capture.control.regions import Gathered, Region
 from onnx_ops.exporter.capture.control.source import Site
 from onnx_ops.exporter.capture.control.variables import Log, Port, Retrace, Variable
@@ -67,7 +67,7 @@ class _Unbranched(Exception):
     """A block that met no decision has simply run."""
 
 
-class Body:
+class Tracing:
     def __init__(self, site: Site, run: Callable[[Any], Any], cells: dict[str, Any], loop: Repetition | None) -> None:
         """`run` takes a loop's index, and returns whether to go on. The `cells` are those of the site's variables."""
         self.site, self._run, self.loop, self._control = site, run, loop, context.current()
@@ -321,7 +321,7 @@ class Body:
 
     def _replace(self, paths: list[TracedPath]) -> None:
         whole = {storage for storage, x in self._written.items() if x.manner is Manner.WHOLE}
-        cut = Cut([path for path in paths if path.results], whole, self._checkpoint.facts)
+        cut = Excision([path for path in paths if path.results], whole, self._checkpoint.facts)
         cut.detach()
         tracer.erase(tracer.nodes_after(self._start))
         self._checkpoint.hide_constants(set(self._written))

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnx_ops.exporter import torch_private
 from onnx_ops.exporter.capture.control import aliases
 from onnx_ops.exporter.capture.control.context import Length
 from onnx_ops.exporter.capture.control.forms import Array
@@ -74,7 +75,7 @@ class Column:
             return piece
         extents: list[Any] = [x.item() for x in self.extents.select(0, position).unbind()]
         for extent in extents:
-            torch._check(extent >= 0)
+            torch_private.assume(extent >= 0)
         opened = piece.reshape(*piece.shape[:axis], *extents, *piece.shape[axis + 1 :])
         return opened.movedim(tuple(range(axis, axis + len(extents))), tuple(self.varying))
 

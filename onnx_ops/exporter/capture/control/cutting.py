@@ -33,7 +33,7 @@ def _identity(node: Node) -> Hashable:
     return node.target if node.op == "get_attr" else node
 
 
-class Cut:
+class Excision:
     def __init__(self, paths: Sequence[TracedPath], replayed: Container[aliases.Storage], outer: tracer.Facts) -> None:
         """Views of the `replayed` storages are taken again within the body, where they must see its writes."""
         self._paths, self._replayed, self._outer = paths, replayed, outer

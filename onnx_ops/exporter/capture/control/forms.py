@@ -91,7 +91,7 @@ def loosened(form: Form) -> Form:
         return array_of(value)
     if type(value) in NUMBERS:
         return Number(NUMBERS[type(value)])
-    if isinstance(value, lists.DynamicList | lists.DynamicTuple) and lists.has_a_stretch(value):
+    if isinstance(value, lists.DynamicList | lists.DynamicTuple) and lists.has_a_segment(value):
         return Many(value.plain_type, context.current().stored(value.items).form)
     parts, structure = opened(value)
     kind = list if isinstance(value, lists.DynamicList) else type(value)

@@ -17,13 +17,13 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onnx_ops.exporter.capture.control import context, sequences
 from onnx_ops.exporter.capture.control.context import Length, Unconvertible
-from onnx_ops.exporter.capture.control.sequences import Items, Known, Progression, Rows, Updated
+from onnx_ops.exporter.capture.control.sequences import Items, Known, Progression, Slices, Updated
 from onnx_ops.exporter.capture.reach import Holder
 from onnx_ops.exporter.torch_private import is_fake
 
 
 @dataclasses.dataclass(eq=False)
-class Stretch(Holder):
+class Segment(Holder):
     """One element of a list, which stands for any number of them."""
 
     items: Items
@@ -36,15 +36,15 @@ class Stretch(Holder):
 
 def from_elements(elements: Iterable[Any]) -> Items:
     parts: list[Items] = []
-    for is_a_stretch, group in itertools.groupby(elements, lambda x: type(x) is Stretch):
+    for is_a_segment, group in itertools.groupby(elements, lambda x: type(x) is Segment):
         members = tuple(group)
-        parts += [x.items for x in members] if is_a_stretch else [Known(members)]
+        parts += [x.items for x in members] if is_a_segment else [Known(members)]
     return sequences.joined(*parts)
 
 
 def as_elements(items: Items) -> list[Any]:
     parts = items.parts if isinstance(items, sequences.Chain) else [items]
-    return [x for part in parts for x in (part.items if isinstance(part, Known) else [Stretch(part)])]
+    return [x for part in parts for x in (part.items if isinstance(part, Known) else [Segment(part)])]
 
 
 class Lazy(Holder):
@@ -73,7 +73,7 @@ class Lazy(Holder):
         return self.items.length
 
     def __bool__(self) -> bool:
-        has_an_item = any(type(x) is not Stretch for x in as_elements(self.items))
+        has_an_item = any(type(x) is not Segment for x in as_elements(self.items))
         return has_an_item or not context.is_empty(self.items.length)
 
     def __getitem__(self, key: Any) -> Any:
@@ -118,10 +118,10 @@ for _name in ("count", "index"):
 
 def _from_the_end(elements: list[Any], distance: int) -> Any:
     """Within a body it must not copy the whole list, which would take quadratic time."""
-    if not has_a_stretch(elements[-distance:]):
+    if not has_a_segment(elements[-distance:]):
         return elements[-distance]
     *earlier, last = elements
-    if type(last) is not Stretch:
+    if type(last) is not Segment:
         return _from_the_end(earlier, distance - 1)
     if earlier and (distance > 1 or not context.current().bodies):
         return from_elements(elements).from_the_end(distance)
@@ -137,7 +137,7 @@ def _item(items: Items, index: Length) -> Any:
         index, elements = int(index), as_elements(items)
         if index < 0:
             return _from_the_end(elements, -index)
-        if not has_a_stretch(elements[: index + 1]):
+        if not has_a_segment(elements[: index + 1]):
             return elements[index]
     elif statically_known_true(index == items.length - 1):
         return _item(items, -1)
@@ -191,7 +191,7 @@ class DynamicList(Lazy, list[Any]):
 
     def pop(self, index: Any = -1) -> Any:
         elements = list.copy(self)
-        if index == -1 and elements and type(elements[-1]) is Stretch:
+        if index == -1 and elements and type(elements[-1]) is Segment:
             last = self[-1]
             self.assign(sequences.sliced(self.items, slice(-1)))
             return last
@@ -244,13 +244,13 @@ def make_dynamic(thing: list[Any]) -> DynamicList:
 
 
 def make_plain_again(retyped: list[list[Any]], all_of_them: bool = False) -> None:
-    for thing in (x for x in retyped if all_of_them or not has_a_stretch(x)):
+    for thing in (x for x in retyped if all_of_them or not has_a_segment(x)):
         _set_type(thing, list)
     retyped[:] = [x for x in retyped if type(x) is not list]
 
 
-def has_a_stretch(elements: Any) -> bool:
-    return any(type(x) is Stretch for x in (list if isinstance(elements, list) else tuple).__iter__(elements))
+def has_a_segment(elements: Any) -> bool:
+    return any(type(x) is Segment for x in (list if isinstance(elements, list) else tuple).__iter__(elements))
 
 
 class DynamicRange(Lazy):
@@ -301,7 +301,7 @@ def is_lazy(thing: Any) -> bool:
     if (control := context.active()) is None:
         return False
     if isinstance(thing, DynamicList | DynamicTuple):
-        return has_a_stretch(thing)
+        return has_a_segment(thing)
     if isinstance(thing, Cursor):
         return not (context.is_static(thing.items.length) and context.is_static(thing.position or 0)) or control.wants(
             thing.items.length
@@ -323,7 +323,7 @@ def items_in(thing: Iterable[Any]) -> Items:
         return thing.rest()
     if isinstance(thing, range):
         return Progression(len(thing), thing.start, thing.step, thing[-1] if thing else None)
-    return Rows(thing) if is_fake(thing) else Known(tuple(thing))  # type: ignore[arg-type]
+    return Slices(thing) if is_fake(thing) else Known(tuple(thing))  # type: ignore[arg-type]
 
 
 def plain(thing: Any) -> Any:

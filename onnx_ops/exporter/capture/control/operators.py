@@ -17,9 +17,9 @@ from onnx_ops.exporter import torch_private
 from onnx_ops.exporter.capture.control import choices, columns, context, forms, lists, packing, statements
 from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Array, Many, Number
-from onnx_ops.exporter.capture.control.lists import DynamicList, DynamicTuple, Lazy, Stretch
+from onnx_ops.exporter.capture.control.lists import DynamicList, DynamicTuple, Lazy, Segment
 from onnx_ops.exporter.capture.control.packing import Stored
-from onnx_ops.exporter.capture.control.sequences import Computed, Rows, numbers_in
+from onnx_ops.exporter.capture.control.sequences import Computed, Slices, numbers_in
 
 aten = torch.ops.aten
 
@@ -34,7 +34,9 @@ def _has_a_wanted_axis(x: Any, dim: Any) -> bool:
 
 
 def _unbind(input: Tensor, dim: int = 0) -> Any:
-    return DynamicTuple([Stretch(Rows(input, dim % input.ndim))]) if _has_a_wanted_axis(input, dim) else NotImplemented
+    return (
+        DynamicTuple([Segment(Slices(input, dim % input.ndim))]) if _has_a_wanted_axis(input, dim) else NotImplemented
+    )
 
 
 def tolist(original: Any, x: Tensor) -> Any:
@@ -48,7 +50,7 @@ def _listed(x: Tensor) -> Any:
     if not x.ndim:
         return x.item()
     items = numbers_in(x) if x.ndim == 1 else Computed(x.shape[0], lambda at: _listed(x.select(0, at)))
-    return DynamicList([Stretch(items)]) if context.current().wants(items.length) else items.plain()
+    return DynamicList([Segment(items)]) if context.current().wants(items.length) else items.plain()
 
 
 def _split(x: Tensor, how: Any = None, dim: int = 0, **named: Any) -> Any:
@@ -59,7 +61,7 @@ def _split(x: Tensor, how: Any = None, dim: int = 0, **named: Any) -> Any:
     if isinstance(how, Lazy) and lists.is_lazy(how):
         lengths = _vector(how)
         torch_private.require((lengths.sum() == length) & (lengths >= 0).all(), "split sizes must add up to the axis")
-        return DynamicTuple([Stretch(Stored(forms.array_of(x).with_size(dim, None), [x, lengths[:, None]]))])
+        return DynamicTuple([Segment(Stored(forms.array_of(x).with_size(dim, None), [x, lengths[:, None]]))])
     if not isinstance(how, int | torch.SymInt) or (isinstance(how, int) and how < 1):
         return NotImplemented
     if not context.current().wants(count := (length + how - 1) // how):
@@ -69,7 +71,7 @@ def _split(x: Tensor, how: Any = None, dim: int = 0, **named: Any) -> Any:
     def piece(position: Any) -> Tensor:
         return aten.slice.Tensor(x, dim, position * how, (position + 1) * how)
 
-    return DynamicTuple([Stretch(Computed(count, piece, lambda: aten.split.Tensor(x, how, dim)))])
+    return DynamicTuple([Segment(Computed(count, piece, lambda: aten.split.Tensor(x, how, dim)))])
 
 
 def _vector(numbers: Lazy) -> Tensor:
@@ -130,7 +132,7 @@ def _stack_along(axis: int, tensors: Any) -> Any:
     items, widened = tensors.items.prepared(), torch.atleast_1d if axis else torch.atleast_2d
     held = packing.stored(Computed(items.length, lambda position: widened(items.at(position))))
     assert isinstance(held.form, Array)
-    return _cat(DynamicList([Stretch(held)]), axis if len(held.form.sizes) > 1 else 0)
+    return _cat(DynamicList([Segment(held)]), axis if len(held.form.sizes) > 1 else 0)
 
 
 def pad_sequence(
@@ -158,14 +160,14 @@ def _tensor(data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:
         rows = Computed(
             held.length, lambda position: torch.as_tensor(_row(held.at(position), dtype), dtype=dtype, device=device)
         )
-        return _stack(DynamicList([Stretch(rows)]))
-    vector = _vector(DynamicList([Stretch(held)]))
+        return _stack(DynamicList([Segment(rows)]))
+    vector = _vector(DynamicList([Segment(held)]))
     is_pythons = vector.dtype == torch.float64 and not isinstance(held.form, Array)
     return vector.to(device, dtype or (torch.get_default_dtype() if is_pythons else None), copy=True)
 
 
 def _row(numbers: Any, dtype: Any) -> Tensor:
-    return _tensor(DynamicList([Stretch(packing.stored(lists.items_in(numbers)))]), dtype)
+    return _tensor(DynamicList([Segment(packing.stored(lists.items_in(numbers)))]), dtype)
 
 
 def _new_tensor(like: Tensor, data: Any, dtype: Any = None, device: Any = None, **_: Any) -> Any:

@@ -21,7 +21,7 @@ from onnx_ops.exporter.capture.control.sequences import (
     Picked,
     Progression,
     Repeated,
-    Rows,
+    Slices,
     Updated,
 )
 from onnx_ops.exporter.torch_private import pytree
@@ -85,7 +85,7 @@ def unpacked(form: Form, tensors: Iterator[Tensor]) -> Any:
             return torch.Size(container) if kind is torch.Size else container
         case Many(kind, element):
             return (lists.DynamicList if kind is list else lists.DynamicTuple)(
-                [lists.Stretch(Stored(element, tensors))]
+                [lists.Segment(Stored(element, tensors))]
             )
     return form.value
 
@@ -124,7 +124,7 @@ def _stored_at_once(items: Items, form: Form | None) -> Stored | None:
             found = _of_elements(elements, form or forms.of_all(map(Fixed, elements or [None])))
         case Progression(length, start, step):
             found = Stored(Number(int), [torch.arange(length) * step + start])
-        case Rows():
+        case Slices():
             found = _of_rows(items)
         case Repeated(length, item):
             found = _picked(_of_elements([item], form or Fixed(item)), torch.zeros(length, dtype=torch.int64))
@@ -137,7 +137,7 @@ def _stored_at_once(items: Items, form: Form | None) -> Stored | None:
     return found
 
 
-def _of_rows(rows: Rows) -> Stored:
+def _of_rows(rows: Slices) -> Stored:
     x = rows.tensor.movedim(rows.axis, 0) if rows.axis else rows.tensor
     if not rows.as_numbers:
         return Stored(dataclasses.replace(array := forms.array_of(x), sizes=array.sizes[1:]), [x])

@@ -22,7 +22,7 @@ _VALUES |= {aten.index_put_.default: 2, aten.index_add_.default: 3}
 
 
 @dataclasses.dataclass(frozen=True)
-class Scatter:
+class FinalScatter:
     """The one `index_put_` that follows the loop."""
 
     axes: tuple[int, ...]
@@ -46,13 +46,24 @@ class Deferred:
                 raise Misfit
         self.scatters = set(map(_scatter_of, self._writes))
 
-    def take_out(self, scatter: Scatter) -> list[list[Tensor]]:
+    def take_out(self, scatter: FinalScatter) -> list[list[Tensor]]:
         """For each write, a list of coordinates for each axis, and then the values."""
         logs = [_log_of(write, scatter) for write in self._writes]
         for write in (*self._writes, *self._idle):
             write.replace_all_uses_with(write.all_input_nodes[0])
             tracer.erase([write])
         return logs
+
+
+def last_values(values: Tensor, coordinates: Sequence[Tensor], sizes: Sequence[Any]) -> Tensor:
+    """For each write, the values of the last one to its place. On CUDA any of them could win."""
+    places = torch.zeros_like(coordinates[0])
+    for coordinate, size in zip(coordinates, sizes, strict=True):
+        places = places * size + torch.where(coordinate < 0, coordinate + size, coordinate)
+    groups, order = places.unique(return_inverse=True)[1], torch.arange(places.shape[0], device=places.device)
+    return values.index_select(
+        0, torch.zeros_like(order).scatter_reduce(0, groups, order, "amax").index_select(0, groups)
+    )
 
 
 def _indices_of(write: Node) -> dict[int, Node]:
@@ -64,7 +75,7 @@ def _indices_of(write: Node) -> dict[int, Node]:
     return {dim: x for dim, x in enumerate(arguments[0]) if x is not None} if is_indexed else {}
 
 
-def _scatter_of(write: Node) -> Scatter:
+def _scatter_of(write: Node) -> FinalScatter:
     if write.target not in _VALUES or write.kwargs:
         raise Misfit
     window, indices, value = window_of(write), _indices_of(write), held(write.args[_VALUES[write.target]])
@@ -75,14 +86,14 @@ def _scatter_of(write: Node) -> Scatter:
     axes = {axis for axis, key in enumerate(window.keys) if key is not None} | {window.remaining[x] for x in indices}
     if rounds_later or not are_integers or blocks > 1 or not (axes and _are_adjacent(axes) and _are_adjacent(indices)):
         raise Misfit
-    return Scatter(tuple(sorted(axes)), adds)
+    return FinalScatter(tuple(sorted(axes)), adds)
 
 
 def _are_adjacent(axes: Any) -> bool:
     return not axes or max(axes) - min(axes) == len(axes) - 1
 
 
-def _log_of(write: Node, scatter: Scatter) -> list[Tensor]:
+def _log_of(write: Node, scatter: FinalScatter) -> list[Tensor]:
     def as_it_was(argument: Any) -> Any:
         is_a_tensor = isinstance(argument, Node) and isinstance(tracer.fake_of(argument), Tensor)
         return held(tracer.copied_before(write, argument) if is_a_tensor else argument)

@@ -185,7 +185,7 @@ def sliced(items: Items, key: slice) -> Items:
 
 
 @dataclasses.dataclass(eq=False)
-class Rows(Items):
+class Slices(Items):
     """Those of a tensor, or the numbers in one of a single axis."""
 
     tensor: torch.Tensor
@@ -206,4 +206,4 @@ class Rows(Items):
 
 
 def numbers_in(vector: torch.Tensor) -> Items:
-    return Rows(vector, as_numbers=True)
+    return Slices(vector, as_numbers=True)

@@ -191,7 +191,7 @@ def repeated(original: Any, count: Any, other: Any) -> Any:
     """In place of a SymInt's product, for `[x] * n`."""
     if type(other) in (list, tuple) and len(other) == 1 and context.active() and context.current().wants(count):
         dynamic = DynamicList if type(other) is list else DynamicTuple
-        return dynamic([lists.Stretch(Repeated(context.not_negative(count), other[0]))])
+        return dynamic([lists.Segment(Repeated(context.not_negative(count), other[0]))])
     return original(count, other)
 
 

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 
 from onnx_ops.exporter.capture.control import bodies, context, lists, packing, sequences
-from onnx_ops.exporter.capture.control.bodies import Body, Peel, Repetition
+from onnx_ops.exporter.capture.control.bodies import Peel, Repetition, Tracing
 from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Form
 from onnx_ops.exporter.capture.control.lists import DynamicList
@@ -19,6 +20,13 @@ from onnx_ops.exporter.capture.control.transform import BREAK, CONTINUE, RETURN
 from onnx_ops.exporter.torch_private import frames, symbols
 
 Exit = tuple[str, Any] | None  # how a body was left, and what it returned
+
+
+@dataclasses.dataclass
+class _Verdict:
+    """About all paths of a body. Unlike a variable, it is not put back after each."""
+
+    holds: bool
 
 
 def _site(key: Any) -> Site | None:
@@ -36,7 +44,7 @@ def _convert(site: Site, run: Callable[..., Any], body: Any, loop: Repetition | 
     if reason := context.current().conversion.refused.get(site):
         raise Unconvertible(reason)
     with bodies.tidying_lists():
-        Body(site, run, dict(zip(body.__code__.co_freevars, body.__closure__ or (), strict=True)), loop).convert()
+        Tracing(site, run, dict(zip(body.__code__.co_freevars, body.__closure__ or (), strict=True)), loop).convert()
 
 
 def _ends(ending: Exit) -> bool:
@@ -54,15 +62,17 @@ def _looped(site: Site, step: Callable[[Any], Any], body: Any, loop: Repetition,
     """`step` gives the body's exit, and whether the loop would otherwise go on."""
     returned: list[Any] = []
     broken: list[None] = []
+    can_only_return = _Verdict(loop.count is None and loop.starts is True)
 
     def run(index: Any) -> Any:
         ending, goes_on = step(index)
         returned.extend([ending[1]] if ending and ending[0] == RETURN else [])
         broken.extend([None] if has_else and ending and ending[0] == BREAK else [])
+        can_only_return.holds &= ending[0] == RETURN if ending and _ends(ending) else goes_on is True
         return not _ends(ending) and goes_on
 
     _convert(site, run, body, loop)
-    if lists.items_in(returned).length > 0:
+    if (can_only_return.holds and lists.is_lazy(returned)) or lists.items_in(returned).length > 0:
         return RETURN, returned[0]
     return (BREAK, None) if lists.items_in(broken).length > 0 else None
 
@@ -202,7 +212,7 @@ def collected(items: Items, form: Form | None) -> packing.Stored:
         found.append(items.at(index))
         return True
 
-    body = Body(here(), run, {}, Repetition(items.length))
+    body = Tracing(here(), run, {}, Repetition(items.length))
     body.preset(found, form)
     body.convert()
     result = found.items

@@ -13,7 +13,7 @@ from onnx_ops.exporter.capture.control import context, forms, lists, packing, se
 from onnx_ops.exporter.capture.control.columns import Growth
 from onnx_ops.exporter.capture.control.context import Length, Unconvertible, Unlike
 from onnx_ops.exporter.capture.control.forms import Array, Fixed, Form, Many, Nest, Number, Outside
-from onnx_ops.exporter.capture.control.lists import DynamicList, Stretch
+from onnx_ops.exporter.capture.control.lists import DynamicList, Segment
 from onnx_ops.exporter.capture.control.packing import Stored
 from onnx_ops.exporter.capture.control.sequences import Items, Known, Updated
 from onnx_ops.exporter.capture.state import ABSENT, Slot
@@ -132,11 +132,11 @@ def slot_of_elements(held: list[Any], before: list[Any], name: str) -> Slot:
     """A list's contents, as if they were a variable that held a copy."""
 
     def copy(elements: list[Any]) -> list[Any]:
-        return DynamicList(elements) if lists.has_a_stretch(elements) else elements
+        return DynamicList(elements) if lists.has_a_segment(elements) else elements
 
     def write(value: list[Any]) -> None:
         list.__setitem__(
-            lists.make_dynamic(held) if lists.has_a_stretch(value) else held, slice(None), list.copy(value)
+            lists.make_dynamic(held) if lists.has_a_segment(value) else held, slice(None), list.copy(value)
         )
 
     return Slot(held, name, copy(before), lambda: copy(list.copy(held)), write)
@@ -189,7 +189,7 @@ class Log(Port):
 
     @property
     def may_start_empty(self) -> bool:
-        return all(type(x) is Stretch for x in list.copy(self.slot.before))
+        return all(type(x) is Segment for x in list.copy(self.slot.before))
 
     @property
     def _per_step(self) -> int | None:
@@ -297,7 +297,7 @@ class Log(Port):
 
 
 def _is_same_element(one: Any, other: Any) -> bool:
-    return one.items is other.items if type(one) is type(other) is Stretch else one is other
+    return one.items is other.items if type(one) is type(other) is Segment else one is other
 
 
 def _are_alike(one: Items, other: Items) -> bool:
@@ -308,4 +308,4 @@ def _are_alike(one: Items, other: Items) -> bool:
 def has_another_structure(slot: Slot) -> bool:
     """Of a list: whether its elements no longer pair up with those that it had."""
     before, now = list.copy(slot.before), list.copy(slot.holder)
-    return len(before) != len(now) or lists.has_a_stretch(before) or lists.has_a_stretch(now)
+    return len(before) != len(now) or lists.has_a_segment(before) or lists.has_a_segment(now)

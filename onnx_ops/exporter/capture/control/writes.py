@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.fx import Node
 
 from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture.control import aliases, forms, packing
+from onnx_ops.exporter.capture.control import aliases, forms, packing, scatters
 from onnx_ops.exporter.capture.control.columns import Growth
 from onnx_ops.exporter.capture.control.forms import Array, Outside
 from onnx_ops.exporter.capture.control.rows import RowByRow
-from onnx_ops.exporter.capture.control.scatters import Deferred, Scatter
+from onnx_ops.exporter.capture.control.scatters import Deferred, FinalScatter
 from onnx_ops.exporter.capture.control.variables import Port
 from onnx_ops.exporter.capture.control.windows import Misfit, Uses
 from onnx_ops.exporter.torch_private import tracer
@@ -29,16 +29,16 @@ from onnx_ops.exporter.torch_private import tracer
 class Manner(enum.Enum):
     """In the order in which they are tried."""
 
-    WRITE_ONLY = enum.auto()
     ROW_BY_ROW = enum.auto()
+    WRITE_ONLY = enum.auto()
     WHOLE = enum.auto()
 
 
 class Written(Port):
     def __init__(self, root: Node, outside: Outside, is_in_a_loop: bool) -> None:
         self._root, self._outside, self._form = root, outside, forms.array_of(tracer.fake_of(root))
-        self.manner = Manner.WRITE_ONLY if is_in_a_loop and root.op != "get_attr" else Manner.WHOLE
-        self._scatter = Scatter(())
+        self.manner = Manner.ROW_BY_ROW if is_in_a_loop and root.op != "get_attr" else Manner.WHOLE
+        self._scatter = FinalScatter(())
         self._row: Any = None  # the formula of a step's own
         self._reads_the_last_row = False
 
@@ -70,6 +70,8 @@ class Written(Port):
         *coordinates, values = (next(gathered) for _ in self.gathered())
         for other in (*coordinates[1:], values):
             torch_private.assume(other.shape[0] == coordinates[0].shape[0])
+        if self.manner is Manner.WRITE_ONLY and not self._scatter.adds:
+            values = scatters.last_values(values, coordinates, [whole.shape[axis] for axis in self._scatter.axes])
         first = self._scatter.axes[0]
         indices, values = [*[None] * first, *coordinates], values.movedim(0, first) if first else values
         torch.ops.aten.index_put_.default(whole, indices, values, self._scatter.adds)
@@ -82,14 +84,18 @@ class Written(Port):
                 self._found = self._write_only(uses) if self.manner is Manner.WRITE_ONLY else self._by_rows(uses, index)
                 break
             except Misfit:
-                self.manner, self._scatter, self._reads_the_last_row = Manner(self.manner.value + 1), Scatter(()), False
+                self.manner, self._scatter, self._reads_the_last_row = (
+                    Manner(self.manner.value + 1),
+                    FinalScatter(()),
+                    False,
+                )
         return before != (self.manner, self._scatter, self._reads_the_last_row)
 
-    def _agree(self, scatters: set[Scatter]) -> None:
-        scatters = scatters | {self._scatter} if self._scatter.axes else scatters
-        if len(scatters) != 1:
+    def _agree(self, wanted: set[FinalScatter]) -> None:
+        wanted = wanted | {self._scatter} if self._scatter.axes else wanted
+        if len(wanted) != 1:
             raise Misfit
-        (self._scatter,) = scatters
+        (self._scatter,) = wanted
 
     def _write_only(self, uses: Uses) -> Deferred | RowByRow:
         self._agree((found := Deferred(uses)).scatters)
@@ -99,7 +105,7 @@ class Written(Port):
         if index is None:
             raise Misfit
         found = RowByRow(uses, index, self._outside, self._row)
-        self._agree({Scatter((axis,)) for axis in found.axes})
+        self._agree({FinalScatter((axis,)) for axis in found.axes})
         self._row, self._reads_the_last_row = found.formula, self._reads_the_last_row or bool(found.earlier)
         if self._reads_the_last_row and not found.own:
             raise Misfit
