@@ -16,6 +16,9 @@ struct Pass {
 // It returns false, and does nothing, if the pass is not worth compiling or cannot be compiled.
 bool run_compiled(const Call& call, const Pass& pass, Context& context);
 
+// Likewise, but it only compiles. The call needs no data.
+void compile_if_it_pays(const Call& call, const Pass& pass);
+
 void interpret(const Call& call, const Pass& pass, Context& context);
 
 }  // namespace onnx_ops

@@ -11,7 +11,7 @@ constexpr Device kDevices[] = {
      join_on_cpu, scan_on_cpu, within_on_cpu, search_points_on_cpu, run_on_cpu},
 #ifdef ONNX_OPS_CUDA
     {kCuda, reduce_rows_on_cuda, reduce_groups_on_cuda, sort_on_cuda, search_on_cuda, repeat_on_cuda, join_on_cuda,
-     scan_on_cuda, within_on_cuda, search_points_on_cuda, run_on_cuda},
+     scan_on_cuda, within_on_cuda, search_points_on_cuda, run_on_cuda, compile_ahead},
 #endif
 };
 

@@ -31,6 +31,7 @@ struct Device {
   void (*within)(const Within&, Context&);
   void (*search_points)(const PointSearch&, Context&);
   void (*run)(const Call&, Context&);
+  void (*prepare)(const Program&, Type, const OrtKernelInfo*) = nullptr;  // as the session starts
 };
 
 struct Kernel {
@@ -53,5 +54,7 @@ struct Kernel {
 };
 
 std::vector<Kernel> all_kernels();
+
+int compiled_kernels();
 
 }  // namespace onnx_ops

@@ -13,6 +13,7 @@ struct OrtMemoryInfo;
 struct OrtSessionOptions;
 struct OrtStatus;
 struct OrtTensorTypeAndShapeInfo;
+struct OrtTypeInfo;
 struct OrtValue;
 
 namespace onnx_ops::ort {
@@ -71,6 +72,7 @@ struct CustomOp {
   CALL(28, AddCustomOpDomain, OrtStatus*(OrtSessionOptions*, OrtCustomOpDomain*))                                      \
   CALL(50, IsTensor, OrtStatus*(const OrtValue*, int*))                                                                \
   CALL(51, GetTensorMutableData, OrtStatus*(OrtValue*, void**))                                                        \
+  CALL(55, CastTypeInfoToTensorInfo, OrtStatus*(const OrtTypeInfo*, const OrtTensorTypeAndShapeInfo**))                \
   CALL(60, GetTensorElementType, OrtStatus*(const OrtTensorTypeAndShapeInfo*, int*))                                   \
   CALL(61, GetDimensionsCount, OrtStatus*(const OrtTensorTypeAndShapeInfo*, size_t*))                                  \
   CALL(62, GetDimensions, OrtStatus*(const OrtTensorTypeAndShapeInfo*, int64_t*, size_t))                              \
@@ -83,6 +85,7 @@ struct CustomOp {
   CALL(90, KernelContext_GetInput, OrtStatus*(const OrtKernelContext*, size_t, const OrtValue**))                      \
   CALL(91, KernelContext_GetOutput, OrtStatus*(OrtKernelContext*, size_t, const int64_t*, size_t, OrtValue**))         \
   CALL(93, ReleaseStatus, void(OrtStatus*))                                                                            \
+  CALL(98, ReleaseTypeInfo, void(OrtTypeInfo*))                                                                        \
   CALL(99, ReleaseTensorTypeAndShapeInfo, void(OrtTensorTypeAndShapeInfo*))                                            \
   CALL(125, GetAvailableProviders, OrtStatus*(char***, int*))                                                          \
   CALL(126, ReleaseAvailableProviders, OrtStatus*(char**, int))                                                        \
@@ -91,6 +94,10 @@ struct CustomOp {
   CALL(193, KernelContext_GetGPUComputeStream, OrtStatus*(const OrtKernelContext*, void**))                            \
   CALL(194, GetTensorMemoryInfo, OrtStatus*(const OrtValue*, const OrtMemoryInfo**))                                   \
   CALL(225, MemoryInfoGetDeviceType, void(const OrtMemoryInfo*, int*))                                                 \
+  CALL(230, KernelInfo_GetInputCount, OrtStatus*(const OrtKernelInfo*, size_t*))                                       \
+  CALL(231, KernelInfo_GetOutputCount, OrtStatus*(const OrtKernelInfo*, size_t*))                                      \
+  CALL(234, KernelInfo_GetInputTypeInfo, OrtStatus*(const OrtKernelInfo*, size_t, OrtTypeInfo**))                      \
+  CALL(235, KernelInfo_GetOutputTypeInfo, OrtStatus*(const OrtKernelInfo*, size_t, OrtTypeInfo**))                     \
   CALL(237, HasSessionConfigEntry, OrtStatus*(const OrtSessionOptions*, const char*, int*))                            \
   CALL(253, KernelContext_GetAllocator, OrtStatus*(const OrtKernelContext*, const OrtMemoryInfo*, OrtAllocator**))     \
   CALL(274, KernelContext_ParallelFor,                                                                                 \

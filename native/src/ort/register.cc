@@ -75,6 +75,9 @@ struct Offer : ort::CustomOp {
     Kernel made = of(op);
     if (made.has_program()) {
       RETURN_IF_FAILED(read_program(node, made));
+      if (made.device->prepare) {
+        made.device->prepare(made.program, made.output, node);
+      }
     }
     *state = new Kernel(std::move(made));
     return nullptr;
@@ -170,6 +173,9 @@ EXPORTED const char* OnnxOpsVectors() { return kVectorNames[static_cast<int>(kWi
 #ifdef ONNX_OPS_CUDA
 // That this exists is how Python tells a build with CUDA.
 EXPORTED void OnnxOpsHasCuda() {}
+
+// How many kernels this process has compiled for programs.
+EXPORTED int OnnxOpsCompiledKernels() { return compiled_kernels(); }
 #endif
 
 }  // namespace onnx_ops

@@ -71,5 +71,6 @@ class Call {
 
 void run_on_cpu(const Call& call, Context& context);
 void run_on_cuda(const Call& call, Context& context);
+void compile_ahead(const Program& program, Type type, const OrtKernelInfo* node);
 
 }  // namespace onnx_ops

@@ -40,6 +40,14 @@ double work_of(const Call& call, const Pass& pass) {
   return total * call.edges(pass.results[0]);
 }
 
+bool pays(const Call& call, const Pass& pass) {
+  const int64_t edges = call.edges(pass.results[0]);
+  const bool is_wanted = mode() == Mode::kAlways || (mode() == Mode::kWhereItPays && work_of(call, pass) >= kLeastWork);
+  return is_wanted && edges && edges <= INT32_MAX;
+}
+
+std::atomic<int> compilations = 0;
+
 struct Entry {
   Compiled compiled;
   int64_t tile, shared_bytes;
@@ -54,6 +62,7 @@ Entry new_entry(const Call& call, const Pass& pass, int device) {
     return {};
   }
   const Entry entry = {compile(source.text, kKernelName, device), source.tile, source.shared_bytes};
+  compilations += entry.compiled.kernel != nullptr;
   if (entry.compiled.kernel && source.shared_bytes > kPlainSharedBytes) {
     cudaKernelSetAttributeForDevice(entry.compiled.kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     source.shared_bytes, device);
@@ -61,8 +70,15 @@ Entry new_entry(const Call& call, const Pass& pass, int device) {
   return entry;
 }
 
-// Nothing is compiled while a CUDA graph is being captured.
-const Entry* entry_for(const Call& call, const Pass& pass, cudaStream_t stream) {
+bool is_capturing_a_graph(cudaStream_t stream) {
+  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
+  cudaStreamIsCapturing(stream, &capture);
+  return capture != cudaStreamCaptureStatusNone;
+}
+
+// `may_compile` is asked only for a kernel that is not there yet.
+template <class MayCompile>
+const Entry* entry_for(const Call& call, const Pass& pass, MayCompile may_compile) {
   static std::mutex lock;
   static auto& programs = *new std::map<std::vector<int64_t>, std::map<std::vector<int64_t>, Entry>>;
   int device = 0;
@@ -74,9 +90,7 @@ const Entry* entry_for(const Call& call, const Pass& pass, cudaStream_t stream) 
   if (const auto found = variants.find(signature.sizes); found != variants.end()) {
     return &found->second;
   }
-  cudaStreamCaptureStatus capture = cudaStreamCaptureStatusNone;
-  cudaStreamIsCapturing(stream, &capture);
-  if (capture != cudaStreamCaptureStatusNone || variants.size() == kMostVariants) {
+  if (!may_compile() || variants.size() == kMostVariants) {
     return nullptr;
   }
   return &(variants[signature.sizes] = new_entry(call, pass, device));
@@ -84,21 +98,27 @@ const Entry* entry_for(const Call& call, const Pass& pass, cudaStream_t stream) 
 
 }  // namespace
 
+int compiled_kernels() { return compilations; }
+
+void compile_if_it_pays(const Call& call, const Pass& pass) {
+  if (pays(call, pass)) {
+    entry_for(call, pass, [] { return true; });
+  }
+}
+
 bool run_compiled(const Call& call, const Pass& pass, Context& context) {
-  const int64_t edges = call.edges(pass.results[0]);
-  const Mode chosen = mode();
-  const bool is_wanted = chosen == Mode::kAlways || (chosen == Mode::kWhereItPays && work_of(call, pass) >= kLeastWork);
-  if (!is_wanted || !edges || edges > INT32_MAX || context.has_failed()) {
+  if (!pays(call, pass) || context.has_failed()) {
     return false;
   }
   const cudaStream_t stream = stream_of(context);
-  const Entry* const entry = entry_for(call, pass, stream);
-  if (entry && chosen == Mode::kAlways && !entry->compiled.cause.empty()) {
+  const Entry* const entry = entry_for(call, pass, [&] { return !is_capturing_a_graph(stream); });
+  if (entry && mode() == Mode::kAlways && !entry->compiled.cause.empty()) {
     context.fail(entry->compiled.cause.c_str());
   }
   if (!entry || !entry->compiled.kernel) {
     return false;
   }
+  const int64_t edges = call.edges(pass.results[0]);
   Arguments arguments = arguments_of(call, pass);
   void* parameters[] = {&arguments};
   check(context, cudaLaunchKernel(reinterpret_cast<const void*>(entry->compiled.kernel), divided_up(edges, entry->tile),

@@ -10,10 +10,11 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from onnx_ops.exporter.capture import custom_ops
 from onnx_ops.exporter.capture.control import aliases, packing
 from onnx_ops.exporter.capture.control.windows import Misfit, Uses, held, window_of
 from onnx_ops.exporter.capture.rewrites.indexing import broadcast_to_a_view
-from onnx_ops.exporter.torch_private import tracer
+from onnx_ops.exporter.torch_private import graphs, tracer
 
 aten = torch.ops.aten
 # For each op that can be deferred, the position of its values among its arguments.
@@ -35,16 +36,28 @@ class Deferred:
         self._idle: list[Node] = []  # those by which `x[i] += y` assigns a view to itself
         for node in uses.nodes:
             operands = uses.operands_of(node)
-            if not uses.is_ours(node):
-                raise Misfit
-            window = window_of(node)
-            if uses.writes(node) and len(operands) == 1:
-                self._writes.append(node)
-            elif node.target is aten.copy_.default and window.formulas() == window_of(operands[-1]).formulas():
+            if self._is_idle(node, uses):
                 self._idle.append(node)
-            elif len(operands) > 1:
+            elif not uses.is_ours(node) or len(operands) > 1:
                 raise Misfit
+            elif uses.writes(node):
+                self._writes.append(node)
+            else:
+                window_of(node)
         self.scatters = set(map(_scatter_of, self._writes))
+
+    def _is_idle(self, node: Node, uses: Uses) -> bool:
+        """Broadcasting a view to itself counts too, if that serves only such an assignment."""
+        if node.target not in (aten.copy_.default, custom_ops.BROADCAST_LIKE):
+            return False
+        view, value = graphs.operands(node)[:2]
+        if value in self._idle and value.target is custom_ops.BROADCAST_LIKE:
+            return True
+        is_alike = (
+            uses.is_ours(view) and uses.is_ours(value) and window_of(view).formulas() == window_of(value).formulas()
+        )
+        assigns = (x.target is aten.copy_.default and x.args[0] is view for x in node.users)
+        return is_alike and (node.target is aten.copy_.default or all(assigns))
 
     def take_out(self, scatter: FinalScatter) -> list[list[Tensor]]:
         """For each write, a list of coordinates for each axis, and then the values."""

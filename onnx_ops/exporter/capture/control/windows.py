@@ -15,6 +15,7 @@ from onnx_ops.exporter.capture.control import aliases
 from onnx_ops.exporter.torch_private import graphs, symbols, tracer
 
 aten = torch.ops.aten
+_CHANGING_NOTHING = aten.alias.default, aten.detach_.default, aten.to.dtype  # the last only if it makes no copy
 
 
 class Misfit(Exception):
@@ -63,7 +64,7 @@ def window_of(node: Node) -> Window:
         dim, start, stop, step = arguments + [0, None, None, 1][len(arguments) :]
         takes_all = start in (None, 0) and stop in (None, sys.maxsize) and step == 1
         return window_of(above) if takes_all else window_of(above).taking(dim, slice(start, stop, step))
-    if aliases.written_by(node) or node.target in (aten.alias.default, aten.detach_.default):
+    if aliases.written_by(node) or node.target in _CHANGING_NOTHING:
         return window_of(above)
     raise Misfit
 
