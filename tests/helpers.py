@@ -103,10 +103,8 @@ def skip_without_library(kernels=True):
 def run(model, inputs, provider="cpu", threads=4, kernels=False):
     skip_without_library(kernels)
     feed = {f"input_{i}": to_array(x) for i, x in enumerate(inputs)}
-    return [
-        to_tensor(x)
-        for x in runtime.run(runtime.session(model.SerializeToString(), provider, threads, kernels=kernels), feed)
-    ]
+    session = runtime.session(model.SerializeToString(), provider, threads, kernels=kernels)
+    return [to_tensor(x) for output in runtime.leaves(session, runtime.run(session, feed)) for x in output]
 
 
 def assert_matches(model, program, runs, provider="cpu", **options):

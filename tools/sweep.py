@@ -11,6 +11,7 @@ import io
 import multiprocessing
 import os
 import re
+import signal
 import time
 from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
@@ -38,6 +39,7 @@ LIBRARIES = {
     "Loops": "loops",
 }
 OK = "ok"
+_SECONDS_FOR_STOCK = 120
 
 
 def models(library: str) -> dict[str, Any]:
@@ -74,9 +76,29 @@ def timed_outcome(library: str, name: str, target: str | None) -> tuple[str, flo
     return OK if report else f"wrong: {str(report.mismatches[0])[:200]}", seconds
 
 
+class _OutOfTime(BaseException):
+    """It must pass the exporter's handlers."""
+
+
+def _stock_outcome(job: tuple[str, str]) -> str:
+    """An unrolled loop can keep PyTorch's exporter busy for a very long time."""
+
+    def give_up(*_: Any) -> None:
+        raise _OutOfTime
+
+    signal.signal(signal.SIGALRM, give_up)
+    signal.alarm(_SECONDS_FOR_STOCK)
+    try:
+        return outcome(*job, None)
+    except _OutOfTime:
+        return f"no file in {_SECONDS_FOR_STOCK} s"
+    finally:
+        signal.alarm(0)
+
+
 def _row(job: tuple[str, str], target: str, stock: bool) -> dict[str, Any]:
     ours, seconds = timed_outcome(*job, target)
-    return {"ours": ours, "seconds": round(seconds, 1)} | ({"stock": outcome(*job, None)} if stock else {})
+    return {"ours": ours, "seconds": round(seconds, 1)} | ({"stock": _stock_outcome(job)} if stock else {})
 
 
 def _start_worker() -> None:

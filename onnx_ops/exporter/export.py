@@ -171,7 +171,10 @@ def _of_a_module(
     while True:
         try:
             outcomes = capture(module, example, state, conversion, options.get("verbose") is not False)
-            return _translated(outcomes, example.sizes, settings, options, validation)
+            program, limits = _translated(outcomes, example.sizes, settings, options, validation)
+            return program, [f"no Loop was made, as {conversion.excuse}"] * bool(
+                limits and errors and conversion.excuse
+            ) + limits
         except Exception as error:
             _LOG.debug("export failed with %s", conversion, exc_info=True)
             errors.append(error)

@@ -29,7 +29,9 @@ def in_fours(x):
 
 
 def test_a_limit_is_said_once_and_again_when_the_model_runs(provider):
-    said = rf"\(rows \+ 3\) // 4 == 2, .*because of .*test_assumptions.py:{in_fours.__code__.co_firstlineno + 1}"
+    said = (
+        rf"max\(1, \(rows \+ 3\) // 4\) == 2, .*because of .*test_assumptions.py:{in_fours.__code__.co_firstlineno + 1}"
+    )
     with pytest.warns(LimitedExportWarning, match=said) as caught:
         model = assert_checked(in_fours, (X,), (X.repeat(2, 1),), said, provider, **ROWS)
     assert [x.category for x in caught].count(LimitedExportWarning) == 1
@@ -41,7 +43,11 @@ def test_a_limit_is_said_once_and_again_when_the_model_runs(provider):
 def test_a_check_copies_no_tensor():
     checked, plain = (export(in_fours, [(X,)], route="export", checks=x, **ROWS) for x in (True, False))
     on_sizes = {"Shape", "Add", "Sub", "Mod", "Div", "Equal", "GreaterOrEqual", "LessOrEqual", "Where", "Concat"}
-    assert set() < set(op_types(checked)) - set(op_types(plain)) <= {"Constant", "Reshape", "Squeeze", *on_sizes}
+    assert (
+        set()
+        < set(op_types(checked)) - set(op_types(plain))
+        <= {"Constant", "Reshape", "Squeeze", "Greater", "Less", *on_sizes}
+    )
 
 
 def test_without_checks_the_warning_says_so():

@@ -76,9 +76,12 @@ def slots_of(thing: Any) -> list[types.MemberDescriptorType]:
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: types.CodeType) -> frozenset[str]:
-    """Of globals, attributes and closures. A string may be one too, as for `getattr`."""
+    """Of globals, attributes and closures. A string may be one too, as for `getattr`.
+
+    The names that pytest adds to an `assert` are no identifiers, and would lead to all of pytest.
+    """
     parts = [(*x.co_names, *x.co_freevars, *x.co_consts) for x in bytecode.with_inner(code)]
-    return frozenset(name for part in parts for name in part if isinstance(name, str))
+    return frozenset(name for part in parts for name in part if isinstance(name, str) and name.isidentifier())
 
 
 class Reach:

@@ -34,7 +34,7 @@ class BodyGraph:
 
 
 def entries() -> dict[Any, Callable[..., Any]]:
-    def region(tensors: Sequence[ir.Value], numbers: Sequence[Any], number: int) -> Sequence[ir.Value]:
+    def region(tensors: Any, numbers: Any, number: int) -> Any:
         def as_a_value(x: Any) -> ir.Value:
             return x if isinstance(x, ir.Value) else internals.trace("Constant", [], {"value_int": x}, 1).outputs[0]
 

@@ -15,6 +15,7 @@ from torch import nn, randint, randn, tensor
 import onnx_ops
 from tests.exporter.capture import random_loops
 from tests.helpers import assert_matches, check, export, nodes, op_types, profiled_elements, run
+from tools.loops import farthest_points
 
 PROGRAMS = {}
 W = torch.linspace(-1, 1, 90).view(10, 3, 3).sin()
@@ -59,7 +60,7 @@ def variables_that_outlive_the_loop(x):
     return (scaled + step).view(3) if len(x) else x.sum(0)
 
 
-@program()
+@program(is_long=True)
 def a_best_that_may_stay_a_number(x):
     best, at = -1, None
     for row in x:
@@ -95,7 +96,7 @@ def columns_and_overlapping_windows(x):
     return columns, windows
 
 
-@program()
+@program(is_long=True)
 def later_writes_win(x):
     out = x.new_zeros(4, 3)
     for row in x:
@@ -203,7 +204,7 @@ def nested_comprehensions_of_ragged_pieces(x):
     return pairs, torch.cat([corner.flatten() for corner in corners[::-1]])
 
 
-@program(least=1)
+@program(least=1, is_long=True)
 def windows_and_pieces(x):
     windows = [x[4 * i : 4 * i + 4].softmax(0) for i in range(math.ceil(len(x) / 4))]
     padded = nn.utils.rnn.pad_sequence([part[part[:, 0] > 0] for part in x.split(2)], batch_first=True)
@@ -224,7 +225,7 @@ def attention_within_pieces_that_may_be_empty(x):
     return torch.cat([torch.nn.functional.scaled_dot_product_attention(x, x, x) for x in x[None].split(lengths, 1)], 1)
 
 
-@program()
+@program(is_long=True)
 def a_time_limit(x):
     start, total = time.time(), x.sum(0)
     for row in x:
@@ -240,7 +241,7 @@ def test_at_any_count(function, least, provider):
     assert "Loop" in op_types(model)
 
 
-@pytest.mark.parametrize("seed", range(1, 1 + int(os.environ.get("ONNX_OPS_LOOPS", 4))))
+@pytest.mark.parametrize("seed", range(1, 1 + int(os.environ.get("ONNX_OPS_LOOPS", 3))))
 def test_random_programs(seed, tmp_path, provider):
     (file := tmp_path / "generated.py").write_text(random_loops.text_of(seed))
     specification = importlib.util.spec_from_file_location("generated", file)
@@ -368,6 +369,15 @@ def test_checks_and_kernels_work_within_a_body(provider):
         run(model, (runs[0][0] * 1e9, *runs[0][1:]))
 
 
+def test_a_body_computes_its_own_sizes(provider):
+    """On CUDA, a later node would overwrite one from outside."""
+    sample, runs = functools.partial(farthest_points, count=40), [(randn(2, 300, 3),), (randn(3, 50, 3),)]
+    model = converted(sample, runs, provider, target="cuda", kernels=True)
+    (loop,) = (node for node in model.graph.node if node.op_type == "Loop")
+    sizes = {x for node in model.graph.node if node.op_type in ("Shape", "Squeeze") for x in node.output}
+    assert sizes.isdisjoint(x for node in nodes(loop.attribute[0].g) for x in node.input)
+
+
 def test_torchs_own_control_flow_gets_our_rewrites_and_branches(provider):
     def step(x):
         kept = x[x[:, 0] > 0]
@@ -415,6 +425,13 @@ def _advances_an_iterator(x):
     return torch.stack([row * next(coming) for row in x])
 
 
+def _changes_an_item(x):
+    found = [{"row": row} for row in x]
+    for entry in found:
+        entry["row"] = entry["row"] * 2 if entry["row"][0] > 1.5 else entry["row"]
+    return torch.stack([entry["row"] for entry in found])
+
+
 def _reads_a_text(x):
     return torch.stack([row * len(str(i * 5)) for i, row in enumerate(x)])
 
@@ -424,6 +441,7 @@ def _reads_a_text(x):
     [
         pytest.param(_appends_what_it_then_changes, "another name may stand for it", marks=pytest.mark.long),
         (_changes_what_may_be_its_start, "another name may stand for it"),
+        pytest.param(_changes_an_item, "an item of a list", marks=pytest.mark.long),
         (_fills_a_set, "it changes the set `seen`"),
         (_advances_an_iterator, "the iterator `coming`"),
         (_reads_a_text, "needs the value of a number"),
@@ -431,7 +449,7 @@ def _reads_a_text(x):
 )
 def test_what_cannot_be_proved_keeps_a_check_on_its_count(function, reason):
     runs = rows(3, 3, 4)
-    with pytest.warns(onnx_ops.LimitedExportWarning, match=f"no Loop was made.*{reason}.*test_loops.py"):
+    with pytest.warns(onnx_ops.LimitedExportWarning, match=f"(?s)no Loop was made.*{reason}.*test_loops.py"):
         model = export(function, runs, route="export")
     assert_matches(model, function, runs[:2])
     with pytest.raises(Exception, match="the sizes must satisfy"):

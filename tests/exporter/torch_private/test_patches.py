@@ -344,7 +344,9 @@ def test_a_rounded_size_gets_a_symbol():
             known.update({symbols.term_of(size): symbols.term_of(size) for size in x.shape})
             height, width = x.shape
             seen.append(
-                torch.sym_int(height * torch.sym_min(96 / torch.sym_min(height, width), 160 / (height + width)))
+                torch.sym_int(
+                    height * torch.sym_min(96 / torch.sym_min(height, width), 160 / (height * width // 3 + 2))
+                )
             )
             return x + 1
 

@@ -214,21 +214,20 @@ class Tracing:
         is_ours = messages.is_captures_own(error) or isinstance(error, TranslationError)
         if isinstance(error, StopIteration) or (not is_ours and self.choices.note_failure()):
             return dataclasses.replace(outcome, error=None, is_unreachable=True)
-        may_be_caught = not self.loop and messages.may_be_caught()
-        if not is_rare and (isinstance(error, Unconvertible) or is_ours or may_be_caught or not self._may_fail(error)):
+        # A branch is converted by choice. Whole paths can also follow an `except` around it.
+        may_be_a_check = self.loop or (messages.is_deliberate(error) and not messages.may_be_caught())
+        if not is_rare and (is_ours or not may_be_a_check):
             raise error if isinstance(error, Unconvertible) else Unconvertible(messages.failing(error)) from error
         return outcome
 
-    def _may_fail(self, error: Exception) -> bool:
-        """The first tracing of a loop may take a path that needs what the step before left."""
-        return self.loop is not None or messages.is_deliberate(error)
-
     def _traced(self, start: Node) -> TracedPath:
+        copies = len(self._control.copies)
         index, step, given = self._enter()
         goes_on = self._run(step)
         self._control.answers.require_no_swallowed_error()
         if not self.loop and not self._control.answers.has_decided:
             raise _Unbranched
+        context.require_unchanged_copies(copies)
         self._widen(start, step)
         self._can_stop |= goes_on is not True
         results = [port.results() for port in self._ports.values()]
@@ -236,9 +235,9 @@ class Tracing:
         of_python = [x for kind in zip(*results, strict=True) for tensors in kind for x in tensors]
         self._sharing.follow(nodes, given[1:], list(map(tracer.node_of, of_python)))
         for written in self._written.values():
-            own, *of_both_kinds = written.rewritten(index)
+            own, carried, pieces = written.rewritten(index)
             given += own if self.loop else []
-            results.append((of_both_kinds[0], of_both_kinds[1]))
+            results.append((carried, pieces))
         carried, pieces = [x for part, _ in results for x in part], [x for _, part in results for x in part]
         self._pieces = self._pieces or [set() for _ in pieces]
         for lengths, piece, growth in zip(self._pieces, pieces, self._growths(), strict=True):

@@ -50,6 +50,7 @@ class Control:
     regions: list[Any] = dataclasses.field(default_factory=list)
     retyped: list[list[Any]] = dataclasses.field(default_factory=list)
     lists: Sequence[Any] = ()  # among the model's results
+    copies: list[tuple[Any, list[Any]]] = dataclasses.field(default_factory=list)  # see `as_a_copy`
     clock: float = 0.0
 
     def wants(self, length: Length) -> bool:
@@ -115,6 +116,30 @@ def require_below(small: Length, large: Length, message: str) -> None:
     """A check of which capture learns nothing."""
     if not emptiness.allowing_zero(symbols.term_of(large) - symbols.term_of(small)).is_positive:
         torch_private.require(torch.full((), large - small, dtype=torch.int64) > 0, message)
+
+
+def as_a_copy(item: Any) -> Any:
+    """Note that this item of a list was made on demand. A change to a container within it would be lost."""
+    if isinstance(item, list | dict):
+        current().copies.append((item, _contents(item)))
+    for part in _contents(item) if isinstance(item, list | dict | tuple) else ():
+        as_a_copy(part)
+    return item
+
+
+def _contents(container: Any) -> list[Any]:
+    if isinstance(container, dict):
+        return [*container, *container.values()]
+    return list((list if isinstance(container, list) else tuple).__iter__(container))
+
+
+def require_unchanged_copies(first: int = 0) -> None:
+    """Of those from this position on, which are then forgotten."""
+    copies = current().copies
+    contents = [(before, _contents(container)) for container, before in copies[first:]]
+    del copies[first:]
+    if any(list(map(id, before)) != list(map(id, now)) for before, now in contents):
+        raise Unconvertible("it changes a list or a dict that is an item of a list of an unknown length")
 
 
 def models_frame() -> Any:

@@ -49,7 +49,9 @@ def tolist(original: Any, x: Tensor) -> Any:
 def _listed(x: Tensor) -> Any:
     if not x.ndim:
         return x.item()
-    items = numbers_in(x) if x.ndim == 1 else Computed(x.shape[0], lambda at: _listed(x.select(0, at)))
+    items = (
+        numbers_in(x) if x.ndim == 1 else Computed(x.shape[0], lambda at: context.as_a_copy(_listed(x.select(0, at))))
+    )
     return DynamicList([Segment(items)]) if context.current().wants(items.length) else items.plain()
 
 

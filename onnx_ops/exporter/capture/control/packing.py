@@ -104,7 +104,7 @@ class Stored(Items):
         self.length = self.columns[0].length
 
     def at(self, position: Length) -> Any:
-        return unpacked(self.form, (column.at(position) for column in self.columns))
+        return context.as_a_copy(unpacked(self.form, (column.at(position) for column in self.columns)))
 
 
 def stored(items: Items, form: Form | None = None) -> Stored:

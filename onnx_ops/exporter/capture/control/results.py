@@ -13,11 +13,14 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnx_ops.exporter import formulas
 from onnx_ops.exporter.capture.control import context, forms, lists, packing
 from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Array, Form, Many, Number
 from onnx_ops.exporter.capture.decisions import ListResult
 from onnx_ops.exporter.torch_private import pytree, symbols
+
+_FACTORS = 2, 10_000  # of the example's sizes
 
 
 def finished(result: Any, usual: Shape | None) -> tuple[Any, Shape]:
@@ -31,7 +34,7 @@ def finished(result: Any, usual: Shape | None) -> tuple[Any, Shape]:
     shape, tensors, lengths = Shape(structure), [], []
     for position, leaf in enumerate(leaves):
         form = usual.leaves[position] if usual else None
-        if isinstance(form, torch.dtype) and type(leaf) in forms.NUMBERS:
+        if isinstance(form, torch.dtype) and _can_hold(form, leaf):
             leaf = torch.full((), leaf, dtype=form)
         held = _stored(leaf, form if isinstance(form, Array | Many | Number) else None)
         shape.leaves.append(held.form if held else leaf.dtype if isinstance(leaf, Tensor) and not leaf.ndim else None)
@@ -71,13 +74,30 @@ def as_leaves(returned: Sequence[Any], lists: Sequence[ListResult]) -> list[Any]
     return pytree.tree_leaves(found)
 
 
+def _can_hold(dtype: torch.dtype, number: Any) -> bool:
+    """Such as the 0 that a sum started from."""
+    kind = forms.NUMBERS.get(type(number))
+    return kind is not None and (dtype == forms.TYPES[kind] or dtype in (torch.float32, torch.float64))
+
+
 def _all_plain(thing: lists.Lazy) -> Any:
     return pytree.tree_map_only(lists.Lazy, _all_plain, thing.plain())
 
 
+def _grows(length: Any) -> bool:
+    """The two halves from `x.split((n + 1) // 2)` stay two outputs, though a tiny `x` has fewer."""
+    answers = context.current().answers
+    formula = symbols.term_of(length).xreplace(answers.variables)
+    if not formula.free_symbols <= answers.declared.example.keys():
+        return True
+    larger = [{x: size * factor + 1 for x, size in answers.declared.example.items()} for factor in _FACTORS]
+    others = [{**answers.declared.example, x: sizes[x]} for sizes in larger for x in formula.free_symbols]
+    return len({formulas.substituted(formula, sizes) for sizes in (answers.declared.example, *others)}) > 1
+
+
 def _stored(leaf: Any, usual: Form | None) -> packing.Stored | None:
     """None for what is returned item by item."""
-    is_dynamic = isinstance(leaf, lists.Lazy) and not context.is_static(leaf.items.length)
+    is_dynamic = isinstance(leaf, lists.Lazy) and _grows(leaf.items.length)
     if not is_dynamic and not (usual and isinstance(leaf, list | tuple)):
         return None
     try:

@@ -57,6 +57,7 @@ def converting(control: Control) -> Iterator[None]:
 def require_no_lost_write(result: Any) -> None:
     """The sites to blame are not converted again."""
     control = context.current()
+    context.require_unchanged_copies()
     if not control.regions:
         return
     try:

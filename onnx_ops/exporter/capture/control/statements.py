@@ -114,13 +114,9 @@ def _condition(value: Any) -> Any:
     """Its truth, as a tensor or a symbol if it is one."""
     if isinstance(value, torch.Tensor) and value.numel() == 1:
         return value
-    return (
-        value
-        if isinstance(value, torch.SymBool)
-        else value != 0
-        if isinstance(value, symbols.Symbolic)
-        else bool(value)
-    )
+    if isinstance(value, symbols.Symbolic):
+        return value if isinstance(value, torch.SymBool) else value != 0
+    return bool(value)
 
 
 def run_while(key: Any, test: Callable[[], Any], body: Callable[[Any], Exit], has_else: bool) -> Exit:
@@ -152,7 +148,7 @@ def while_true(
     except Unconvertible as error:
         refusal = site, str(error)
     if refusal is None:
-        if context.holds((bodies.truth_of(starts) == 0).item() if starts is not True else False):
+        if starts is not True and context.holds((~bodies.truth_of(starts)).item()):
             return None
         return ending if _ends(ending := body(None)) else while_true(site, test, body, has_else, may_peel=False)
     with context.running_plainly(*refusal):
