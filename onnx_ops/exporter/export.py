@@ -179,6 +179,7 @@ def _of_a_module(
             _LOG.debug("export failed with %s", conversion, exc_info=True)
             errors.append(error)
             is_final = isinstance(error, messages.LoopError) and not conversion.used_a_choice
+            is_final |= isinstance(error, messages.MissingTranslation)
             if is_final or (fewer := conversion.after_a_failure(messages.after_converting(error))) is None:
                 raise errors[0] from errors[0].__cause__
             conversion = fewer

@@ -43,6 +43,10 @@ class LoopError(torch_private.CaptureError):
     """Of a loop whose count depends on data, and which cannot be converted."""
 
 
+class MissingTranslation(torch_private.ConversionError):
+    """However the model is captured, it has these ops."""
+
+
 def causes(error: BaseException) -> Iterator[BaseException]:
     """The error, then what it was raised from."""
     yield error
@@ -97,6 +101,10 @@ def _guard(error: BaseException) -> GuardOnDataDependentSymNode | None:
             return None
         error = earlier
     return error
+
+
+def is_on_data(error: BaseException) -> bool:
+    return _guard(error) is not None
 
 
 def is_branch(error: BaseException) -> bool:
@@ -241,7 +249,7 @@ def missing_translations(found: Sequence[tuple[torch.fx.Node, str]]) -> Exceptio
         for node, reason in found
     )
     advice = "Write them with other ops, or give each an entry in custom_translation_table."
-    return torch_private.ConversionError(
+    return MissingTranslation(
         "\n".join(["these ops have no ONNX translation:", *lines, advice, *_ways_round(list(lines))])
     )
 

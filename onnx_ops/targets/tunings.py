@@ -65,7 +65,8 @@ class Tuning:
     short_join: int = 1024
     # So is a longer CumSum.
     short_scan: int = 1024
-    # So many reductions with the same destinations gain by taking their edges in sorted order.
+    # So many reductions with the same destinations gain by taking their edges in sorted order. With two or three, the
+    # sort makes them 1.3 to 1.5 times slower on the CPU.
     layers_that_repay_a_sort: int = 4
     # A program takes in a product with a matrix of K by N if K * N / (K + N) is at most this.
     widest_fused_product: int = 64

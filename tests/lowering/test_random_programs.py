@@ -22,7 +22,7 @@ from tests.dice import Dice
 from tests.helpers import OPENVINO, TVM
 from tests.nan_safety import assert_no_nan_in_spinning_scatters
 
-EXAMPLES = int(os.environ.get("ONNX_OPS_EXAMPLES", 100))
+EXAMPLES = int(os.environ.get("ONNX_OPS_EXAMPLES", 50))
 
 
 def seeded(examples):

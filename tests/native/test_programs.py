@@ -18,8 +18,9 @@ BOTH_WAYS = [True, pytest.param(False, marks=NATIVE)]
 
 
 @NATIVE
-def test_random_programs_in_the_library(provider):
-    programs.check_random(range(600), provider)
+@pytest.mark.parametrize("seeds", [range(150), pytest.param(range(150, 600), marks=pytest.mark.long)], ids=str)
+def test_random_programs_in_the_library(seeds, provider):
+    programs.check_random(seeds, provider)
 
 
 @NATIVE

@@ -53,8 +53,10 @@ def capture(
     """The outcome of each path. That of the example comes first, if it is known."""
     if (dense := with_entries(model)) is not model:
         model, state = dense, State(dense)
-    errors = []
+    errors: list[Exception] = []
     for way in _Method:
+        if way is _Method.PLAIN_NUMBERS and messages.is_on_data(errors[0]):  # which has no plain number to give
+            continue
         try:
             return _explored(_Attempt(model, example, state, way, conversion), is_verbose)
         except TooManyPaths as excess:
@@ -139,6 +141,7 @@ class _Attempt:
     freezes_weights: bool = False
     not_idle: set[str] = dataclasses.field(default_factory=set)
     blocks: list[Site] = dataclasses.field(default_factory=list)  # see merging.py
+    has_merged: dict[Site, bool] = dataclasses.field(default_factory=dict)
     usual_results: results.Shape | None = None  # those of the first path
 
     def __call__(self, plan: Sequence[Decision], values: Values) -> Outcome:
@@ -160,7 +163,13 @@ class _Attempt:
 
     def _outcome(self, answers: Answers, values: Values) -> Outcome:
         control = Control(
-            answers, self.conversion, self.state.reach, packing.stored, statements.collected, blocks=self.blocks
+            answers,
+            self.conversion,
+            self.state.reach,
+            packing.stored,
+            statements.collected,
+            self.blocks,
+            self.has_merged,
         )
         try:
             program = _with_outputs_copied(self._captured(control, values))
@@ -180,6 +189,7 @@ class _Attempt:
 
     def forget_code(self) -> None:
         self.blocks.clear()
+        self.has_merged.clear()
         vars(self).pop("_code", None)
         self.usual_results = None
 

@@ -250,7 +250,7 @@ def differs_in_structure(x):
 @pytest.mark.parametrize(
     "program, offset, advice",
     [
-        (has_many_paths, 3, "more than 128 paths"),
+        pytest.param(has_many_paths, 3, "more than 128 paths", marks=pytest.mark.long),
         (differs_in_type, 1, "1-d int64"),
         (differs_in_structure, 1, "same structure"),
     ],

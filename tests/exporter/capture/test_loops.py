@@ -35,6 +35,14 @@ def program(least=0, is_long=False):
     return register
 
 
+@pytest.fixture
+def captures(monkeypatch):
+    """It gets an entry for each."""
+    found, capture = [], torch.export.export
+    monkeypatch.setattr(torch.export, "export", lambda *args, **named: found.append(1) or capture(*args, **named))
+    return found
+
+
 def converted(function, runs, provider="cpu", **options):
     with warnings.catch_warnings():
         warnings.simplefilter("error", onnx_ops.LimitedExportWarning)
@@ -317,6 +325,14 @@ def test_lists_of_an_unknown_length_are_sequences():
     assert got[3].tolist() == want[3]
 
 
+def test_verify_names_the_sides_within_a_loop_that_no_step_took():
+    function, ones = a_list_that_is_filtered_counted_and_read, torch.ones(4, 3)
+    exported = onnx_ops.export(function, (ones,), dynamic_shapes=({0: "n"},), verbose=False)
+    (side,) = onnx_ops.verify(function, exported, [(ones,), (ones[:0],)], runs=1).untaken
+    assert side.startswith("the true side") and side.endswith("if row[0] < 0:")
+    assert not onnx_ops.verify(function, exported, [(torch.cat([ones, -ones]),)], runs=1).untaken
+
+
 def _for(x, count):
     found = []
     for step in range(count):
@@ -456,9 +472,10 @@ def test_what_cannot_be_proved_keeps_a_check_on_its_count(function, reason):
         run(model, runs[2])
 
 
-def test_with_a_count_from_data_that_is_an_error_that_names_the_line():
+def test_with_a_count_from_data_that_is_a_quick_error_that_names_the_line(captures):
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"changes the set `seen`.\n  at .*: for i in range\(len"):
         export(lambda x: _fills_a_set(x[x[:, 0] > 0]), rows(4), route="export")
+    assert len(captures) == 2  # the second has the converted code
 
 
 def test_code_without_source_keeps_a_check():
@@ -508,9 +525,7 @@ def _for_each_row(x):
         (lambda: _for_each_row, 9),
     ],
 )
-def test_independent_branches_cost_the_sum_of_their_sides(make, count, provider, monkeypatch):
-    captures, capture = [], torch.export.export
-    monkeypatch.setattr(torch.export, "export", lambda *args, **named: captures.append(1) or capture(*args, **named))
+def test_independent_branches_cost_the_sum_of_their_sides(make, count, provider, captures):
     model = converted(make(), rows(5, 1, 2, 9), provider)
     assert len(captures) <= 3
     assert count <= op_types(model).count("If") <= 2 * count

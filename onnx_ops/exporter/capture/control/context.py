@@ -42,11 +42,12 @@ class Control:
     # Lists are stored by loops, and loops store lists. So these two come from packing.py and statements.py.
     stored: Callable[..., Any]
     collected: Callable[..., Any]
+    # These two last from one path of the model to the next.
+    blocks: list[Site]  # those around the decisions so far
+    has_merged: dict[Site, bool]  # by block, at its first branch
     leaves: Sequence[Any] = ()  # the fakes of the model's arguments
     bodies: list[Any] = dataclasses.field(default_factory=list)  # those being traced, from the outermost
     running_plainly: list[Site] = dataclasses.field(default_factory=list)
-    blocks: list[Site] = dataclasses.field(default_factory=list)  # those around the decisions so far
-    has_merged: dict[Site, bool] = dataclasses.field(default_factory=dict)  # by block, at its first branch
     regions: list[Any] = dataclasses.field(default_factory=list)
     retyped: list[list[Any]] = dataclasses.field(default_factory=list)
     lists: Sequence[Any] = ()  # among the model's results
