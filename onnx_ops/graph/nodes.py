@@ -23,6 +23,7 @@ ELEMENTWISE = (
 )
 
 CHECK, WAIT = "onnx_ops check", "onnx_ops wait"  # the doc strings of the nodes that guards.py makes
+LOOP = "onnx_ops.loop"  # under this key a Loop's metadata has the line of Python that it stands for
 
 _NUMBERS = ("value_int", "value_ints", "value_float", "value_floats")
 
@@ -42,6 +43,10 @@ def is_a_check(node: ir.Node) -> bool:
 def is_a_wait(node: ir.Node) -> bool:
     """Whether it only passes a tensor on, once a check has passed. To look through it would lose that check."""
     return node.doc_string == WAIT and node.op_type == "Squeeze"
+
+
+def is_a_python_loop(node: ir.Node) -> bool:
+    return LOOP in node.metadata_props
 
 
 def is_pointwise_convolution(node: ir.Node) -> bool:

@@ -15,7 +15,7 @@ from onnx_ops.formats.families import kernel_of
 from onnx_ops.graph import nodes, record
 from onnx_ops.passes.analysis.inference import inferred
 from onnx_ops.passes.checks import indices, waiting
-from onnx_ops.passes.finishing import ordering
+from onnx_ops.passes.finishing import loops, ordering
 from onnx_ops.passes.finishing.functions import Functions
 from onnx_ops.passes.fusion.fuse import fuse
 from onnx_ops.passes.rewriting import Rules, for_indexing
@@ -132,6 +132,7 @@ AFTER_EXPORT: list[Pass] = [
     indices.complete,
     Rules(_AS_IN_PYTORCH, needs_shapes=False),
     *FINISHING,
+    loops.speed_up_steps,
     _only(Rule(measures.measures_an_int64_input, measures.measure_on_the_device), needs_shapes=False),
     _only(Rule(activations.has_its_tail_magnified, activations.expand_sigmoid), needs_shapes=False),
 ]

@@ -63,7 +63,9 @@ def _place(smallest: bool, x: Tensor, dim: int | None = None, keepdim: bool = Fa
     if not x.is_floating_point():
         return place
     flags = x.isnan().float()
-    return torch.where(flags.sum(dim, keepdim) > 0, torch.argmax(flags, dim, keepdim), place)
+    # By the op that is being fixed, as the other would get this fix too.
+    first_nan = torch.argmin(-flags, dim, keepdim) if smallest else torch.argmax(flags, dim, keepdim)
+    return torch.where(flags.sum(dim, keepdim) > 0, first_nan, place)
 
 
 def _extreme_and_place(smallest: bool, x: Tensor, dim: int, keepdim: bool = False) -> Any:

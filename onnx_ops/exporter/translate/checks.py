@@ -59,6 +59,7 @@ class Checks:
     ) -> None:
         """In a body, the sizes of the model's inputs are themselves inputs, at the positions that `holders` gives."""
         self._path, self._sizes, self._settings = path, sizes, settings
+        self._is_a_body = holders is not None
         self._places = (
             {x.variable: (x.leaf, x.axis) for x in sizes.axes}
             if holders is None
@@ -122,7 +123,8 @@ class Checks:
         added = [assumption for assumption in added if assumption.condition not in known]
         self._mark_checks(decomposed, added)
         assumed = [x for x in (*self._assumed, *added) if not self._follows_from_the_forks(x)]
-        unread = self._unread_merges(decomposed, assumed)
+        # The graph around a body may read any size of its results.
+        unread = [] if self._is_a_body else self._unread_merges(decomposed, assumed)
         self.enforced = [assumption for assumption in assumed if assumption not in unread]
         self.may_differ = {x for merge in unread for x in merge.condition.free_symbols}
         checks = markers.found_in(decomposed, markers.CHECK)
@@ -136,7 +138,9 @@ class Checks:
             if assumption.kind is Kind.MERGE
             for x in assumption.condition.free_symbols
         }
-        decomposed.graph_module.meta[origin.CHECKED_MERGES] = self._names_of(checked)
+        # That graph reads each size that it gives to a body, and so has checked it.
+        given = self._places.keys() if self._is_a_body else set()
+        decomposed.graph_module.meta[origin.CHECKED_MERGES] = self._names_of(checked | given)
 
     def _follows_from_the_forks(self, assumption: Assumption) -> bool:
         if assumption.is_on_data or assumption.condition in [fork.held for fork in self._path.forks]:

@@ -18,7 +18,6 @@ from onnx_ops.graph import internals, nodes, record
 from onnx_ops.graph.expression import BOOL, DOMAIN, INT64, OWN
 
 _STAND_IN = "Region"
-LOOP = "onnx_ops.loop"  # under this key a Loop's metadata has the line of Python that it stands for
 # Each insertion into a sequence takes ONNX Runtime time in proportion to its length. So a long loop goes in blocks.
 _STEPS_IN_A_BLOCK = 256
 _names = itertools.count()
@@ -163,7 +162,7 @@ class _Loop:
         carried, stacked = body.inputs[2:], body.outputs[len(body.inputs) - 1 :]
         likes = [*carried, *(_value(x.dtype or INT64, [None, *(x.shape or ())]) for x in stacked)]
         results = writer.many("Loop", inputs, likes, body=body)
-        writer.nodes[-1].metadata_props[LOOP] = self._region.place
+        writer.nodes[-1].metadata_props[nodes.LOOP] = self._region.place
         return results
 
     def _steps(

@@ -13,6 +13,8 @@ from onnxscript.ir.passes.common import InlinePass, RemoveUnusedNodesPass
 from onnx_ops import targets
 from onnx_ops.aten import calls
 from onnx_ops.errors import UnsupportedError
+from onnx_ops.exporter.torch_private import frames
+from onnx_ops.exporter.translate import origin
 from onnx_ops.exporter.translate.table import translation_table
 from onnx_ops.graph import arguments, emit, guards, nodes, record
 from onnx_ops.graph.expression import BOOL, Shape, Tensor, at_most, product
@@ -31,10 +33,12 @@ class _MaskedAccess:
 
     axis: int
     arguments: Sequence[ir.Value]  # the data, the mask, and for a write the values
+    fits: bool
 
     @property
     def selection(self) -> Selection:
-        return Selection(nodes.unwrapped(self.arguments[0]), nodes.unwrapped(self.arguments[1]), self.axis)
+        data, mask = map(nodes.unwrapped, self.arguments[:2])
+        return Selection(data, mask, self.axis, self.fits)
 
 
 def entries(settings: targets.Settings) -> dict[Any, Callable[..., Any]]:
@@ -64,7 +68,13 @@ def _note(result: ir.Value, kind: str, data: Any, key: Sequence[Any], *values: A
     given = [(axis, entry) for axis, entry in enumerate(key) if entry is not None]
     if len(given) == 1 and given[0][1].dtype == BOOL:
         axis, mask = given[0]
-        result.meta[kind] = _MaskedAccess(axis, [opset18.Identity(x) for x in (data, mask, *values)])
+        copies = [opset18.Identity(x) for x in (data, mask, *values)]
+        result.meta[kind] = _MaskedAccess(axis, copies, _are_known_equal(data.shape[axis:], mask.shape))
+
+
+def _are_known_equal(covered: Sequence[Any], of_the_mask: Sequence[Any]) -> bool:
+    captured = origin.Captured(frames.current_translation())
+    return all(a == b and not captured.may_differ(str(a)) for a, b in zip(covered, of_the_mask, strict=False))
 
 
 def update_all_rows(model: ir.Model, settings: targets.Settings) -> None:

@@ -13,7 +13,7 @@ from onnxscript import ir
 
 from onnx_ops.graph import emit, history, nodes
 from onnx_ops.graph.expression import INT32, INT64, Shape, Tensor, cast, constant
-from onnx_ops.graph.nodes import RESHAPING, attribute, inputs, is_typed, made_by, stored
+from onnx_ops.graph.nodes import RESHAPING, attribute, inputs, is_typed, made_by, stored, through
 from onnx_ops.passes.analysis.inference import Knowledge, Length, dims
 
 Tensors = Mapping[ir.Value, Tensor]
@@ -309,3 +309,16 @@ def extreme_that_keeps_nan(node: ir.Node, knowledge: Knowledge) -> ir.Value | No
         return None
     ours, theirs = ((reduced_axes(x, knowledge), attribute(x, "keepdims", 1)) for x in (total, extreme))
     return extreme.outputs[0] if ours == theirs and ours[0] else None
+
+
+def position_that_prefers_nan(node: ir.Node) -> ir.Value | None:
+    """The ArgMax or ArgMin in `where(sum(isnan(x)) > 0, argmax(isnan(x)), position(x))`, as `export` writes one."""
+    test, first_nan = made_by(node.inputs[0], "Greater"), made_by(node.inputs[1], "ArgMax", "ArgMin")
+    if not (test and first_nan and (position := made_by(node.inputs[2], "ArgMax", "ArgMin"))):
+        return None
+    total, least = made_by(through(inputs(test)[0], "Squeeze")[-1], "ReduceSum"), stored(test.inputs[1])
+    flags = made_by(through(inputs(first_nan)[0], "Neg")[-1], "Cast")
+    if not (total and flags and total.inputs[0] is flags.outputs[0]) or least is None or least.ndim or least:
+        return None
+    is_nan = made_by(flags.inputs[0], "IsNaN")
+    return position.outputs[0] if is_nan and is_nan.inputs[0] is position.inputs[0] else None

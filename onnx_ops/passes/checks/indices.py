@@ -20,10 +20,10 @@ from onnx_ops.passes import editing
 from onnx_ops.passes.analysis import sharing
 from onnx_ops.passes.analysis.inference import Knowledge, dims, inferred, leaf
 from onnx_ops.passes.checks import roots, syncs, waiting
+from onnx_ops.passes.checks.invariants import Invariants
 from onnx_ops.passes.checks.roots import Root
 
 ASSERTION = "onnx_ops::check"  # starts the name of a check that the model's code asked for
-_SELECTING = ("Gather", "GatherElements", "Slice", "Split", "Expand")  # each result is an element of the first input
 
 
 def is_a_marker(node: ir.Node) -> bool:
@@ -55,6 +55,8 @@ def complete(model: ir.Model, is_ours: bool) -> None:
         return
     record.start_pass(model.graph)
     with inferred(model, is_ours) as knowledge:
+        if is_ours and any(map(nodes.is_a_python_loop, nodes.all_nodes(model.graph))):
+            _drop_what_loops_keep_true(model.graph, knowledge)
         for graph in graphs:
             others = [x for x in graph if nodes.is_a_check(x) and not knowledge.is_on_host(x)]
             markers = list(filter(is_a_marker, graph))
@@ -65,6 +67,22 @@ def complete(model: ir.Model, is_ours: bool) -> None:
         model.graph.sort()
     if not any(node.domain == DOMAIN for node in nodes.all_nodes(model.graph)) and not model.functions:
         model.opset_imports.pop(DOMAIN, None)
+
+
+def _drop_what_loops_keep_true(main: ir.Graph, knowledge: Knowledge) -> None:
+    invariants = Invariants(main)
+    for marker in filter(is_a_marker, nodes.all_nodes(main)):
+        index, length, _ = used = inputs(marker)
+        if (limit := invariants.limit(index)) is None:
+            continue
+        known = knowledge.integers(length)
+        if attribute(marker, "has_high") and not (known and limit <= known[0]):
+            marker.attributes["has_low"] = ir.AttrInt64("has_low", 0)
+        else:
+            assert marker.graph is not None
+            editing.replace(marker.outputs[0], editing.emitted(constant([0]), marker))
+            marker.graph.remove(marker, safe=True)
+            editing.prune(used)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -160,7 +178,7 @@ class _Shield:
                 continue
             if self._readers[node] not in self._measuring:
                 yield node, position
-            elif not position and (roots.keeps_every_element(node) or is_op(node, *_SELECTING)):
+            elif not position and (roots.keeps_every_element(node) or is_op(node, *roots.SELECTING)):
                 yield from (use for result in node.outputs for use in self._uses_of(result))
 
     def apply(self) -> set[_Check]:

@@ -15,6 +15,7 @@ from onnx_ops.graph.ranges import Range
 from onnx_ops.passes.analysis import patterns
 from onnx_ops.passes.analysis.inference import Knowledge, dims, leaf
 
+SELECTING = ("Gather", "GatherElements", "Slice", "Split", "Expand")  # each result is an element of the first input
 _REARRANGING = ("Identity", "Transpose", *RESHAPING)
 
 

@@ -29,6 +29,7 @@ class Selection:
     data: ir.Value
     mask: ir.Value
     axis: int = 0
+    fits: bool = False  # the mask is known to have the sizes of those axes
 
 
 Finder = Callable[[ir.Value], Selection | None]  # which selection a value is, if any
@@ -58,7 +59,7 @@ def updated(written: Selection, values: ir.Value, find: Finder, fit: Fitter) -> 
     """`written.data`, with `values` in place of that selection."""
     decline_unless(is_typed(written.data, written.mask, values), "a type or a rank is unknown")
     replay = _OnAllRows(written, find, fit)
-    view, new = replay.all_rows(written.data, written.axis), replay.of(values, _DEEPEST)
+    view, new = replay.all_rows(written), replay.of(values, _DEEPEST)
     if new is None or new.back != view.back or new.tensor.rank > view.tensor.rank:
         decline("its updates are no elementwise function of what its mask selects")
     result = masks.merged(view.tensor, written.axis, replay.flags, new.tensor)
@@ -70,12 +71,16 @@ class _OnAllRows:
         self._written, self._find, self._fit = written, find, fit
         self._covered = leaf(written.data).shape[written.axis :][: len(dims(written.mask))]
         self._made: dict[ir.Value, _Rows | None] = {}
-        self.flags = emit.reshape(fit(cast(leaf(written.mask), BOOL), self._covered), (product(self._covered),))
+        mask = self._fitter(written)(cast(leaf(written.mask), BOOL), self._covered)
+        self.flags = emit.reshape(mask, (product(self._covered),))
 
-    def all_rows(self, data: ir.Value, axis: int) -> _Rows:
-        x = leaf(data)
+    def _fitter(self, selection: Selection) -> Fitter:
+        return emit.relabeled if selection.fits else self._fit
+
+    def all_rows(self, selection: Selection) -> _Rows:
+        x, axis = leaf(selection.data), selection.axis
         before, after = x.shape[:axis], x.shape[axis + len(self._covered) :]
-        fitted = self._fit(x, (*before, *self._covered, *after))
+        fitted = self._fitter(selection)(x, (*before, *self._covered, *after))
         return _Rows(emit.reshape(fitted, (*before, self.flags.numel, *after)), len(after) + 1)
 
     def of(self, value: ir.Value, depth: int) -> _Rows | None:
@@ -87,7 +92,7 @@ class _OnAllRows:
     def _computed(self, value: ir.Value, depth: int) -> _Rows | None:
         found, node = self._find(value), value.producer()
         if found and is_typed(found.data) and patterns.are_equal(found.mask, self._written.mask):
-            return self.all_rows(found.data, found.axis)
+            return self.all_rows(found)
         if node and is_op(node, *nodes.ELEMENTWISE):
             return self._elementwise(node, [self.of(x, depth) if x else None for x in node.inputs])
         if not (node and is_op(node, *nodes.RESHAPING, "CastLike", "Expand")):
