@@ -125,6 +125,7 @@ def test_an_unknown_target_lists_the_known_ones(saved, capsys):
     assert "tensorrt" in one_line(capsys)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("missing, extra", [("torch", "'torch' extra"), ("onnxruntime", "'cpu' or the 'gpu' extra")])
 def test_a_missing_extra_is_named(missing, extra, saved, tmp_path):
     argv = ["export", str(saved), "-o", str(tmp_path / "m.onnx"), "--verify"]

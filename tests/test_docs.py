@@ -34,6 +34,7 @@ def blocks(page):
     return re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "code",
     [code for page in PAGES if page.stem in WITHOUT_TORCH for code in blocks(page)],

@@ -16,6 +16,7 @@ def test_founding(case, target, provider):
     check(*case(), target, provider)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("case", cases(reported, deployed))
 def test_reported_and_deployed(case, provider):
     check(*case(), "portable", provider)

@@ -61,6 +61,7 @@ def test_the_example_is_not_written_to():
     assert torch.equal(x, before)
 
 
+@pytest.mark.long
 def test_it_works_without_onnx_runtime():
     code = """import torch, onnx_ops
 onnx_ops.export(torch.sin, (torch.ones(3),), verbose=False)

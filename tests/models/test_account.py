@@ -99,6 +99,7 @@ def windows(x):
     return regions
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("route", ["stock", "legacy"])
 @pytest.mark.parametrize("dynamic", [False, True])
 def test_no_scatter_is_added_without_a_fault_to_mend(route, dynamic):

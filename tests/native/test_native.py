@@ -33,6 +33,7 @@ def test_both_packages_have_one_version():
     assert f'__version__ = "{onnx_ops.__version__}"' in (ROOT / "native/onnx_ops_kernels/__init__.py").read_text()
 
 
+@pytest.mark.long
 def test_every_kernel_follows_the_specification(provider):
     nodes.check_sizes(nodes.NAMES, provider)
 

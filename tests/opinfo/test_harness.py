@@ -27,6 +27,7 @@ def test_a_share_of_every_dtype(provider):
     assert harness(f"--route direct --shapes dynamic --every 199 --provider {provider}") == 0
 
 
+@pytest.mark.long
 def test_a_share_through_the_exporter(provider):
     ops = "--op __getitem__ index_put index_reduce scatter masked_scatter slice_scatter diagonal_scatter"
     assert harness(f"--route table --dtype float32 --samples opinfo --every 7 {ops} --provider {provider}") == 0

@@ -31,6 +31,7 @@ def a_cache_for_each_layer(count):
     return parse(f"g ({caches}, int64[1,1] at, float[1,8] h0) => ({results}) {{ {body} }}")
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("chain", [rows_of_one_cache, a_cache_for_each_layer])
 def test_a_chain_of_writes_takes_linear_work(chain):
     def calls(count):

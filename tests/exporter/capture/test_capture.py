@@ -92,6 +92,7 @@ def test_every_op_with_no_translation_is_listed_with_its_line():
     assert f"aten.linalg_qr.default\n  at {__file__}:{line + 2}" in text
 
 
+@pytest.mark.long
 def test_transformers_is_not_imported():
     code = "import onnx_ops, torch; onnx_ops.export(lambda x: x[0], (torch.zeros(2),), verbose=False)"
     assert python_without("transformers", code).returncode == 0

@@ -78,6 +78,7 @@ def test_a_branch_on_a_size_becomes_an_if_wherever_its_code_lies(file, provider)
     assert "If" in op_types(check(program, at_lengths(12, 6, 0, 9, 8), provider=provider, route="export"))
 
 
+@pytest.mark.long
 def test_code_given_to_python_on_its_command_line():
     code = """import torch, onnx_ops
 def f(x):

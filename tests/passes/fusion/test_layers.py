@@ -166,14 +166,16 @@ def test_a_message_that_is_also_a_result_is_computed_once():
 
 @pytest.mark.long
 def test_a_long_computation_is_cut_and_many_run_out_of_names():
+    """They loop over lists, as a long range would become a Loop."""
+
     def long(x, s, t, w):
         m = x[s]
-        for step in range(70):
+        for step in list(range(70)):
             m = (m * 0.5 + w).tanh() - step
         return summed(m, t, x)
 
     def many(x, s, t, w):
-        for width in range(66):
+        for width in list(range(66)):
             x = x + (x[s][:, : width % 11 + 1] * w[:, width // 11, None]).sum(1).mean() * 1e-3
         return x
 
