@@ -101,8 +101,8 @@ class _Reader:
             elif (
                 source
                 and small is not None
-                and (name := _name(dim))
-                and name == _name(_aligned_dim(source[1], value, axis))
+                and (name := size_name(dim))
+                and name == size_name(_aligned_dim(source[1], value, axis))
             ):
                 shape.append(small.shape[axis])
                 if self.origin.stand_ins(name):
@@ -128,7 +128,7 @@ class _Reader:
 
     def _size(self, value: ir.Value, axis: int, length: Tensor) -> Size:
         assert value.shape is not None
-        name = _name(value.shape[axis])
+        name = size_name(value.shape[axis])
         if name is None:
             return Size.fresh(length)
         name = self.origin.canonical(name)
@@ -143,7 +143,7 @@ def _leaf(value: ir.Value) -> Tensor:
     return Tensor(value.dtype, (), value=value)
 
 
-def _name(dim: int | ir.SymbolicDim) -> str | None:
+def size_name(dim: int | ir.SymbolicDim) -> str | None:
     """Tools write "?", "*", "-1" or "None" for a size of which they know nothing."""
     text = None if isinstance(dim, int) else dim.value
     return text if text and text != "None" and any(map(str.isalpha, text)) else None

@@ -74,7 +74,14 @@ def _note(result: ir.Value, kind: str, data: Any, key: Sequence[Any], *values: A
 
 def _are_known_equal(covered: Sequence[Any], of_the_mask: Sequence[Any]) -> bool:
     captured = origin.Captured(frames.current_translation())
-    return all(a == b and not captured.may_differ(str(a)) for a, b in zip(covered, of_the_mask, strict=False))
+
+    def is_certain(dim: Any) -> bool:
+        if isinstance(dim, int):
+            return True
+        name = arguments.size_name(dim)
+        return name is not None and not captured.may_differ(name)
+
+    return all(a == b and is_certain(a) for a, b in zip(covered, of_the_mask, strict=False))
 
 
 def update_all_rows(model: ir.Model, settings: targets.Settings) -> None:
