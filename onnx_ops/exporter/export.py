@@ -172,9 +172,9 @@ def _of_a_module(
         try:
             outcomes = capture(module, example, state, conversion, options.get("verbose") is not False)
             program, limits = _translated(outcomes, example.sizes, settings, options, validation)
-            return program, [f"no Loop was made, as {conversion.excuse}"] * bool(
-                limits and errors and conversion.excuse
-            ) + limits
+            if limits and errors and conversion.excuse:
+                limits = [f"no Loop was made, as {conversion.excuse}", *limits]
+            return program, limits
         except Exception as error:
             _LOG.debug("export failed with %s", conversion, exc_info=True)
             errors.append(error)

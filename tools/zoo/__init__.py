@@ -19,3 +19,10 @@ class Call(torch.nn.Module):
 
     def forward(self, *inputs: torch.Tensor) -> Any:
         return self.how(self.layer, *inputs)
+
+
+def built(model: str, config: str, **settings: Any) -> Any:
+    """A model of transformers, with random weights."""
+    import transformers
+
+    return getattr(transformers, model)(getattr(transformers, f"{config}Config")(**settings))

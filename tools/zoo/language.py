@@ -8,7 +8,7 @@ from typing import Any
 import torch
 import transformers
 
-from tools.zoo import Call, Model
+from tools.zoo import Call, Model, built
 
 _BLOCKS = {"hidden_size": 16, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 2}
 _TEXT: dict[str, Any] = {"vocab_size": 64, "initializer_range": 0.2, "pad_token_id": 0, **_BLOCKS}
@@ -22,19 +22,15 @@ def _tokens() -> list[tuple[torch.Tensor, ...]]:
     return [(torch.randint(1, 60, size),) for size in ((2, 7), (3, 12))]
 
 
-def _built(model: str, config: str, **settings: Any) -> Any:
-    return getattr(transformers, model)(getattr(transformers, f"{config}Config")(**settings))
-
-
 def _decoder(name: str, **settings: Any) -> Callable[[], Model]:
     def logits(model: Any, tokens: torch.Tensor) -> Any:
         return model(tokens, use_cache=False).logits
 
-    return lambda: (Call(_built(f"{name}ForCausalLM", name, **settings), logits), _tokens())
+    return lambda: (Call(built(f"{name}ForCausalLM", name, **settings), logits), _tokens())
 
 
 def _encoder(name: str, head: str = "Model", config: str = "", **settings: Any) -> Callable[[], Model]:
-    return lambda: (Call(_built(name + head, config or name, **settings), lambda model, x: model(x)[0]), _tokens())
+    return lambda: (Call(built(name + head, config or name, **settings), lambda model, x: model(x)[0]), _tokens())
 
 
 def _with_images(name: str, vision: str, text: str, has_types: bool = False, **settings: Any) -> Callable[[], Model]:
@@ -52,7 +48,7 @@ def _with_images(name: str, vision: str, text: str, has_types: bool = False, **s
             "vision_config": getattr(transformers, f"{vision}VisionConfig")(**_VISION),
             "text_config": getattr(transformers, f"{text}Config")(**_DECODER, head_dim=8),
         }
-        model = _built(f"{name}ForConditionalGeneration", name, image_token_index=_IMAGE, **parts, **settings)
+        model = built(f"{name}ForConditionalGeneration", name, image_token_index=_IMAGE, **parts, **settings)
         return Call(model, logits), [run(9, 1), run(15, 6)]
 
     return build
@@ -60,13 +56,13 @@ def _with_images(name: str, vision: str, text: str, has_types: bool = False, **s
 
 def _masked_autoencoder() -> Model:
     module = Call(
-        _built("ViTMAEModel", "ViTMAE", **_VISION, mask_ratio=0.5), lambda model, x, noise: model(x, noise)[:3]
+        built("ViTMAEModel", "ViTMAE", **_VISION, mask_ratio=0.5), lambda model, x, noise: model(x, noise)[:3]
     )
     return module, [(torch.randn(batch, 3, 8, 8), torch.rand(batch, 4)) for batch in (2, 3)]
 
 
 def _swin() -> Model:
-    model = _built(
+    model = built(
         "SwinModel", "Swin", image_size=16, patch_size=2, embed_dim=8, depths=[2], num_heads=[2], window_size=4
     )
     return Call(model, lambda model, x: model(x)[0]), [(torch.randn(batch, 3, 16, 16),) for batch in (2, 3)]

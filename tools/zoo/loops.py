@@ -11,15 +11,9 @@ import torch
 from torch import Tensor, nn, rand, randint, randn
 
 from tools.loops import farthest_points
-from tools.zoo import Call, Model
+from tools.zoo import Call, Model, built
 
 _IMAGE, _START, _END = 63, 62, 61
-
-
-def _built(model: str, config: str, **settings: Any) -> Any:
-    import transformers
-
-    return getattr(transformers, model)(getattr(transformers, f"{config}Config")(**settings))
 
 
 def _tokens(*sizes: tuple[int, int]) -> list[tuple[Tensor, ...]]:
@@ -27,7 +21,7 @@ def _tokens(*sizes: tuple[int, int]) -> list[tuple[Tensor, ...]]:
 
 
 def _mamba() -> Model:
-    model = _built(
+    model = built(
         "MambaForCausalLM",
         "Mamba",
         vocab_size=64,
@@ -41,7 +35,7 @@ def _mamba() -> Model:
 
 def _switch() -> Model:
     sizes = {"d_model": 16, "d_kv": 8, "d_ff": 16, "num_heads": 2, "num_layers": 2, "num_sparse_encoder_layers": 1}
-    model = _built("SwitchTransformersEncoderModel", "SwitchTransformers", vocab_size=64, num_experts=8, **sizes)
+    model = built("SwitchTransformersEncoderModel", "SwitchTransformers", vocab_size=64, num_experts=8, **sizes)
     return Call(model, lambda layer, tokens: layer(tokens, torch.ones_like(tokens))[0]), _tokens(
         (2, 7), (3, 40), (1, 2)
     )
@@ -65,7 +59,7 @@ def _qwen2_vl() -> Model:
     }
     vision = {"depth": 2, "embed_dim": 16, "hidden_size": 16, "num_heads": 2, "patch_size": 2, "initializer_range": 0.2}
     marks = {"image_token_id": _IMAGE, "vision_start_token_id": _START, "vision_end_token_id": _END}
-    model = _built("Qwen2VLForConditionalGeneration", "Qwen2VL", text_config=text, vision_config=vision, **marks)
+    model = built("Qwen2VLForConditionalGeneration", "Qwen2VL", text_config=text, vision_config=vision, **marks)
 
     def run(*grids: tuple[int, int]) -> tuple[Tensor, ...]:
         parts = [

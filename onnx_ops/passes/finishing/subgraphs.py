@@ -19,10 +19,11 @@ _ON_SIZES = (*nodes.ELEMENTWISE, *nodes.RESHAPING, "Gather", "Slice", "Concat", 
 
 
 def measure_within(model: ir.Model) -> None:
-    if not targets.current().minds_gpu:
+    graphs = list(model.graph.subgraphs())
+    if not (graphs and targets.current().minds_gpu):
         return
     sizes, numbers = _sizes_in(model.graph), itertools.count()
-    for graph in list(model.graph.subgraphs()):
+    for graph in graphs:
         copier = _Copier(graph, sizes, numbers)
         for node in list(graph):
             for position, value in enumerate(node.inputs):

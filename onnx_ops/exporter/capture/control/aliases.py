@@ -104,14 +104,9 @@ class Aliasing:
             self._read(node.all_input_nodes)
         self._write(written_in([node]))
         for spoilt in node.meta.get(_SPOILS, ()):
-            if (
-                sum(
-                    not self.group(spoilt).isdisjoint(storages(x))
-                    for x in pytree.tree_leaves(node.args)
-                    if isinstance(x, Node)
-                )
-                > 1
-            ):
+            operands = [x for x in pytree.tree_leaves(node.args) if isinstance(x, Node)]
+            sharing = [x for x in operands if not self.group(spoilt).isdisjoint(storages(x))]
+            if len(sharing) > 1:
                 raise LostWrite([node.meta[_SITE]])
             self.stale |= self.group(spoilt)
             self._sites[spoilt] = node.meta[_SITE]

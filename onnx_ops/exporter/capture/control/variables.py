@@ -125,7 +125,10 @@ class Variable(Port):
 
     def finish(self, carried: Iterator[Tensor], gathered: Iterator[Tensor]) -> None:
         own = [next(carried) for _ in self.carried()]
-        self._unpack(iter(own), context.holds) if self._is_read_afterwards else self.slot.write(ABSENT)
+        if self._is_read_afterwards:
+            self._unpack(iter(own), context.holds)
+        else:
+            self.slot.write(ABSENT)
 
 
 def slot_of_elements(held: list[Any], before: list[Any], name: str) -> Slot:
