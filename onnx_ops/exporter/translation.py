@@ -44,7 +44,7 @@ from onnx_ops.exporter.translate.table import entry, translation_table
 from onnx_ops.graph import nodes, record
 from onnx_ops.passes import editing, pipeline
 from onnx_ops.passes.checks import waiting
-from onnx_ops.passes.finishing import subgraphs
+from onnx_ops.passes.finishing import aliases
 from onnx_ops.passes.joining import join
 
 
@@ -324,7 +324,7 @@ class _Steps:
                 waiting.tie_to_the_results(model.graph, model.graph.outputs.pop())
             if self.limits and self.settings.has_checks:
                 waiting.put_first(model.graph, is_on_sizes)
-            subgraphs.measure_within(model)
+            aliases.copy_reshaped_sizes(model, True)
         self._has_zero = False
         record.note_target(model, self.settings.target)
         apart = {x for steps in (self, *(self.others or ())) for x in steps.checks.may_differ}

@@ -20,7 +20,7 @@ from onnx_ops.models import account, files
 from onnx_ops.models.editable import Editable
 from onnx_ops.passes import pipeline
 from onnx_ops.passes.analysis.inference import opset
-from onnx_ops.passes.finishing import opsets
+from onnx_ops.passes.finishing import aliases, opsets
 from onnx_ops.passes.rules.rule import Declined
 
 _MOST_ROUNDS = 4  # what one round leaves may be a pattern that the next can improve
@@ -96,7 +96,10 @@ def improve(model: ir.Model, settings: targets.Settings) -> bool:
         for _ in range(_MOST_ROUNDS - 1):
             is_changing = is_changing and _changes(pipeline.LOWERING, model)
         _changes(pipeline.FINISHING, model)
-    return all_nodes(model.graph) != original
+        if all_nodes(model.graph) == original:
+            return False
+        _changes([aliases.copy_reshaped_sizes], model)  # new nodes change which buffers are reused
+    return True
 
 
 def _changes(passes: Sequence[pipeline.Pass], model: ir.Model) -> bool:

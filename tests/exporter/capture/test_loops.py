@@ -15,7 +15,6 @@ from torch import nn, randint, randn, tensor
 import onnx_ops
 from tests.exporter.capture import random_loops
 from tests.helpers import assert_matches, check, export, nodes, op_types, profiled_elements, run
-from tools.loops import farthest_points
 
 PROGRAMS = {}
 W = torch.linspace(-1, 1, 90).view(10, 3, 3).sin()
@@ -383,15 +382,6 @@ def test_checks_and_kernels_work_within_a_body(provider):
     assert any(node.domain == "onnx_ops" for node in nodes(loop.attribute[0].g))
     with pytest.raises(Exception, match=r"assert x\.abs"):
         run(model, (runs[0][0] * 1e9, *runs[0][1:]))
-
-
-def test_a_body_computes_its_own_sizes(provider):
-    """On CUDA, a later node would overwrite one from outside."""
-    sample, runs = functools.partial(farthest_points, count=40), [(randn(2, 300, 3),), (randn(3, 50, 3),)]
-    model = converted(sample, runs, provider, target="cuda", kernels=True)
-    (loop,) = (node for node in model.graph.node if node.op_type == "Loop")
-    sizes = {x for node in model.graph.node if node.op_type in ("Shape", "Squeeze") for x in node.output}
-    assert sizes.isdisjoint(x for node in nodes(loop.attribute[0].g) for x in node.input)
 
 
 def test_torchs_own_control_flow_gets_our_rewrites_and_branches(provider):

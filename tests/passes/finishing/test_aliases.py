@@ -1,0 +1,80 @@
+"""No node merely points into the result of a Shape, which CUDA may free too early."""
+
+import numpy as np
+import onnx
+import pytest
+import torch
+from torch import randn
+
+import onnx_ops
+from onnx_ops import runtime
+from tests.helpers import NATIVE, assert_matches, export, nodes, optimized
+from tests.texts import FEED, beside, parse
+from tools.loops import farthest_points
+
+# `length` takes over the buffer of `first`, and `count` is still needed when `later` is made.
+LATE_READ = """
+    zero = Constant <value = int64 {0}> ()  one = Constant <value = int64 {1}> ()
+    first = Shape(a)  ones = Expand(one, first)  twice = Concat <axis = 0> (ones, ones)
+    length = Shape(twice)
+    %s
+    numbers = Range(zero, count, one)  longer = Concat <axis = 0> (numbers, ones)
+    later = Shape(longer)  total = Add(later, count)
+"""
+AS_A_NUMBER = {
+    "squeezed": "count = Squeeze(length)",
+    "unsqueezed": "axes = Constant <value = int64[1] {0}> () wide = Unsqueeze(length, axes) count = Squeeze(wide)",
+    "through an Identity": "same = Identity(length) count = Squeeze(same)",
+    "through a Cast": "same = Cast <to = 7> (length) count = Squeeze(same)",
+    "times one": "same = Mul(one, length) count = Squeeze(same)",
+    "minus zero": "same = Sub(length, zero) count = Squeeze(same)",
+    "expanded": "shape = Constant <value = int64[1] {1}> () same = Expand(length, shape) count = Squeeze(same)",
+    "sliced": """starts = Constant <value = int64[1] {0}> () ends = Constant <value = int64[1] {9223372036854775807}> ()
+        same = Slice(length, starts, ends) count = Squeeze(same)""",
+}
+
+
+def aliased_shapes(model, folder):
+    """The nodes that only reshape the result of a Shape, once the runtime has made its own rewrites."""
+    options = runtime.onnxruntime().SessionOptions()
+    options.optimized_model_filepath = str(folder / "loaded.onnx")
+    runtime.session(model.SerializeToString(), options=options)
+    loaded = list(nodes(onnx.load(folder / "loaded.onnx").graph))
+    shapes = {node.output[0] for node in loaded if node.op_type == "Shape"}
+    return [node for node in loaded if node.op_type in ("Reshape", "Squeeze", "Unsqueeze") and node.input[0] in shapes]
+
+
+@pytest.mark.parametrize("as_a_number", AS_A_NUMBER.values(), ids=AS_A_NUMBER)
+def test_a_size_outlives_later_ones(as_a_number, provider, tmp_path):
+    model = optimized(beside(", float[n] a", "int64[1] total", LATE_READ % as_a_number))
+    assert not aliased_shapes(model, tmp_path)
+    session = runtime.session(model.SerializeToString(), provider)
+    for length in (3, 7):
+        assert session.run(["total"], FEED | {"a": np.zeros(length, np.float32)})[0] == [5 * length]
+
+
+def test_a_file_with_nothing_else_to_rewrite_stays_as_it_is(tmp_path):
+    model = parse(f"g (float[n] a) => (int64[1] total) {{ {LATE_READ % AS_A_NUMBER['squeezed']} }}")
+    assert aliased_shapes(model, tmp_path)
+    assert onnx_ops.optimize(model) == model
+
+
+def test_a_loop_keeps_its_trip_count(provider, tmp_path):
+    def places(x):
+        return torch.stack([step.argmax(1) for step in x])
+
+    runs = [(randn(3, 2, 5),), (randn(7, 4, 5),)]
+    model = export(places, runs, route="export")
+    assert not aliased_shapes(model, tmp_path)
+    assert_matches(model, places, runs, provider)
+
+
+@NATIVE
+def test_a_body_reads_sizes_from_outside(provider, tmp_path):
+    def sample(points):
+        return farthest_points(points, 40)
+
+    runs = [(randn(2, 300, 3),), (randn(3, 50, 3),)]
+    model = export(sample, runs, "cuda", "export", kernels=True)
+    assert not aliased_shapes(model, tmp_path)
+    assert_matches(model, sample, runs, provider, kernels=True)
