@@ -3,6 +3,7 @@
 With a GPU provider, ONNX Runtime plans the memory of the device's nodes and of the host's nodes apart. A Shape runs
 on the device, and may take over the buffer of an earlier one. A Squeeze of it runs on the host, and only points into
 that buffer. Neither plan sees both facts, so the buffer is freed before the Squeeze's result is read.
+The same holds for Size, and for the other operators that only reshape.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ def copy_reshaped_sizes(model: ir.Model, _: bool) -> None:
     record.start_pass(model.graph)
     for node in nodes.all_nodes(model.graph):
         is_an_alias = is_op(node, *_ALIASING) and not node.outputs[0].is_graph_output()
-        if is_an_alias and _may_be_a_shape(inputs(node)[0]):
+        if is_an_alias and made_by(_source_of(inputs(node)[0]), "Shape", "Size"):
             _copy_its_data(node)
 
 
@@ -36,16 +37,19 @@ def _copy_its_data(alias: ir.Node) -> None:
     if made_by(data, "Shape") and result.shape is not None and result.shape.rank() == 0:
         editing.replace(result, editing.emitted(Tensor(INT64, (), "Gather", (sizes, constant(0))), alias))
         editing.prune([result])
+        return
+    if made_by(_source_of(data), "Size"):
+        copy = Tensor(INT64, (), "Max", (sizes,))  # Concat takes no scalar
     else:
-        copied = editing.emitted(Tensor(INT64, (1,), "Concat", (sizes,), {"axis": 0}), alias)
-        alias.replace_input_with(0, editing.like(data, copied))
+        copy = Tensor(INT64, (1,), "Concat", (sizes,), {"axis": 0})
+    alias.replace_input_with(0, editing.like(data, editing.emitted(copy, alias)))
 
 
-def _may_be_a_shape(value: ir.Value) -> bool:
-    """Whether a Shape makes it, once the runtime has dropped the nodes that change nothing."""
+def _source_of(value: ir.Value) -> ir.Value:
+    """What stands for the value once the runtime has dropped the nodes that change nothing."""
     while (node := value.producer()) and (source := _passed_on_by(node)):
         value = source
-    return made_by(value, "Shape") is not None
+    return value
 
 
 def _passed_on_by(node: ir.Node) -> ir.Value | None:

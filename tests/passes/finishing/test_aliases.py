@@ -1,4 +1,4 @@
-"""No node merely points into the result of a Shape, which CUDA may free too early."""
+"""No node merely points into the result of a Shape or a Size, which CUDA may free too early."""
 
 import numpy as np
 import onnx
@@ -32,21 +32,37 @@ AS_A_NUMBER = {
     "sliced": """starts = Constant <value = int64[1] {0}> () ends = Constant <value = int64[1] {9223372036854775807}> ()
         same = Slice(length, starts, ends) count = Squeeze(same)""",
 }
+LATE_READ_OF_A_SIZE = """
+    zero = Constant <value = int64 {0}> ()  one = Constant <value = int64 {1}> ()
+    axes = Constant <value = int64[1] {0}> ()
+    first = Size(a)  few = Range(zero, first, one)  twice = Concat <axis = 0> (few, few)
+    length = Size(twice)  count = Unsqueeze(length, axes)
+    ones = Expand(one, count)  longer = Concat <axis = 0> (ones, few)
+    later = Size(longer)  total = Add(later, count)
+"""
 
 
 def aliased_shapes(model, folder):
-    """The nodes that only reshape the result of a Shape, once the runtime has made its own rewrites."""
+    """The nodes that only reshape the result of a Shape or a Size, once the runtime has made its own rewrites."""
     options = runtime.onnxruntime().SessionOptions()
     options.optimized_model_filepath = str(folder / "loaded.onnx")
     runtime.session(model.SerializeToString(), options=options)
     loaded = list(nodes(onnx.load(folder / "loaded.onnx").graph))
-    shapes = {node.output[0] for node in loaded if node.op_type == "Shape"}
+    shapes = {node.output[0] for node in loaded if node.op_type in ("Shape", "Size")}
     return [node for node in loaded if node.op_type in ("Reshape", "Squeeze", "Unsqueeze") and node.input[0] in shapes]
 
 
 @pytest.mark.parametrize("as_a_number", AS_A_NUMBER.values(), ids=AS_A_NUMBER)
 def test_a_size_outlives_later_ones(as_a_number, provider, tmp_path):
     model = optimized(beside(", float[n] a", "int64[1] total", LATE_READ % as_a_number))
+    assert not aliased_shapes(model, tmp_path)
+    session = runtime.session(model.SerializeToString(), provider)
+    for length in (3, 7):
+        assert session.run(["total"], FEED | {"a": np.zeros(length, np.float32)})[0] == [5 * length]
+
+
+def test_a_number_of_elements_outlives_later_ones(provider, tmp_path):
+    model = optimized(beside(", float[n] a", "int64[1] total", LATE_READ_OF_A_SIZE))
     assert not aliased_shapes(model, tmp_path)
     session = runtime.session(model.SerializeToString(), provider)
     for length in (3, 7):
