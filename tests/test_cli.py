@@ -143,6 +143,5 @@ def test_help_warns_and_needs_no_torch():
 
 def test_ops_lists_the_table(capsys):
     assert main(["ops"]) == 0
-    assert capsys.readouterr().out.split() == sorted(
-        str(op) for op in onnx_ops.translation_table() if op.namespace == "aten"
-    )
+    indexing = onnx_ops.translation_table().keys() - {torch.ops.aten.sym_size.int}
+    assert capsys.readouterr().out.split() == sorted(str(op) for op in indexing if op.namespace == "aten")

@@ -40,7 +40,7 @@ from onnx_ops.exporter.translate import (
 )
 from onnx_ops.exporter.translate.checks import Checks, is_on_sizes
 from onnx_ops.exporter.translate.replay import Replay
-from onnx_ops.exporter.translate.table import entry, translation_table
+from onnx_ops.exporter.translate.table import entry, indexing_entries
 from onnx_ops.graph import nodes, record
 from onnx_ops.passes import editing, pipeline
 from onnx_ops.passes.checks import waiting
@@ -173,7 +173,7 @@ def _with_layouts_if_needed(steps: _Steps, options: dict[str, Any]) -> Any:
             raise
         first = error
     try:
-        edited = _edited(steps.path.program, list(translation_table(steps.settings)))
+        edited = _edited(steps.path.program, list(indexing_entries(steps.settings)))
     except RuntimeError:
         raise first from first.__cause__
     return _exported(edited, steps, options)
@@ -190,7 +190,7 @@ def _edited(program: ExportedProgram, ours: list[Any]) -> ExportedProgram:
 
 
 def _exported(program: ExportedProgram, steps: _Steps, options: dict[str, Any]) -> torch.onnx.ONNXProgram:
-    table = translation_table(steps.settings) | steps.checks.entries() | regions.entries()
+    table = indexing_entries(steps.settings) | steps.checks.entries() | regions.entries()
     for module in (arithmetic, shapes, operators, custom_ops, selections):
         table |= module.entries(steps.settings)
     table |= {

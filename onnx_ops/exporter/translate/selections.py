@@ -15,7 +15,7 @@ from onnx_ops.aten import calls
 from onnx_ops.errors import UnsupportedError
 from onnx_ops.exporter.torch_private import frames
 from onnx_ops.exporter.translate import origin
-from onnx_ops.exporter.translate.table import translation_table
+from onnx_ops.exporter.translate.table import indexing_entries
 from onnx_ops.graph import arguments, emit, guards, nodes, record
 from onnx_ops.graph.expression import BOOL, Shape, Tensor, at_most, product
 from onnx_ops.passes import editing
@@ -44,7 +44,7 @@ class _MaskedAccess:
 def entries(settings: targets.Settings) -> dict[Any, Callable[..., Any]]:
     """Those of the table, but they note their calls. A target's refusal of a read waits, as that may not be needed."""
     with_nonzero = dataclasses.replace(settings.target, has_nonzero=True)
-    table, lenient = translation_table(settings), translation_table(dataclasses.replace(settings, target=with_nonzero))
+    table, lenient = indexing_entries(settings), indexing_entries(dataclasses.replace(settings, target=with_nonzero))
 
     def index(self: Any, indices: Any) -> Any:
         try:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from onnxscript import ir
+from onnxscript import ir, opset18
 
 from onnx_ops import targets
 from onnx_ops.aten import calls, ordering, views
@@ -36,19 +36,35 @@ def translation_table(target: targets.Chosen = "portable", *, checks: bool = Tru
         >>> torch.ops.aten.index_put.default in table
         True
     """
-    resolved = targets.resolve(target, checks=checks)
+    settings = targets.resolve(target, checks=checks)
+    table = indexing_entries(settings)
+    if settings.target.is_onnx_runtime:
+        table[torch.ops.aten.sym_size.int] = _copied_size
+    return table
+
+
+def _copied_size(x: Any, dim: int = 0) -> Any:
+    """torchlib squeezes the Shape itself, which CUDA may free too early: see `passes/finishing/aliases.py`.
+
+    No pass of ours follows the table. The exporter's optimizer keeps a Gather, and still knows which size it gives.
+    """
+    axes: Any = opset18.Constant(value_ints=[dim])
+    return opset18.Squeeze(opset18.Gather(opset18.Shape(x), axes, axis=0))
+
+
+def indexing_entries(settings: targets.Settings) -> dict[Any, Callable[..., Any]]:
     table = {}
     for name, op in OPS.items():
         packet, _, overload_name = name.partition(".")
         overload = getattr(getattr(torch.ops.aten, packet), overload_name)
-        table[overload] = entry(dataclasses.replace(op, name=overload.name()), resolved)
-    if resolved.target.longest_sort:
-        table[torch.ops.aten.topk.default] = entry(_TOP, resolved)
-    if resolved.target.lacks_many_kernels:
-        table[torch.ops.aten.unbind.int] = entry(_UNBOUND, resolved)
+        table[overload] = entry(dataclasses.replace(op, name=overload.name()), settings)
+    if settings.target.longest_sort:
+        table[torch.ops.aten.topk.default] = entry(_TOP, settings)
+    if settings.target.lacks_many_kernels:
+        table[torch.ops.aten.unbind.int] = entry(_UNBOUND, settings)
     if hasattr(torch.ops.transformers, "grouped_mm_fallback"):  # there once transformers has loaded its experts
         overload = torch.ops.transformers.grouped_mm_fallback.default
-        table[overload] = entry(dataclasses.replace(OPS["_grouped_mm.default"], name=overload.name()), resolved)
+        table[overload] = entry(dataclasses.replace(OPS["_grouped_mm.default"], name=overload.name()), settings)
     return table
 
 

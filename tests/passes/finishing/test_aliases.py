@@ -85,6 +85,19 @@ def test_a_loop_keeps_its_trip_count(provider, tmp_path):
     assert_matches(model, places, runs, provider)
 
 
+@pytest.mark.parametrize("route", ["table", "export"])
+def test_a_size_that_is_used_as_a_number(route, provider, tmp_path):
+    def counted(x):
+        twice = torch.cat([x[x > 0], x])
+        longer = torch.cat([torch.arange(twice.shape[0]), x])
+        return longer * twice.shape[0] + longer.shape[0] + x.shape[0]
+
+    runs = [(randn(3),), (randn(7),)]
+    model = export(counted, runs, route=route)
+    assert not aliased_shapes(model, tmp_path)
+    assert_matches(model, counted, runs, provider)
+
+
 @NATIVE
 def test_a_body_reads_sizes_from_outside(provider, tmp_path):
     def sample(points):
