@@ -48,8 +48,8 @@ def _copied_size(x: Any, dim: int = 0) -> Any:
 
     No pass of ours follows the table. The exporter's optimizer keeps a Gather, and still knows which size it gives.
     """
-    axes: Any = opset18.Constant(value_ints=[dim])
-    return opset18.Squeeze(opset18.Gather(opset18.Shape(x), axes, axis=0))
+    op: Any = opset18  # whose annotations are for scripts, and not for traced values
+    return op.Squeeze(op.Gather(op.Shape(x), op.Constant(value_ints=[dim]), axis=0))
 
 
 def indexing_entries(settings: targets.Settings) -> dict[Any, Callable[..., Any]]:

@@ -27,18 +27,18 @@ def copy_reshaped_sizes(model: ir.Model, _: bool) -> None:
     record.start_pass(model.graph)
     for node in nodes.all_nodes(model.graph):
         is_an_alias = is_op(node, *_ALIASING) and not node.outputs[0].is_graph_output()
-        if is_an_alias and made_by(_source_of(inputs(node)[0]), "Shape", "Size"):
-            _copy_its_data(node)
+        if is_an_alias and (measuring := made_by(_source_of(inputs(node)[0]), "Shape", "Size")):
+            _copy_its_data(node, measuring)
 
 
-def _copy_its_data(alias: ir.Node) -> None:
+def _copy_its_data(alias: ir.Node, measuring: ir.Node) -> None:
     data, result = inputs(alias)[0], alias.outputs[0]
     sizes = Tensor(INT64, (1,), value=data, holds_sizes=True)
     if made_by(data, "Shape") and result.shape is not None and result.shape.rank() == 0:
         editing.replace(result, editing.emitted(Tensor(INT64, (), "Gather", (sizes, constant(0))), alias))
         editing.prune([result])
         return
-    if made_by(_source_of(data), "Size"):
+    if is_op(measuring, "Size"):
         copy = Tensor(INT64, (), "Max", (sizes,))  # Concat takes no scalar
     else:
         copy = Tensor(INT64, (1,), "Concat", (sizes,), {"axis": 0})

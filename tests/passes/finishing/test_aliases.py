@@ -40,6 +40,7 @@ LATE_READ_OF_A_SIZE = """
     ones = Expand(one, count)  longer = Concat <axis = 0> (ones, few)
     later = Size(longer)  total = Add(later, count)
 """
+LATE_READS = {name: LATE_READ % text for name, text in AS_A_NUMBER.items()} | {"from a Size": LATE_READ_OF_A_SIZE}
 
 
 def aliased_shapes(model, folder):
@@ -52,17 +53,9 @@ def aliased_shapes(model, folder):
     return [node for node in loaded if node.op_type in ("Reshape", "Squeeze", "Unsqueeze") and node.input[0] in shapes]
 
 
-@pytest.mark.parametrize("as_a_number", AS_A_NUMBER.values(), ids=AS_A_NUMBER)
-def test_a_size_outlives_later_ones(as_a_number, provider, tmp_path):
-    model = optimized(beside(", float[n] a", "int64[1] total", LATE_READ % as_a_number))
-    assert not aliased_shapes(model, tmp_path)
-    session = runtime.session(model.SerializeToString(), provider)
-    for length in (3, 7):
-        assert session.run(["total"], FEED | {"a": np.zeros(length, np.float32)})[0] == [5 * length]
-
-
-def test_a_number_of_elements_outlives_later_ones(provider, tmp_path):
-    model = optimized(beside(", float[n] a", "int64[1] total", LATE_READ_OF_A_SIZE))
+@pytest.mark.parametrize("late_read", LATE_READS.values(), ids=LATE_READS)
+def test_a_size_outlives_later_ones(late_read, provider, tmp_path):
+    model = optimized(beside(", float[n] a", "int64[1] total", late_read))
     assert not aliased_shapes(model, tmp_path)
     session = runtime.session(model.SerializeToString(), provider)
     for length in (3, 7):
