@@ -96,8 +96,11 @@ def located(error: TranslationError) -> TranslationError:
 
 def _guard(error: BaseException) -> GuardOnDataDependentSymNode | None:
     """The question about data that capture could not answer."""
+    seen = set()  # an error that is raised again out of its wrapper makes a cycle with it
     while not isinstance(error, GuardOnDataDependentSymNode):
-        if not (earlier := error.__cause__ or error.__context__):
+        seen.add(id(error))
+        earlier = error.__cause__ or error.__context__
+        if earlier is None or id(earlier) in seen:
             return None
         error = earlier
     return error
