@@ -93,6 +93,16 @@ def test_too_many_branches_on_sizes_fall_back_on_checks(monkeypatch):
     assert outcomes == {True, "refused"}
 
 
+def test_a_side_whose_translation_is_refused_falls_back_on_a_check():
+    def program(x):
+        if len(x) > 3:
+            return x * 2
+        return x + 1 if round(len(x) / 7, 1) > 0.35 else x - 1
+
+    with pytest.warns(LimitedExportWarning, match="the file could not check"):
+        assert_checked(program, (X,), (X[:3],), "rows > 3", **ROWS)
+
+
 def test_a_declared_range_is_checked():
     shapes = (({0: Dim("rows", min=3, max=8)},),)
     assert_checked(lambda x: x[2] + 1, (X,), (X.repeat(2, 1),), "rows <= 8, as dynamic_shapes", dynamic_shapes=shapes)

@@ -297,9 +297,9 @@ class Answers(Ledger):
         with self.unrecorded():
             torch_private.assume(condition)
 
-    def require(self, condition: Any, reason: str) -> None:
+    def require(self, condition: Any, reason: str, kind: Kind = Kind.REQUIREMENT) -> None:
         sources.keep_numbers_of(condition)
-        self.assume(Assumption(condition, Kind.REQUIREMENT, frames.place(), reason))
+        self.assume(Assumption(condition, kind, frames.place(), reason))
 
     def settle(self, term: Any, value: int) -> None:
         """The decisions so far leave only this value."""

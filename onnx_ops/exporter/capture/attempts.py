@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 
 from onnx_ops.errors import TranslationError
 from onnx_ops.exporter import libraries, messages, objects
-from onnx_ops.exporter.capture import exploration, numbers, sources
+from onnx_ops.exporter.capture import exploration, number_operators, numbers, sources
 from onnx_ops.exporter.capture.answers import Answers
 from onnx_ops.exporter.capture.control import merging, packing, results, session, stand_ins, statements
 from onnx_ops.exporter.capture.control.context import Control
@@ -244,6 +244,7 @@ class _Attempt:
             with (
                 numbers.kept_symbolic(self._code),
                 session.converting(control),
+                number_operators.as_in_python(),
                 Rewriting(),
                 KeepingSequences(),
                 _Watching(answers, self.needs_gradients),

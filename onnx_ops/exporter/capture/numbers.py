@@ -16,9 +16,10 @@ from typing import Any
 
 import torch
 
-from onnx_ops.exporter import bytecode, torch_private
-from onnx_ops.exporter.capture import reach
-from onnx_ops.exporter.torch_private import frames, is_fake, patches, symbols
+from onnx_ops.exporter import bytecode, formulas, torch_private
+from onnx_ops.exporter.capture import number_operators, reach
+from onnx_ops.exporter.capture.number_operators import by_tensors
+from onnx_ops.exporter.torch_private import frames, is_fake, patches
 from onnx_ops.exporter.torch_private.symbols import Symbolic
 
 _BUILTINS = dict(vars(builtins))  # capture replaces some
@@ -60,10 +61,6 @@ def _divmod(dividend: Any, divisor: Any) -> Any:
     return (dividend // divisor, dividend % divisor) if is_symbolic else divmod(dividend, divisor)
 
 
-def _by_tensors(function: Callable[..., torch.Tensor], *numbers: Any) -> Any:
-    return function(*(torch.full((), number, dtype=torch.float64) for number in numbers)).item()
-
-
 def _of_math(name: str, symbolic: Callable[..., Any]) -> Callable[..., Any]:
     def stand_in(*numbers: Any) -> Any:
         if any(isinstance(x, Symbolic) or is_fake(x) for x in numbers):
@@ -73,8 +70,26 @@ def _of_math(name: str, symbolic: Callable[..., Any]) -> Callable[..., Any]:
     return stand_in
 
 
+def _with_errors(function: Callable[[torch.Tensor], torch.Tensor], number: Any) -> Any:
+    """`math` raises where a number gives NaN, or a finite one gives infinity."""
+
+    def checked(x: torch.Tensor) -> torch.Tensor:
+        result = function(x)
+        is_defined = result.isfinite() | x.isnan() | (result.isinf() & x.isinf())
+        torch_private.require(is_defined, "a function of `math` must get a number within its domain and range")
+        return result
+
+    return by_tensors(checked, number)
+
+
+def _square_root(number: Any) -> Any:
+    is_negative = number_operators.formula_of(number) < 0
+    number_operators.require(formulas.negated(is_negative), "math.sqrt must not get a negative number")
+    return torch_private.square_root(number)
+
+
 def _log(number: Any, *base: Any) -> Any:
-    natural = _by_tensors(torch.log, number) if isinstance(number, Symbolic) else math.log(number)
+    natural = _with_errors(torch.log, number) if isinstance(number, Symbolic) else math.log(number)
     return natural / _log(*base) if base else natural
 
 
@@ -84,15 +99,14 @@ def _exact_logarithm(base: int, x: torch.Tensor) -> torch.Tensor:
     return torch.where(base ** quotient.round() == x, quotient.round(), quotient)
 
 
-# What a graph cannot hold as a formula is computed on a tensor, and then counts as a number from data.
-_ON_TENSORS = "exp", "sin", "cos", "tanh", "isnan", "isinf", "isfinite"
 _SYMBOLIC_MATH: dict[str, Callable[..., Any]] = {
-    "sqrt": torch_private.square_root,
+    "sqrt": _square_root,
     "pow": operator.pow,
     "fabs": abs,
     "log": _log,
-    **{f"log{base}": functools.partial(_by_tensors, functools.partial(_exact_logarithm, base)) for base in (2, 10)},
-    **{name: functools.partial(_by_tensors, getattr(torch, name)) for name in _ON_TENSORS},
+    **{f"log{base}": functools.partial(_with_errors, functools.partial(_exact_logarithm, base)) for base in (2, 10)},
+    **{name: functools.partial(_with_errors, getattr(torch, name)) for name in ("exp", "sin", "cos")},
+    **{name: functools.partial(by_tensors, getattr(torch, name)) for name in ("tanh", "isnan", "isinf", "isfinite")},
 }
 _MATH = {name: _of_math(name, symbolic) for name, symbolic in _SYMBOLIC_MATH.items()}
 _STAND_INS: list[tuple[Any, Any]] = [
@@ -125,18 +139,15 @@ def code_with_stand_ins(
 def _compare(name: str, left: Any, right: Any) -> Any:
     """SymPy knows no NaN, so floats from data are compared as tensors."""
     numbers = [x for x in (left, right) if isinstance(x, Symbolic | int | float)]
-    may_be_nan = any(
-        symbols.is_a_float_from_data(x) for number in numbers for x in symbols.term_of(number).free_symbols
-    )
     asker = frames.asker()
     if (
         len(numbers) == 2
-        and may_be_nan
+        and any(map(number_operators.may_be_nan, numbers))
         and asker
         and frames.is_the_models(asker)
         and not frames.is_within("__pow__", "__rpow__")
     ):
-        return _by_tensors(getattr(operator, name), left, right)
+        return by_tensors(getattr(operator, name), left, right)
     return None
 
 

@@ -33,7 +33,8 @@ _EXPORT = "onnx_ops.exporter.export"
 _PASSING_ON = {"torch", "torch._export.non_strict_utils", "onnx_ops.exporter.capture.answers"}
 _PASSING_ON |= {f"torch.fx.experimental.{name}" for name in ("sym_node", "symbolic_shapes", "recording")}
 _PASSING_ON |= {f"onnx_ops.exporter.torch_private.{name}" for name in ("patches", "symbols")}
-_PASSING_ON |= {f"onnx_ops.exporter.capture.{name}" for name in ("rewrites", "rewrites.truth", "numbers", "ledger")}
+_PASSING_ON |= {f"onnx_ops.exporter.capture.{name}" for name in ("rewrites", "rewrites.truth", "ledger")}
+_PASSING_ON |= {f"onnx_ops.exporter.capture.{name}" for name in ("numbers", "number_operators")}
 _PASSING_ON |= {f"onnx_ops.exporter.capture.control.{name}" for name in ("session", "choices", "stand_ins")}
 _RUNNING_OPS = "torch._export.non_strict_utils", "__torch_function__"
 # Those in which strict capture runs the model's operators.

@@ -242,6 +242,38 @@ def a_time_limit(x):
     return total
 
 
+@program(is_long=True)
+def a_product_of_ranges(x):
+    out = torch.zeros_like(x)
+    for row, column, width in itertools.product(range(0, len(x), 4), range(3), [1, 2]):
+        tile = x[row : row + 4, column : column + width]
+        out[row : row + 4, column : column + width] += tile - tile.mean()
+    return out
+
+
+@program()
+def until_two_tensors_are_equal(x):
+    while not torch.equal(spread := torch.maximum(x, x.roll(1, 0)), x):
+        x = spread
+    return x
+
+
+@program(is_long=True)
+def until_two_tensors_are_close(x):
+    while not (nearer := x * 0.5 + 1).allclose(x, atol=1e-6):
+        x = nearer
+    return x
+
+
+@program(is_long=True)
+def the_bits_of_a_size(x):
+    total, rest = x.sum(0), len(x)
+    while rest:
+        total = total.sin() if rest & 1 else total * 0.5
+        rest >>= 1
+    return total
+
+
 @pytest.mark.parametrize("function, least", PROGRAMS.values(), ids=PROGRAMS)
 def test_at_any_count(function, least, provider):
     model = converted(function, rows(5, *range(least, 3), 14, 40), provider)

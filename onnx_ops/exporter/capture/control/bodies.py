@@ -81,6 +81,7 @@ class Tracing:
         self._written: dict[aliases.Storage, Written] = {}
         self._blocks: list[Site] = []
         self.choices = choices.Choices()
+        self.step: Length = 0  # a loop's index, while its body is traced
 
     def has(self, thing: object) -> bool:
         is_traced = isinstance(thing, symbols.Symbolic) or torch_private.is_fake(thing)
@@ -222,13 +223,13 @@ class Tracing:
 
     def _traced(self, start: Node) -> TracedPath:
         copies = len(self._control.copies)
-        index, step, given = self._enter()
-        goes_on = self._run(step)
+        index, self.step, given = self._enter()
+        goes_on = self._run(self.step)
         self._control.answers.require_no_swallowed_error()
         if not self.loop and not self._control.answers.has_decided:
             raise _Unbranched
         context.require_unchanged_copies(copies)
-        self._widen(start, step)
+        self._widen(start, self.step)
         self._can_stop |= goes_on is not True
         results = [port.results() for port in self._ports.values()]
         nodes = tracer.nodes_after(start)

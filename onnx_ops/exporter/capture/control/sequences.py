@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -114,6 +116,30 @@ class Zipped(Items):
 
     def plain(self) -> list[Any]:
         return list(zip(*(part.plain() for part in self.parts), strict=False))
+
+
+@dataclasses.dataclass(eq=False)
+class Product(Items):
+    """The Cartesian one, whose last part runs fastest."""
+
+    parts: Sequence[Items]
+
+    def __post_init__(self) -> None:
+        self.length = math.prod(part.length for part in self.parts)
+
+    def at(self, position: Length) -> Any:
+        found = []
+        for part in reversed(self.parts):
+            length = context.at_least(part.length, 1)  # an empty part leaves no positions
+            found.append(part.at(position % length))
+            position //= length
+        return tuple(reversed(found))
+
+    def prepared(self) -> Items:
+        return Product([part.prepared() for part in self.parts])
+
+    def plain(self) -> list[Any]:
+        return list(itertools.product(*(part.plain() for part in self.parts)))
 
 
 @dataclasses.dataclass(eq=False)

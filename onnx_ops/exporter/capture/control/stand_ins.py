@@ -20,7 +20,7 @@ from onnx_ops.exporter.capture.control import context, lists, packing, sequences
 from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Number
 from onnx_ops.exporter.capture.control.lists import Cursor, DynamicList, DynamicTuple, is_lazy, items_in
-from onnx_ops.exporter.capture.control.sequences import Computed, Picked, Progression, Repeated, Zipped
+from onnx_ops.exporter.capture.control.sequences import Computed, Picked, Product, Progression, Repeated, Zipped
 from onnx_ops.exporter.capture.control.transform import BREAK
 from onnx_ops.exporter.torch_private import is_fake, symbols
 
@@ -156,6 +156,13 @@ def _map(function: Any, *parts: Any) -> Any:
     return Cursor(items_in(found)) if is_lazy(found) else iter(found)
 
 
+def _product(*parts: Any, repeat: int = 1) -> Any:
+    is_dynamic = any(_is_ours((x,)) for x in parts)
+    if not (is_dynamic and repeat > 0):
+        return itertools.product(*parts, repeat=repeat)
+    return Cursor(Product([items_in(x) for x in parts] * repeat))
+
+
 def _groupby(iterable: Any, key: Any = None) -> Any:
     if not _is_ours((iterable,)):
         return itertools.groupby(iterable, key)
@@ -205,7 +212,7 @@ STAND_INS: list[tuple[Any, Any]] = [
     *((list, _container(list, DynamicList)), (tuple, _container(tuple, DynamicTuple)), (sum, _sum)),
     *((max, _extreme("max", operator.gt)), (min, _extreme("min", operator.lt))),
     *((any, _search(any, True)), (all, _search(all, False))),
-    *_of_a_module(itertools, groupby=_groupby),
+    *_of_a_module(itertools, groupby=_groupby, product=_product),
     *_of_a_module(functools, reduce=_reduce),
     *_of_a_module(time, **{name: _clock(getattr(time, name)) for name in ("time", "perf_counter", "monotonic")}),
 ]
