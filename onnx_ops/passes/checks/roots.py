@@ -5,7 +5,8 @@ from __future__ import annotations
 import collections
 import dataclasses
 import functools
-from collections.abc import Hashable, Sequence
+import itertools
+from collections.abc import Hashable, Iterable, Sequence
 
 from onnxscript import ir
 
@@ -150,14 +151,20 @@ class _Measurer:
 
     def __init__(self, graph: ir.Graph | None, knowledge: Knowledge) -> None:
         assert graph is not None
-        self._knowledge = knowledge
+        self._knowledge, self._unseen = knowledge, iter(graph)
         self._first: dict[Hashable, Size] = {}
-        for value in filter(is_typed, (*graph.inputs, *(x for node in graph for x in node.outputs))):
+        self._note(graph.inputs)
+
+    def _note(self, values: Iterable[ir.Value]) -> None:
+        for value in filter(is_typed, values):
             for axis, name in enumerate(dims(value)):
                 if isinstance(name, str) and name not in self._first:
                     self._first[name] = Size(name, measure(leaf(value), axis))
 
     def range_of(self, marker: ir.Node) -> Range:
+        """For the markers in their order. A later node may wait for the check, and so cannot give it a size."""
+        for node in itertools.takewhile(lambda x: x is not marker, self._unseen):
+            self._note(node.outputs)
         length, count = map(self._size, inputs(marker)[1:])
         wraps, has_low, has_high = (bool(attribute(marker, name)) for name in ("wraps", "has_low", "has_high"))
         return Range(length, wraps, count, has_low, has_high)
