@@ -116,6 +116,11 @@ _STAND_INS: list[tuple[Any, Any]] = [
 ]
 
 
+def stand_in_for(function: Any) -> Any:
+    """For one that the model passes on and does not call itself, as in `map(int, ...)`."""
+    return next((stand_in for original, stand_in in _STAND_INS if original is function), function)
+
+
 def code_with_stand_ins(
     functions: Mapping[types.FunctionType, types.CodeType], others: Iterable[tuple[Any, Any]]
 ) -> dict[types.FunctionType, types.CodeType]:

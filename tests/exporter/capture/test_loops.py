@@ -274,6 +274,55 @@ def the_bits_of_a_size(x):
     return total
 
 
+@program(is_long=True)
+def a_write_between_a_continue_and_a_break(x):
+    out = torch.full_like(x, 7.0)
+    for t in range(len(x)):
+        if x[t, 1] > 1:
+            continue
+        out[t] = x[t] + (out[t - 1] if t else 0)
+        if x[t, 0] > 1:
+            break
+    return out
+
+
+@program()
+def generators_read_what_their_consumer_changes(x):
+    def shifted(row):
+        return row * 0.1 + total.sin()
+
+    total = torch.zeros(3)
+    for step, row in enumerate(map(shifted, x), 1):
+        total = row / step
+    return total
+
+
+@program(least=1, is_long=True)
+def a_generator_stops_with_its_consumer(x):
+    seen = []
+    is_found = any(seen.append(row) or row[0] > 1 for row in x)
+    return torch.stack(seen).sum(0) + is_found + next((i for i in range(len(x)) if x[i, 1] > 1), -1)
+
+
+@program(least=1, is_long=True)
+def a_generator_reads_the_list_that_it_extends(x):
+    found = [row * 2 for row in x]
+    found.extend(found[-1].sin() + row for row in x)
+    return torch.stack(found), torch.tensor(list(map(int, x[:, 0].tolist())))
+
+
+@program(is_long=True)
+def a_nested_generator_with_a_break(x):
+    total = torch.zeros(3)
+    for step, gap in enumerate(a - b + total * 0.1 for a in x for b in x):
+        if gap[0] > 3:
+            break
+        total = total * 0.5 + gap * step * 0.01
+    else:
+        total = -total
+    return total
+
+
 @pytest.mark.parametrize("function, least", PROGRAMS.values(), ids=PROGRAMS)
 def test_at_any_count(function, least, provider):
     model = converted(function, rows(5, *range(least, 3), 14, 40), provider)
@@ -470,6 +519,13 @@ def _changes_an_item(x):
     return torch.stack([entry["row"] for entry in found])
 
 
+def _zips_a_generator(x):
+    total = torch.zeros(3)
+    for a, b in zip((row + total for row in x), x, strict=True):
+        total = a * b
+    return total
+
+
 def _reads_a_text(x):
     return torch.stack([row * len(str(i * 5)) for i, row in enumerate(x)])
 
@@ -482,6 +538,7 @@ def _reads_a_text(x):
         pytest.param(_changes_an_item, "an item of a list", marks=pytest.mark.long),
         (_fills_a_set, "it changes the set `seen`"),
         (_advances_an_iterator, "the iterator `coming`"),
+        (_zips_a_generator, "all of its items at once"),
         (_reads_a_text, "needs the value of a number"),
     ],
 )

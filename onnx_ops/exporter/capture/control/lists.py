@@ -180,7 +180,10 @@ class DynamicList(Lazy, list[Any]):
             self.assign(Updated(source, sequences.joined(earlier, Known(((key, value),)))))
 
     def extend(self, other: Iterable[Any]) -> None:
-        list.extend(self, as_elements(items_in(other)))
+        if isinstance(other, Cursor):
+            other.append_to(self)
+        else:
+            list.extend(self, as_elements(items_in(other)))
 
     def __iadd__(self, other: Iterable[Any]) -> DynamicList:  # type: ignore[misc]
         self.extend(other)
@@ -275,19 +278,31 @@ class Cursor(Holder):
         self.items, self.position = items, 0
 
     def rest(self) -> Items:
-        """Afterwards it cannot tell how far it was taken."""
-        rest = sequences.from_position(self.items, self._position())
-        self.position = None  # type: ignore[assignment]
-        return rest
+        return sequences.from_position(self.items, self._use_up())
+
+    def _use_up(self) -> Length:
+        """Its position. Afterwards it cannot tell how far it was taken."""
+        position, self.position = self._position(), None  # type: ignore[assignment]
+        return position
 
     def _position(self) -> Length:
         if self.position is None:
             raise Unconvertible("an iterator is used within or after a loop over it")
         return self.position
 
+    def append_to(self, target: list[Any]) -> None:
+        list.extend(target, as_elements(self.rest()))
+
+    def is_lazy(self) -> bool:
+        is_static = context.is_static(self.items.length) and context.is_static(self.position or 0)
+        return not is_static or context.current().wants(self.items.length)
+
+    def plain(self) -> Iterator[Any]:
+        return iter(self.rest().plain())
+
     def __iter__(self) -> Iterator[Any]:
         context.convert_if_iterating()
-        return iter(self.rest().plain())
+        return self.plain()
 
     def __next__(self) -> Any:
         if context.holds((position := self._position()) >= self.items.length):
@@ -303,9 +318,7 @@ def is_lazy(thing: Any) -> bool:
     if isinstance(thing, DynamicList | DynamicTuple):
         return has_a_segment(thing)
     if isinstance(thing, Cursor):
-        return not (context.is_static(thing.items.length) and context.is_static(thing.position or 0)) or control.wants(
-            thing.items.length
-        )
+        return thing.is_lazy()
     if is_fake(thing) and thing.ndim and thing.layout == torch.strided:
         return control.wants(thing.shape[0])
     return isinstance(thing, DynamicRange) or (type(thing) is range and control.wants(len(thing)))
@@ -332,7 +345,9 @@ def plain(thing: Any) -> Any:
 
 def plain_iterable(thing: Any) -> Any:
     """One that does not ask for a conversion."""
-    return items_in(thing).plain() if is_lazy(thing) and type(thing) is not range else thing
+    if not is_lazy(thing) or type(thing) is range:
+        return thing
+    return thing.plain() if isinstance(thing, Cursor) else items_in(thing).plain()
 
 
 def as_an_index(number: Any) -> Length:

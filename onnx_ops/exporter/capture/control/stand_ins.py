@@ -21,10 +21,13 @@ from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Number
 from onnx_ops.exporter.capture.control.lists import Cursor, DynamicList, DynamicTuple, is_lazy, items_in
 from onnx_ops.exporter.capture.control.sequences import Computed, Picked, Product, Progression, Repeated, Zipped
+from onnx_ops.exporter.capture.control.statements import Stream
 from onnx_ops.exporter.capture.control.transform import BREAK
+from onnx_ops.exporter.capture.numbers import stand_in_for
 from onnx_ops.exporter.torch_private import is_fake, symbols
 
 _TICK = 0.001  # seconds
+_NOTHING = object()
 
 
 def _range(*bounds: Any) -> Any:
@@ -40,7 +43,7 @@ def _range(*bounds: Any) -> Any:
 
 def _is_worth_keeping(*parts: Any) -> bool:
     """A long range counts only where it is looped over."""
-    if not (any(map(is_lazy, parts)) and all(map(lists.can_be_lazy, parts))):
+    if not (any(map(is_lazy, parts)) and all(lists.can_be_lazy(x) and not isinstance(x, Stream) for x in parts)):
         return False
     return not all(type(x) is range for x in parts) or context.is_iterating()
 
@@ -55,6 +58,13 @@ def _zip(*parts: Any, strict: bool = False) -> Any:
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
+    def numbered(item: Any) -> list[Any]:
+        nonlocal start
+        start = start + 1
+        return [(start - 1, item)]
+
+    if isinstance(iterable, Stream):
+        return Stream(iterable, numbered)
     if not _is_worth_keeping(iterable):
         return enumerate(iterable, start)
     items = items_in(iterable)
@@ -77,8 +87,10 @@ def _iter(*args: Any) -> Any:
 
 def _container(plain: type, dynamic: type) -> Callable[..., Any]:
     def stand_in(*args: Any) -> Any:
-        is_ours = len(args) == 1 and type(args[0]) is not range and is_lazy(args[0])
-        return dynamic(lists.as_elements(items_in(args[0]))) if is_ours else plain(*args)
+        if len(args) != 1 or not _is_ours(args):
+            return plain(*args)
+        elements = lists.as_elements(items_in(args[0]))
+        return (dynamic if lists.has_a_segment(elements) else plain)(elements)
 
     return stand_in
 
@@ -109,8 +121,17 @@ def _reduce(function: Any, *args: Any) -> Any:
         return functools.reduce(function, *args)
     if len(args) == 2:
         return _folded(function, *args)
-    elements = DynamicList(lists.as_elements(items_in(args[0])))
-    return _folded(function, elements[1:], elements[0])
+    if isinstance(args[0], Stream):
+        total = _folded(lambda total, item: item if total is _NOTHING else function(total, item), args[0], _NOTHING)
+        if total is _NOTHING:
+            raise TypeError("reduce() expects a non-empty iterable")
+        return total
+    return _folded_from_the_first(function, args[0])
+
+
+def _folded_from_the_first(operate: Callable[[Any, Any], Any], iterable: Any) -> Any:
+    elements = DynamicList(lists.as_elements(items_in(iterable)))
+    return _folded(operate, elements[1:], elements[0])
 
 
 def _are_floats_of_sizes(numbers: tuple[Any, ...]) -> bool:
@@ -131,7 +152,7 @@ def _extreme(name: str, beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
             return functools.reduce(getattr(torch, f"sym_{name}"), args)
         if len(args) != 1 or kwargs or not _is_ours(args):
             return getattr(builtins, name)(*args, **kwargs)  # during capture that is PyTorch's, which takes symbols
-        return _reduce(lambda best, item: item if beats(item, best) else best, args[0])
+        return _folded_from_the_first(lambda best, item: item if beats(item, best) else best, args[0])
 
     return stand_in
 
@@ -151,9 +172,10 @@ def _search(original: Any, wanted: bool) -> Callable[..., Any]:
 def _map(function: Any, *parts: Any) -> Any:
     if not (any(_is_ours((x,)) for x in parts) and all(map(lists.can_be_lazy, parts))):
         return map(function, *map(lists.plain_iterable, parts))
-    found: list[Any] = []
-    statements.for_each(statements.here(), _zip(*parts), lambda items: found.append(function(*items)))
-    return Cursor(items_in(found)) if is_lazy(found) else iter(found)
+    function = stand_in_for(function)
+    if len(parts) == 1:
+        return Stream(parts[0], lambda item: [function(item)])
+    return Stream(_zip(*parts), lambda items: [function(*items)])
 
 
 def _product(*parts: Any, repeat: int = 1) -> Any:
@@ -164,7 +186,7 @@ def _product(*parts: Any, repeat: int = 1) -> Any:
 
 
 def _groupby(iterable: Any, key: Any = None) -> Any:
-    if not _is_ours((iterable,)):
+    if not _is_ours((iterable,)) or isinstance(iterable, Stream):
         return itertools.groupby(iterable, key)
     items = items_in(iterable).prepared()
     keys = packing.stored(Computed(items.length, lambda position: key(items.at(position))) if key else items)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Iterable
+import functools
+import inspect
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -43,6 +45,7 @@ def here() -> Site:
 def _convert(site: Site, run: Callable[..., Any], body: Any, loop: Repetition | None) -> None:
     if reason := context.current().conversion.refused.get(site):
         raise Unconvertible(reason)
+    body = inspect.unwrap(body)  # the model's own, which has the site's variables
     with bodies.tidying_lists():
         Tracing(site, run, dict(zip(body.__code__.co_freevars, body.__closure__ or (), strict=True)), loop).convert()
 
@@ -78,13 +81,14 @@ def _looped(site: Site, step: Callable[[Any], Any], body: Any, loop: Repetition,
 
 
 def run_for(key: Any, iterable: Any, body: Callable[[Any], Exit], has_else: bool) -> Exit:
-    site = _site(key)
-    return for_each(site, iterable, body, has_else) if site and lists.is_lazy(iterable) else _plainly(iterable, body)
+    return _over(_site(key), iterable, body, has_else)
 
 
 def for_each(
     site: Site, iterable: Any, body: Callable[[Any], Exit], has_else: bool = False, may_peel: bool = True
 ) -> Exit:
+    if isinstance(iterable, Stream):
+        return iterable.feed(site, body, has_else)
     items, elements = lists.items_in(iterable), list.copy(iterable) if isinstance(iterable, list) else None
 
     def step(index: Any) -> Any:
@@ -193,10 +197,55 @@ def run_comprehension(key: Any, iterable: Any, step: Callable[[Any], list[Any]],
     return found
 
 
+class Stream(lists.Cursor):
+    """A generator expression, or a `map`. As in Python, an item is computed only when something asks for it.
+
+    It may have effects, or read what its consumer changes. So it runs within the consumer's loop.
+    """
+
+    def __init__(self, source: Any, step: Callable[[Any], list[Any]], is_nested: bool = False) -> None:
+        """`step` is as for a comprehension."""
+        self._source, self._step, self._is_nested, self.position = source, step, is_nested, 0
+
+    def feed(self, site: Site, body: Callable[[Any], Exit], has_else: bool) -> Exit:
+        @functools.wraps(body)
+        def with_the_step(item: Any) -> Exit:
+            for part in self._step(item):
+                return _over(here(), part, body, has_else=True) if self._is_nested else body(part)
+            return None
+
+        self._use_up()
+        return _over(site, self._source, with_the_step, has_else)
+
+    def is_lazy(self) -> bool:
+        return True
+
+    def append_to(self, target: list[Any]) -> None:
+        self.feed(here(), lambda item: target.append(item), has_else=False)
+
+    def rest(self) -> Items:
+        found: list[Any] = []
+        self.append_to(found)
+        return lists.items_in(found)
+
+    def plain(self) -> Iterator[Any]:
+        self._use_up()
+        parts = (part for item in lists.plain_iterable(self._source) for part in self._step(item))
+        return (x for part in parts for x in lists.plain_iterable(part)) if self._is_nested else parts
+
+    def __next__(self) -> Any:
+        if (ending := self.feed(here(), lambda item: (RETURN, item), has_else=False)) is None:
+            raise StopIteration
+        return ending[1]
+
+
+def _over(site: Site | None, iterable: Any, body: Callable[[Any], Exit], has_else: bool) -> Exit:
+    return for_each(site, iterable, body, has_else) if site and lists.is_lazy(iterable) else _plainly(iterable, body)
+
+
 def run_generator(key: Any, iterable: Any, step: Callable[[Any], list[Any]], is_nested: bool) -> Iterable[Any]:
     if _site(key) and (lists.is_lazy(iterable) or (is_nested and isinstance(iterable, range | list | tuple))):
-        found = run_comprehension(key, iterable, step, is_nested)
-        return lists.Cursor(lists.items_in(found)) if lists.is_lazy(found) else iter(found)
+        return Stream(iterable, step, is_nested)
     return (x for item in iterable for part in step(item) for x in (part if is_nested else [part]))
 
 
