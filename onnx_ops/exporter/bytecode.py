@@ -75,6 +75,15 @@ def answer_that_raises(frame: FrameType) -> bool | None:
     return raising[0] if len(raising) == 1 else None
 
 
+@functools.lru_cache(maxsize=4096)
+def tests_for_a_bool(code: CodeType) -> bool:
+    """Whether it has an `is True` or an `is False`."""
+    return any(
+        load.opname == "LOAD_CONST" and isinstance(load.argval, bool) and test.opname == "IS_OP"
+        for load, test in itertools.pairwise(instructions(code))
+    )
+
+
 def may_catch(code: CodeType) -> bool:
     """Whether it has an `except`."""
     names = [step.opname for step in instructions(code)]

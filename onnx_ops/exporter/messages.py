@@ -63,6 +63,7 @@ def _place(error: BaseException) -> str:
     """The failing line. If that is in another file than the model's first line, the last line there comes with it."""
     stack = [frame for cause in causes(error) for frame in traceback.extract_tb(cause.__traceback__)]
     stack += [frame for cause in causes(error) for frame in frames.traced_stack(cause)]
+    stack = [x for x in stack if (x.filename, x.name) != ("<string>", "<lambda>")]  # the tracer wraps a model in one
     lines = [(x.filename, x.lineno, x.line) for x in stack if not frames.is_machinery(x.filename)]
     outermost = [line for line in lines if line[0] == lines[0][0]]
     return "".join("\n  at {}:{}: {}".format(*line) for line in dict.fromkeys([*outermost[-1:], *lines[-1:]]))

@@ -124,6 +124,8 @@ class _Watching(TorchFunctionMode):
             raise
         graphs.note_line(frames.running_line)
         self._repetitions.note_call()
+        if isinstance(result, torch.SymBool):
+            session.note_a_symbolic_bool()
         self._answers.after_call(func, args, kwargs or {}, result)
         return result
 

@@ -11,6 +11,7 @@ import collections
 import contextlib
 import dataclasses
 import functools
+import queue
 import sys
 import threading
 import types
@@ -33,7 +34,7 @@ _PLAIN = str, bytes, int, float, complex, bool, type(None), torch.dtype, torch.d
 _NOT_THE_MODELS = {*sys.stdlib_module_names, "torch", "numpy", "sympy", "onnx_ops"}
 # Objects of those packages that do hold a model's state.
 _HOLDERS = torch.nn.Module, torch.Tensor, types.SimpleNamespace, argparse.Namespace, threading.local, Holder
-_HOLDERS += collections.UserDict, collections.UserList, collections.ChainMap  # type: ignore[assignment]
+_HOLDERS += collections.UserDict, collections.UserList, collections.ChainMap, queue.Queue  # type: ignore[assignment]
 _MAKING = {"__init__", "__new__", "__post_init__"}
 _NEVER_RUN = {"__init_subclass__", "__repr__", "__getstate__", "__setstate__", "__deepcopy__", "__reduce__"}
 

@@ -24,7 +24,7 @@ from onnx_ops.exporter import messages
 from onnx_ops.exporter.capture import reach
 from onnx_ops.exporter.capture.authors import Authors
 from onnx_ops.exporter.capture.reach import Reach, Reachable
-from onnx_ops.exporter.torch_private import is_fake, pytree
+from onnx_ops.exporter.torch_private import added_attributes, is_fake, pytree
 from onnx_ops.exporter.torch_private.symbols import Symbolic
 
 ABSENT = object()
@@ -111,6 +111,12 @@ class Snapshot:
             elif not (isinstance(change, Contents) and isinstance(change.thing, _CACHE)):
                 yield change
 
+    def changed_dicts(self) -> Iterator[tuple[dict[Any, Any], str, list[Any]]]:
+        """Each with its name, and the keys that it had."""
+        for _, change in self._changes():
+            if isinstance(change, Contents) and isinstance(change.thing, dict):
+                yield change.thing, change.name, change.before[::2]
+
     def restore(self) -> None:
         failures = [(what, error) for what, change in self._changes() if (error := _failure_of(change.undo))]
         if failures:
@@ -160,6 +166,9 @@ class Snapshot:
     def _of_attributes(self, thing: Any) -> Iterator[_Watch]:
         if (attributes := reach.attributes_of(thing)) is not None:
             yield self._of_names(thing, attributes, lambda: attributes, functools.partial(_put, attributes))
+        if is_fake(thing):
+            own = vars(thing)
+            yield self._of_names(thing, own, lambda: added_attributes(thing), functools.partial(_put, own))
         if slots := {slot.__name__: slot for slot in reach.slots_of(thing)}:
             yield self._of_names(
                 thing,

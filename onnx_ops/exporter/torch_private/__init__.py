@@ -57,6 +57,11 @@ def is_fake(thing: object) -> bool:
     return isinstance(thing, FakeTensor)
 
 
+def added_attributes(fake: torch.Tensor) -> dict[str, Any]:
+    """Those of a fake tensor that are not capture's own."""
+    return {name: x for name, x in vars(fake).items() if name[0] != "_" and name not in FakeTensor.__annotations__}
+
+
 def has_own_example(model: torch.nn.Module) -> bool:
     """Whether this is a `torch.onnx.ExportableModule`, which torch 2.11 lacks."""
     return isinstance(model, getattr(torch.onnx, "ExportableModule", ()))

@@ -5,6 +5,7 @@ import importlib.util
 import itertools
 import math
 import os
+import queue
 import time
 import warnings
 
@@ -13,6 +14,7 @@ import torch
 from torch import nn, randint, randn, tensor
 
 import onnx_ops
+from onnx_ops.exporter.capture.control.bodies import Tracing
 from tests.exporter.capture import random_loops
 from tests.helpers import assert_matches, check, export, nodes, op_types, profiled_elements, run
 
@@ -323,6 +325,46 @@ def a_nested_generator_with_a_break(x):
     return total
 
 
+@program(least=1, is_long=True)
+def assignments_to_the_list_that_it_runs_over(x):
+    found = [row * 2 for row in x]
+    found[0] = found[-1] + 1
+    for place, row in enumerate(found):
+        found[place] = row * place
+    return torch.stack(found)
+
+
+@program(least=1, is_long=True)
+def keys_that_the_first_step_adds(x):
+    held = {}
+    for row in x:
+        if "first" not in held:
+            held["first"], held["total"] = row, row * 2
+        held["total"] = held["total"] + held["first"]
+    return torch.stack(list(held.values()))
+
+
+@program(is_long=True)
+def state_in_a_queue_and_on_a_tensor(x):
+    total, waiting, holder = x.sum(0), queue.LifoQueue(), torch.zeros(1)
+    holder.scale = 1.0
+    waiting.put(1.0)
+    for row in x:
+        total = total * holder.scale + (number := waiting.get())
+        waiting.put(number + 1 if row[0] > 0 else number)
+        holder.scale *= 0.9
+    return total
+
+
+@program()
+def bools_that_are_tested_with_is(x):
+    total = x.sum(0)
+    for is_positive in (x[:, 0] > 0).tolist():
+        if is_positive is True:
+            total = total.sin()
+    return total
+
+
 @pytest.mark.parametrize("function, least", PROGRAMS.values(), ids=PROGRAMS)
 def test_at_any_count(function, least, provider):
     model = converted(function, rows(5, *range(least, 3), 14, 40), provider)
@@ -549,6 +591,106 @@ def test_what_cannot_be_proved_keeps_a_check_on_its_count(function, reason):
     assert_matches(model, function, runs[:2])
     with pytest.raises(Exception, match="the sizes must satisfy"):
         run(model, runs[2])
+
+
+def _assigns_ahead(x):
+    total, found = x[0], [row * 2 for row in x]
+    for row in found:
+        total = total * 0.5 + row
+        if row[0] > 0:
+            found[-1] = row * 3
+    return total
+
+
+def _appends_to_what_it_enumerates(x):
+    total, found = x[0], [row * 2 for row in x]
+    for step, row in enumerate(found):
+        total = total * 0.5 + row
+        if step == 0 and row[0] > 0:
+            found.append(row - 1)
+    return total
+
+
+def _changes_a_list_after_zipping_it(x):
+    found = [row * 2 for row in x]
+    pairs = zip(found, x, strict=True)
+    found[0] = found[0] + found[0].relu()
+    return torch.stack([a + b for a, b in pairs])
+
+
+def _reorders_a_dict(x):
+    held = {"one": x[0], "other": x[0] * 2}
+    for row in x:
+        if row[0] > 0:
+            held["one"] = held.pop("one")
+    return torch.stack(list(held.values()))
+
+
+def _groups_by_what_it_changes(x):
+    def key(number):
+        return int(number > least)
+
+    total, least = x[0], 0
+    for is_above, _ in itertools.groupby((x[:, 0] * 3).long().tolist(), key):
+        total, least = total * 0.5 + is_above, least + 9 * is_above
+    return total
+
+
+def _compares_tensors_with_is(x):
+    total, last = x[0], (best := x[0] * 2)
+    for row in x:
+        total = total + (1 if best is not last else 0)
+        last, best = best, row * 2 if row[0] > 0 else best
+    return total
+
+
+def _sets_the_default_dtype(x):
+    total = x[0].double()
+    for row in x:
+        total = total + (tensor(1e8 + 1) - 1e8)
+        if row[0] > 0:
+            torch.set_default_dtype(torch.float64)
+    torch.set_default_dtype(torch.float32)
+    return total
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        _assigns_ahead,
+        pytest.param(_appends_to_what_it_enumerates, marks=pytest.mark.long),
+        pytest.param(_changes_a_list_after_zipping_it, marks=pytest.mark.long),
+        pytest.param(_reorders_a_dict, marks=pytest.mark.long),
+        pytest.param(_groups_by_what_it_changes, marks=pytest.mark.long),
+        pytest.param(_compares_tensors_with_is, marks=pytest.mark.long),
+        pytest.param(_sets_the_default_dtype, marks=pytest.mark.long),
+    ],
+)
+def test_a_loop_is_not_converted_just_because_the_example_would_match(function):
+    positive = torch.arange(1.0, 7.0).view(2, 3)
+    runs = [(-positive,), (positive,), (positive.repeat(2, 1),)]
+    with pytest.warns(onnx_ops.LimitedExportWarning):
+        model = export(function, runs, route="export")
+    assert_matches(model, function, runs[:2])
+    with pytest.raises(Exception, match="the sizes must satisfy"):
+        run(model, runs[2])
+
+
+@pytest.mark.long
+def test_branches_that_cannot_meet_again_are_given_up_without_trying_each_block_for_each_path(monkeypatch):
+    def function(x):
+        total = start = x.sum(0)
+        for step in range(9):
+            if x[0, step % 3] > step:
+                total = total * 1.5
+        total += 1
+        return total, start
+
+    traced, trace = [], Tracing._path
+    monkeypatch.setattr(Tracing, "_path", lambda *args: traced.append(1) or trace(*args))
+    with pytest.raises(torch.onnx.OnnxExporterError, match=r"more than 128 paths.*\n  at .*: if x\[0"):
+        export(function, rows(3), route="export")
+    assert len(traced) < 4 * 128
 
 
 def test_with_a_count_from_data_that_is_a_quick_error_that_names_the_line(captures):

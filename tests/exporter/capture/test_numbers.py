@@ -153,6 +153,18 @@ def test_a_division_behind_a_test_serves_every_size(provider):
     check(program, [(T([1.0, -2.0, 3.0]),), (T([-1.0]),), (T([]),)], provider=provider, route="export")
 
 
+def test_a_bool_from_a_size_or_from_data_is_true_or_false(provider):
+    def of_a_size(x):
+        is_long = len(x) > 2
+        return x + 1 if is_long is False else x
+
+    def of_data(x):
+        return x + 1 if (x[0] > 0).item() is True else x
+
+    for program in (of_a_size, of_data):
+        check(program, [(T([-1.0, 2.0, 3.0]),), (T([1.0, 2.0]),)], provider=provider, route="export")
+
+
 def test_equal_and_allclose_are_branches(provider):
     def program(a, b):
         is_close = len(a) > 0 and torch.allclose(a[:1], a[-1:], rtol=0, atol=0.1, equal_nan=True)

@@ -144,6 +144,8 @@ class Tracing:
                 paths = self._all_paths()
                 if not self.choices.widen():
                     self._ask_to_be_peeled()
+                    if self._reordered:
+                        raise Unconvertible(f"the order of the keys in `{self._reordered[0]}` may change")
                     return paths
             except Retrace as retrace:
                 if retrace.cause is not self and retrace.cause not in self._ports.values():
@@ -165,6 +167,7 @@ class Tracing:
         plans: collections.deque[list[Decision]] = collections.deque([[]])
         paths: list[TracedPath] = []
         self._pieces: list[set[Any]] = []  # the lengths that each gathered tensor grows by
+        self._reordered: list[str] = []  # the names of dicts
         self._can_stop, self._sharing = False, aliases.Results()
         while plans:
             paths.append(self._path(plan := plans.popleft()))
@@ -174,7 +177,7 @@ class Tracing:
                 self._control.conversion, self._blocks, (len(paths) + len(plans)) // (1 + self.choices.room)
             )
             if len(paths) + len(plans) > MOST_PATHS + self.choices.room:
-                raise Unconvertible(f"its body has more than {MOST_PATHS} paths")
+                raise self._refusal(TooManyPaths(decisions))
         if not any(path.results for path in paths):
             errors = [path.outcome.error for path in paths if path.outcome.error]
             if not self.choices.can_widen:
@@ -195,9 +198,9 @@ class Tracing:
                 raise
             except PendingUnbackedSymbolNotFound:  # the whole capture has an answer to that
                 raise
-            except TooManyPaths:
+            except TooManyPaths as excess:
                 merging.merge_if_many(self._control.conversion, self._blocks, MOST_PATHS)
-                raise Unconvertible(f"its body has more than {MOST_PATHS} paths") from None
+                raise self._refusal(excess) from None
             except Exception as error:
                 return TracedPath(self._failure(error))
             finally:
@@ -207,6 +210,10 @@ class Tracing:
                     with tracer.paused():
                         self._snapshot.restore()
                     self._checkpoint.restore()
+
+    def _refusal(self, excess: TooManyPaths) -> BaseException:
+        """A branch that stayed as it is would only add all its paths to whatever is around it."""
+        return Unconvertible(f"its body has more than {MOST_PATHS} paths") if self.loop else excess
 
     def _failure(self, error: Exception) -> Outcome:
         """A path on which the model raises becomes a check. So does one that only a rare shape leads to."""
@@ -224,7 +231,8 @@ class Tracing:
     def _traced(self, start: Node) -> TracedPath:
         copies = len(self._control.copies)
         index, self.step, given = self._enter()
-        goes_on = self._run(self.step)
+        with _keeping_the_default_dtype():
+            goes_on = self._run(self.step)
         self._control.answers.require_no_swallowed_error()
         if not self.loop and not self._control.answers.has_decided:
             raise _Unbranched
@@ -289,6 +297,7 @@ class Tracing:
             changes = list(self._snapshot.changes())
         for change in changes:
             self._note(change)
+        self._reordered += self._dicts_out_of_order()
         changed = [x.fit(nodes, step) for x in self._written.values()] + [x.widen() for x in self._ports.values()]
         if any(changed) or count != len(self._ports) + len(self._written):
             raise Retrace(self)
@@ -310,6 +319,15 @@ class Tracing:
             self._ports.setdefault(key, Variable(slot, self, self.loop is not None))
         else:
             raise Unconvertible(f"it changes the {type(change.thing).__name__} `{change.name}`")
+
+    def _dicts_out_of_order(self) -> Iterator[str]:
+        """A dict's ports leave its old keys where they were, and add the new ones in their own order."""
+        with tracer.paused():
+            changed = list(self._snapshot.changed_dicts())
+        for held, name, old in changed:
+            new = [x.slot.name for x in self._ports.values() if isinstance(x, Variable) and x.slot.holder is held]
+            if list(held) != [key for key in dict.fromkeys([*old, *new]) if key in held]:
+                yield name
 
     # The op
 
@@ -360,6 +378,15 @@ class Tracing:
         )
         self._control.regions.append(region)
         return region
+
+
+@contextlib.contextmanager
+def _keeping_the_default_dtype() -> Iterator[None]:
+    before = torch.get_default_dtype()
+    yield
+    if torch.get_default_dtype() != before:
+        torch.set_default_dtype(before)
+        raise Unconvertible("it changes the default dtype")
 
 
 def truth_of(condition: Any) -> Tensor:

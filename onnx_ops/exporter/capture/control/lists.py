@@ -9,7 +9,7 @@ import ctypes
 import dataclasses
 import itertools
 import operator
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +17,7 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from onnx_ops.exporter.capture.control import context, sequences
 from onnx_ops.exporter.capture.control.context import Length, Unconvertible
+from onnx_ops.exporter.capture.control.conversion import NeedsConversion
 from onnx_ops.exporter.capture.control.sequences import Items, Known, Progression, Slices, Updated
 from onnx_ops.exporter.capture.reach import Holder
 from onnx_ops.exporter.torch_private import is_fake
@@ -61,10 +62,10 @@ class Lazy(Holder):
     def __iter__(self) -> Iterator[Any]:
         if is_lazy(self):
             context.convert_if_iterating()
-        return iter(self.plain())
+        return watching(self.plain(), Watch.over(self))
 
     def __reversed__(self) -> Iterator[Any]:
-        return reversed(self.plain())
+        return watching(reversed(self.plain()), Watch.over(self, is_forward=False))
 
     def __len__(self) -> int:
         return context.fixed(self.items.length)
@@ -271,11 +272,76 @@ class DynamicRange(Lazy):
         return DynamicTuple(as_elements(items))
 
 
+@dataclasses.dataclass(frozen=True)
+class Watch:
+    """Our iterators run over a list's items as they were at the start. Python's would see each change to the list."""
+
+    held: list[Any]
+    elements: list[Any]
+    is_forward: bool
+
+    @staticmethod
+    def over(*iterables: Any, is_forward: bool = True) -> list[Watch]:
+        own = [Watch(x, list.copy(x), is_forward) for x in iterables if isinstance(x, list)]
+        return own + [watch for x in iterables if isinstance(x, Cursor) for watch in x.watches]
+
+    def renewed(self) -> Watch:
+        return dataclasses.replace(self, elements=list.copy(self.held))
+
+    def require_no_change(self, visited: Length | None = None) -> None:
+        """But for assignments to the position that was just `visited`."""
+        now = list.copy(self.held)
+        may_assign = self.is_forward and visited is not None
+        if not (are_identical(self.elements, now) or (may_assign and _only_assigns(self.elements, now, visited))):
+            raise Unconvertible("it changes the list that it runs over")
+
+
+def are_identical(one: list[Any], other: list[Any]) -> bool:
+    return len(one) == len(other) and all(map(_is_same_element, one, other))
+
+
+def _is_same_element(one: Any, other: Any) -> bool:
+    return one.items is other.items if type(one) is type(other) is Segment else one is other
+
+
+def _only_assigns(before: list[Any], now: list[Any], position: Length) -> bool:
+    old, new = from_elements(before), from_elements(now)
+    if not isinstance(new, Updated):
+        is_plain = context.is_static(position) and not has_a_segment(before + now)
+        return is_plain and are_identical(
+            *([x if place != position else None for place, x in enumerate(side)] for side in (before, now))
+        )
+    source, earlier = (old.source, as_elements(old.writes)) if isinstance(old, Updated) else (old, [])
+    writes = as_elements(new.writes)[len(earlier) :]
+    return are_identical(as_elements(source), as_elements(new.source)) and all(
+        type(write) is tuple and statically_known_true(write[0] == position) for write in writes
+    )
+
+
+def watching(items: Iterable[Any], watches: list[Watch], first: Length = 0) -> Iterator[Any]:
+    """For a loop that Python runs itself. If it meets a change, capture starts afresh with plain lists."""
+
+    def checked(current: list[Watch]) -> Iterator[Any]:
+        try:
+            for watch in current:
+                watch.require_no_change()
+            for position, item in enumerate(items):
+                yield item
+                for watch in current:
+                    watch.require_no_change(first + position)
+                current = [watch.renewed() for watch in current]
+        except Unconvertible as error:
+            context.current().conversion.give_up(str(error))
+            raise NeedsConversion from None
+
+    return checked(watches) if watches else iter(items)
+
+
 class Cursor(Holder):
     """An iterator. A loop carries its position as it would any number."""
 
-    def __init__(self, items: Items) -> None:
-        self.items, self.position = items, 0
+    def __init__(self, items: Items, watches: Sequence[Watch] = ()) -> None:
+        self.items, self.position, self.watches = items, 0, list(watches)
 
     def rest(self) -> Items:
         return sequences.from_position(self.items, self._use_up())
@@ -288,6 +354,8 @@ class Cursor(Holder):
     def _position(self) -> Length:
         if self.position is None:
             raise Unconvertible("an iterator is used within or after a loop over it")
+        for watch in self.watches:
+            watch.require_no_change()
         return self.position
 
     def append_to(self, target: list[Any]) -> None:
@@ -298,7 +366,7 @@ class Cursor(Holder):
         return not is_static or context.current().wants(self.items.length)
 
     def plain(self) -> Iterator[Any]:
-        return iter(self.rest().plain())
+        return watching(self.rest().plain(), self.watches)
 
     def __iter__(self) -> Iterator[Any]:
         context.convert_if_iterating()
@@ -347,7 +415,7 @@ def plain_iterable(thing: Any) -> Any:
     """One that does not ask for a conversion."""
     if not is_lazy(thing) or type(thing) is range:
         return thing
-    return thing.plain() if isinstance(thing, Cursor) else items_in(thing).plain()
+    return thing.plain() if isinstance(thing, Cursor) else watching(items_in(thing).plain(), Watch.over(thing))
 
 
 def as_an_index(number: Any) -> Length:

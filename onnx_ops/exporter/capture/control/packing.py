@@ -178,6 +178,8 @@ def _picked(source: Stored, positions: Tensor) -> Stored:
 
 def _updated(source: Items, writes: Stored) -> Stored:
     """The values follow the old items, and each position then picks one or the other."""
+    if isinstance(writes.form, Fixed):  # there is only one
+        writes = stored(writes, forms.loosened(writes.form))
     assert isinstance(writes.form, Nest)
     where, what = writes.form.parts
     if not isinstance(where, Number):

@@ -15,11 +15,11 @@ from typing import Any
 import torch
 
 from onnx_ops.exporter import torch_private
-from onnx_ops.exporter.capture import sources
+from onnx_ops.exporter.capture import reach, sources
 from onnx_ops.exporter.capture.control import context, lists, packing, sequences, statements
 from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Number
-from onnx_ops.exporter.capture.control.lists import Cursor, DynamicList, DynamicTuple, is_lazy, items_in
+from onnx_ops.exporter.capture.control.lists import Cursor, DynamicList, DynamicTuple, Watch, is_lazy, items_in
 from onnx_ops.exporter.capture.control.sequences import Computed, Picked, Product, Progression, Repeated, Zipped
 from onnx_ops.exporter.capture.control.statements import Stream
 from onnx_ops.exporter.capture.control.transform import BREAK
@@ -54,7 +54,7 @@ def _zip(*parts: Any, strict: bool = False) -> Any:
     items = list(map(items_in, parts))
     for other in items[1:] if strict else ():
         torch_private.assume(other.length == items[0].length)
-    return Cursor(Zipped(items))
+    return Cursor(Zipped(items), Watch.over(*parts))
 
 
 def _enumerate(iterable: Any, start: Any = 0) -> Any:
@@ -68,20 +68,20 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
     if not _is_worth_keeping(iterable):
         return enumerate(iterable, start)
     items = items_in(iterable)
-    return Cursor(Zipped([Progression(items.length, start), items]))
+    return Cursor(Zipped([Progression(items.length, start), items]), Watch.over(iterable))
 
 
 def _reversed(sequence: Any) -> Any:
     if is_fake(sequence) or isinstance(sequence, Cursor) or not _is_worth_keeping(sequence):
         return reversed(sequence)
-    return Cursor(sequences.backwards(items_in(sequence)))
+    return Cursor(sequences.backwards(items_in(sequence)), Watch.over(sequence, is_forward=False))
 
 
 def _iter(*args: Any) -> Any:
     """Even a tensor of few rows gets a cursor, as a converted loop may advance it."""
     is_ours = len(args) == 1 and context.active() and lists.can_be_lazy(args[0]) and type(args[0]) is not range
     if is_ours and (is_lazy(args[0]) or context.is_in_converted_code()):
-        return args[0] if isinstance(args[0], Cursor) else Cursor(items_in(args[0]))
+        return args[0] if isinstance(args[0], Cursor) else Cursor(items_in(args[0]), Watch.over(args[0]))
     return iter(*args)
 
 
@@ -185,8 +185,15 @@ def _product(*parts: Any, repeat: int = 1) -> Any:
     return Cursor(Product([items_in(x) for x in parts] * repeat))
 
 
+def _reads_only_its_argument(key: Any) -> bool:
+    if not isinstance(key, types.FunctionType):
+        return key is None or isinstance(key, operator.itemgetter | operator.attrgetter)
+    return not key.__closure__ and reach.names_in(key.__code__).isdisjoint(key.__globals__)
+
+
 def _groupby(iterable: Any, key: Any = None) -> Any:
-    if not _is_ours((iterable,)) or isinstance(iterable, Stream):
+    """All keys are computed at once, so nothing that the consumer changes may bear on them."""
+    if not _is_ours((iterable,)) or isinstance(iterable, Stream) or not _reads_only_its_argument(key):
         return itertools.groupby(iterable, key)
     items = items_in(iterable).prepared()
     keys = packing.stored(Computed(items.length, lambda position: key(items.at(position))) if key else items)
@@ -201,7 +208,7 @@ def _groupby(iterable: Any, key: Any = None) -> Any:
         start, stop = (bounds.select(0, position + ahead).item() for ahead in (0, 1))
         return keys.at(start), Cursor(Picked(items, Progression(stop - start, start)))
 
-    return Cursor(Computed(starts.shape[0], group))
+    return Cursor(Computed(starts.shape[0], group), Watch.over(iterable, is_forward=False))
 
 
 def _clock(original: Callable[[], float]) -> Callable[[], float]:

@@ -15,11 +15,11 @@ from onnx_ops.exporter.capture.control import bodies, context, lists, packing, s
 from onnx_ops.exporter.capture.control.bodies import Peel, Repetition, Tracing
 from onnx_ops.exporter.capture.control.context import Unconvertible
 from onnx_ops.exporter.capture.control.forms import Form
-from onnx_ops.exporter.capture.control.lists import DynamicList
+from onnx_ops.exporter.capture.control.lists import DynamicList, Watch
 from onnx_ops.exporter.capture.control.sequences import Items
 from onnx_ops.exporter.capture.control.source import Site
 from onnx_ops.exporter.capture.control.transform import BREAK, CONTINUE, RETURN
-from onnx_ops.exporter.torch_private import frames, symbols
+from onnx_ops.exporter.torch_private import frames, is_fake, symbols
 
 Exit = tuple[str, Any] | None  # how a body was left, and what it returned
 
@@ -84,22 +84,22 @@ def run_for(key: Any, iterable: Any, body: Callable[[Any], Exit], has_else: bool
     return _over(_site(key), iterable, body, has_else)
 
 
-def for_each(
-    site: Site, iterable: Any, body: Callable[[Any], Exit], has_else: bool = False, may_peel: bool = True
-) -> Exit:
+def for_each(site: Site, iterable: Any, body: Callable[[Any], Exit], has_else: bool = False, peeled: int = 0) -> Exit:
+    """`peeled` is the number of steps that have run apart, before these items."""
     if isinstance(iterable, Stream):
         return iterable.feed(site, body, has_else)
-    items, elements = lists.items_in(iterable), list.copy(iterable) if isinstance(iterable, list) else None
+    items, watches = lists.items_in(iterable), Watch.over(iterable)
 
     def step(index: Any) -> Any:
+        before = [watch.renewed() for watch in watches]
         ending = body(items.at(index))
-        if elements is not None and list.__len__(iterable) != len(elements):
-            raise Unconvertible("it changes the list that it runs over")
+        for watch in () if _ends(ending) else before:
+            watch.require_no_change(peeled + index)
         return ending, True
 
     try:
         items = items.prepared()
-        return _looped(site, step, body, Repetition(items.length, may_be_peeled=may_peel), has_else)
+        return _looped(site, step, body, Repetition(items.length, may_be_peeled=not peeled), has_else)
     except Peel:
         refusal = None
     except Unconvertible as error:
@@ -107,11 +107,12 @@ def for_each(
     if refusal is None:
         if context.is_empty(items.length):
             return None
-        if _ends(ending := body(items.at(0))):
+        if _ends(ending := step(0)[0]):
             return ending
-        return for_each(site, lists.Cursor(sequences.from_position(items, 1)), body, has_else, may_peel=False)
+        others = lists.Cursor(sequences.from_position(items, 1), [watch.renewed() for watch in watches])
+        return for_each(site, others, body, has_else, peeled=1)
     context.fixed(items.length, refusal)
-    return _plainly(items.plain(), body)
+    return _plainly(lists.watching(items.plain(), watches, peeled), body)
 
 
 def _condition(value: Any) -> Any:
@@ -183,6 +184,18 @@ def branching(site: Site, body: Callable[[], Any]) -> Any:
         return body()
 
 
+def is_same(left: Any, right: Any) -> bool:
+    """Python's `is`. A symbol stands for True or False, and one tensor may come out of a Loop or an If as two."""
+    if left is right or (control := context.active()) is None:
+        return left is right
+    if all(isinstance(x, bool | torch.SymBool) for x in (left, right)):
+        return context.holds(left) is context.holds(right)
+    if is_fake(left) and is_fake(right) and (control.bodies or control.regions):
+        control.answers.raised(error := Unconvertible("it compares tensors with `is`"))
+        raise error
+    return False
+
+
 def run_comprehension(key: Any, iterable: Any, step: Callable[[Any], list[Any]], is_nested: bool) -> list[Any]:
     """`step` gives a list of one element or none. With further generators, that element is a list of its own."""
     found: list[Any] = []
@@ -205,7 +218,8 @@ class Stream(lists.Cursor):
 
     def __init__(self, source: Any, step: Callable[[Any], list[Any]], is_nested: bool = False) -> None:
         """`step` is as for a comprehension."""
-        self._source, self._step, self._is_nested, self.position = source, step, is_nested, 0
+        self._source, self._step, self._is_nested = source, step, is_nested
+        self.position, self.watches = 0, []
 
     def feed(self, site: Site, body: Callable[[Any], Exit], has_else: bool) -> Exit:
         @functools.wraps(body)

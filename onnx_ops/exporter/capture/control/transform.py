@@ -22,7 +22,7 @@ from typing import Any
 
 from onnx_ops.exporter import bytecode
 from onnx_ops.exporter.capture.control.liveness import Function, assigned, in_scope
-from onnx_ops.exporter.capture.control.source import Construct, Site, SourceFile, span_of
+from onnx_ops.exporter.capture.control.source import Construct, Site, SourceFile, is_an_identity_test, span_of
 
 RUNTIME = "_onnx_ops"  # among the builtins. Every name that we add starts so
 BREAK, CONTINUE, RETURN = "break", "continue", "return"
@@ -212,6 +212,10 @@ class _Transformer:
             assert isinstance(self._scope, Function)
             if first := [*self._scope.args.posonlyargs, *self._scope.args.args][:1]:
                 new.args = _filled(f"__class__, {first[0].arg}", old)[0].value.elts
+        if is_an_identity_test(old):
+            negation = "not" if isinstance(new.ops[0], ast.IsNot) else ""
+            test = f"{negation} {RUNTIME}.is_same(LEFT, RIGHT)".lstrip()
+            new = _filled(test, old, LEFT=new.left, RIGHT=new.comparators[0])[0].value
         is_consumed = isinstance(old, ast.ListComp) or (isinstance(old, ast.GeneratorExp) and old in self._arguments)
         if is_consumed and (key := self._key(Construct.COMPREHENSION, old)):
             new = self._comprehension(key, new, new.generators)

@@ -238,11 +238,7 @@ class Log(Port):
             is_first = not self.assigns and self._form is None and not isinstance(first, Updated)
             self.assigns |= is_first
             return items.writes if self.assigns else None
-        if (
-            len(now) < len(start)
-            or not all(map(_is_same_element, now, start))
-            or (self.assigns and len(now) > len(start))
-        ):
+        if not lists.are_identical(now[: len(start)], start) or (self.assigns and len(now) > len(start)):
             return None
         return lists.from_elements(now[len(start) :])
 
@@ -299,13 +295,8 @@ class Log(Port):
         return variable
 
 
-def _is_same_element(one: Any, other: Any) -> bool:
-    return one.items is other.items if type(one) is type(other) is Segment else one is other
-
-
 def _are_alike(one: Items, other: Items) -> bool:
-    ours, theirs = lists.as_elements(one), lists.as_elements(other)
-    return len(ours) == len(theirs) and all(map(_is_same_element, ours, theirs))
+    return lists.are_identical(lists.as_elements(one), lists.as_elements(other))
 
 
 def has_another_structure(slot: Slot) -> bool:
