@@ -76,11 +76,12 @@ def answer_that_raises(frame: FrameType) -> bool | None:
 
 
 @functools.lru_cache(maxsize=4096)
-def tests_for_a_bool(code: CodeType) -> bool:
-    """Whether it has an `is True` or an `is False`."""
+def tests_identity(code: CodeType) -> bool:
+    """Whether it or a function within it has an `is`, other than `is None`."""
     return any(
-        load.opname == "LOAD_CONST" and isinstance(load.argval, bool) and test.opname == "IS_OP"
-        for load, test in itertools.pairwise(instructions(code))
+        test.opname == "IS_OP" and (load.opname, load.argval) != ("LOAD_CONST", None)
+        for part in with_inner(code)
+        for load, test in itertools.pairwise(instructions(part))
     )
 
 

@@ -124,8 +124,6 @@ class _Watching(TorchFunctionMode):
             raise
         graphs.note_line(frames.running_line)
         self._repetitions.note_call()
-        if isinstance(result, torch.SymBool):
-            session.note_a_symbolic_bool()
         self._answers.after_call(func, args, kwargs or {}, result)
         return result
 
@@ -243,9 +241,10 @@ class _Attempt:
             answers, control.leaves = control.answers, self.example.with_inputs(symbols.inputs_in_hand())
             answers.start(control.leaves)
             args, kwargs = self.example.packaging.closed((args, kwargs))
+            code = self._code
             with (
-                numbers.kept_symbolic(self._code),
                 session.converting(control),
+                numbers.kept_symbolic(code),
                 number_operators.as_in_python(),
                 Rewriting(),
                 KeepingSequences(),

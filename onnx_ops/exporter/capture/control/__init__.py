@@ -6,4 +6,5 @@ their place stands one op (regions.py), which translate/regions.py writes as ONN
 
 What a body changes becomes the op's results: Python's variables (variables.py, forms.py) and tensors that it writes in
 place (writes.py, aliases.py). Lists of an unknown length are in sequences.py, columns.py and lists.py.
+identity.py answers `is` for objects that a Loop or an If has made anew.
 """

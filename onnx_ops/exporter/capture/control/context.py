@@ -52,6 +52,7 @@ class Control:
     retyped: list[list[Any]] = dataclasses.field(default_factory=list)
     lists: Sequence[Any] = ()  # among the model's results
     copies: list[tuple[Any, list[Any]]] = dataclasses.field(default_factory=list)  # see `as_a_copy`
+    rebuilt: dict[int, Any] = dataclasses.field(default_factory=dict)  # by id: see `as_rebuilt`
     clock: float = 0.0
 
     def wants(self, length: Length) -> bool:
@@ -117,6 +118,13 @@ def require_below(small: Length, large: Length, message: str) -> None:
     """A check of which capture learns nothing."""
     if not emptiness.allowing_zero(symbols.term_of(large) - symbols.term_of(small)).is_positive:
         torch_private.require(torch.full((), large - small, dtype=torch.int64) > 0, message)
+
+
+def as_rebuilt(thing: Any) -> Any:
+    """Note that we made this tensor or container, where Python may have had one that another name stands for."""
+    if not isinstance(thing, int | float | symbols.Symbolic):
+        current().rebuilt[id(thing)] = thing
+    return thing
 
 
 def as_a_copy(item: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Which sites of a model are converted. A model's code stays as it is until a capture meets a site that needs it."""
+"""Which sites of a model are converted. Its loops and branches stay as they are until a capture needs them."""
 
 from __future__ import annotations
 
@@ -7,7 +7,8 @@ import types
 from collections.abc import Hashable, Iterable
 
 from onnx_ops import targets
-from onnx_ops.exporter.capture.control import source
+from onnx_ops.exporter import bytecode
+from onnx_ops.exporter.capture.control import source, transform
 from onnx_ops.exporter.capture.control.source import Site
 from onnx_ops.exporter.capture.control.transform import Transformed
 
@@ -56,7 +57,7 @@ class Conversion:
             self._wanted.setdefault(file, set()).update(site for site in new if site.file == file)
             parsed = source.of(file)
             assert parsed is not None
-            self._files[file] = Transformed(parsed, self._wanted[file])
+            self._files[file] = transform.with_sites(parsed, self._wanted[file])
         if changed:
             self.used_anything = True
             raise NeedsConversion
@@ -66,8 +67,11 @@ class Conversion:
         raise NeedsConversion
 
     def code_of(self, function: types.FunctionType) -> types.CodeType:
-        file = self._files.get(function.__code__.co_filename)
-        return (file and file.code_for(function.__code__)) or function.__code__
+        code = function.__code__
+        file = self._files.get(code.co_filename)
+        if file is None and bytecode.tests_identity(code) and (parsed := source.of(code.co_filename)):
+            file = transform.without_sites(parsed)
+        return (file and file.code_for(code)) or code
 
     def site(self, key: tuple[Hashable, ...]) -> Site | None:
         """None for code that has outlived the export which made it."""

@@ -79,14 +79,13 @@ def unpacked(form: Form, tensors: Iterator[Tensor]) -> Any:
         case Number(kind):  # `flag is True` would not hold of a symbol
             return bool(next(tensors).item()) if kind is bool else next(tensors).item()
         case Array():
-            return next(tensors)
+            return context.as_rebuilt(next(tensors))
         case Nest(kind, structure, parts):
             container = pytree.tree_unflatten([unpacked(part, tensors) for part in parts], structure)
-            return torch.Size(container) if kind is torch.Size else container
+            return context.as_rebuilt(torch.Size(container) if kind is torch.Size else container)
         case Many(kind, element):
-            return (lists.DynamicList if kind is list else lists.DynamicTuple)(
-                [lists.Segment(Stored(element, tensors))]
-            )
+            dynamic = lists.DynamicList if kind is list else lists.DynamicTuple
+            return context.as_rebuilt(dynamic([lists.Segment(Stored(element, tensors))]))
     return form.value
 
 

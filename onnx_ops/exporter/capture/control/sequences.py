@@ -61,7 +61,7 @@ class Computed(Items):
     all_at_once: Callable[[], Sequence[Any]] | None = None
 
     def at(self, position: Length) -> Any:
-        return self.compute(position)
+        return context.as_rebuilt(self.compute(position))
 
     def plain(self) -> list[Any]:
         context.fixed(self.length)
@@ -109,7 +109,7 @@ class Zipped(Items):
         self.length = functools.reduce(torch.sym_min, (part.length for part in self.parts))
 
     def at(self, position: Length) -> Any:
-        return tuple(part.at(position) for part in self.parts)
+        return context.as_rebuilt(tuple(part.at(position) for part in self.parts))
 
     def prepared(self) -> Items:
         return Zipped([part.prepared() for part in self.parts])
@@ -133,7 +133,7 @@ class Product(Items):
             length = context.at_least(part.length, 1)  # an empty part leaves no positions
             found.append(part.at(position % length))
             position //= length
-        return tuple(reversed(found))
+        return context.as_rebuilt(tuple(reversed(found)))
 
     def prepared(self) -> Items:
         return Product([part.prepared() for part in self.parts])
@@ -223,7 +223,7 @@ class Slices(Items):
 
     def at(self, position: Length) -> Any:
         row = self.tensor.select(self.axis, position)
-        return row.item() if self.as_numbers else row
+        return row.item() if self.as_numbers else context.as_rebuilt(row)
 
     def plain(self) -> list[Any]:
         context.fixed(self.length)

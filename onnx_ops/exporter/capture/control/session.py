@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from onnx_ops.exporter import bytecode, torch_private
+from onnx_ops.exporter import torch_private
 from onnx_ops.exporter.capture.control import (
     aliases,
     choices,
     context,
+    identity,
     lists,
     merging,
     operators,
@@ -23,7 +24,7 @@ from onnx_ops.exporter.capture.control import (
     statements,
 )
 from onnx_ops.exporter.capture.control.context import Control
-from onnx_ops.exporter.capture.control.transform import RUNTIME
+from onnx_ops.exporter.capture.control.transform import IS_SAME, RUNTIME
 from onnx_ops.exporter.torch_private import frames, is_fake, patches, pytree, tracer
 
 
@@ -35,23 +36,10 @@ def _asking_for(name: str) -> Any:
     return convert
 
 
-def note_a_symbolic_bool() -> None:
-    """The model is given one. To `is True` it would look like neither value, unless that code is converted."""
-    running = list(filter(frames.is_the_models, frames.stack()))
-    if running and not bytecode.is_a_test(bytecode.running(running[0])[1]):  # a test makes a plain bool of it at once
-        files = [frame.f_code.co_filename for frame in running if bytecode.tests_for_a_bool(frame.f_code)]
-        context.current().conversion.want(files=files)
-
-
-def _new_bool(original: Any, *args: Any) -> None:
-    original(*args)
-    if (caller := frames.caller()) and frames.is_the_models(caller):
-        note_a_symbolic_bool()
-
-
 @contextlib.contextmanager
 def converting(control: Control) -> Iterator[None]:
-    vars(builtins)[RUNTIME] = statements  # for good, as a closure made during capture may outlive it
+    # For good, as a closure made during capture may outlive it.
+    vars(builtins).update({RUNTIME: statements, IS_SAME: identity.is_same})
     control.answers.on_decision = merging.note_decision
     with contextlib.ExitStack() as stack:
         stack.enter_context(context.activated(control))
@@ -61,7 +49,6 @@ def converting(control: Control) -> Iterator[None]:
         for name in ("__index__", "__hash__", "__repr__", "__format__"):
             stack.enter_context(patches.replaced(torch.SymInt, name, _asking_for(name)))
         stack.enter_context(patches.replaced(torch.SymFloat, "__repr__", _asking_for("__repr__")))
-        stack.enter_context(patches.replaced(torch.SymBool, "__init__", _new_bool))
         stack.enter_context(patches.redirected(torch.nn.utils.rnn.pad_sequence, operators.pad_sequence))
         stack.enter_context(patches.replaced(torch_private.FakeTensor, "tolist", operators.tolist))
         if control.conversion.merges:

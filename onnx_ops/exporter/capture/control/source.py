@@ -98,13 +98,6 @@ class SourceFile:
         return Site(self.name, construct, span_of(node), assigned(*parts) - live, private, indexed)
 
 
-def is_an_identity_test(node: ast.AST) -> bool:
-    """An `is` or `is not` whose answer a symbol or a Loop could change, unlike one with None."""
-    if not (isinstance(node, ast.Compare) and len(node.ops) == 1 and isinstance(node.ops[0], ast.Is | ast.IsNot)):
-        return False
-    return not any(isinstance(x, ast.Constant) and x.value is None for x in (node.left, *node.comparators))
-
-
 def _called_name(node: ast.AST) -> str | None:
     return getattr(node.func, "id", getattr(node.func, "attr", None)) if isinstance(node, ast.Call) else None
 

@@ -19,7 +19,7 @@ from onnx_ops.exporter.capture.control.lists import DynamicList, Watch
 from onnx_ops.exporter.capture.control.sequences import Items
 from onnx_ops.exporter.capture.control.source import Site
 from onnx_ops.exporter.capture.control.transform import BREAK, CONTINUE, RETURN
-from onnx_ops.exporter.torch_private import frames, is_fake, symbols
+from onnx_ops.exporter.torch_private import frames, symbols
 
 Exit = tuple[str, Any] | None  # how a body was left, and what it returned
 
@@ -182,18 +182,6 @@ def branching(site: Site, body: Callable[[], Any]) -> Any:
     has_merged.setdefault(site, False)  # the blocks around it would otherwise try it again for each of their paths
     with context.running_plainly(site):
         return body()
-
-
-def is_same(left: Any, right: Any) -> bool:
-    """Python's `is`. A symbol stands for True or False, and one tensor may come out of a Loop or an If as two."""
-    if left is right or (control := context.active()) is None:
-        return left is right
-    if all(isinstance(x, bool | torch.SymBool) for x in (left, right)):
-        return context.holds(left) is context.holds(right)
-    if is_fake(left) and is_fake(right) and (control.bodies or control.regions):
-        control.answers.raised(error := Unconvertible("it compares tensors with `is`"))
-        raise error
-    return False
 
 
 def run_comprehension(key: Any, iterable: Any, step: Callable[[Any], list[Any]], is_nested: bool) -> list[Any]:

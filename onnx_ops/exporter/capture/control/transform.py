@@ -16,27 +16,28 @@ from __future__ import annotations
 import ast
 import copy
 import dis
-from collections.abc import Hashable, Iterator, Sequence, Set
+import functools
+from collections.abc import Hashable, Iterator, Mapping, Sequence, Set
 from types import CodeType
 from typing import Any
 
 from onnx_ops.exporter import bytecode
 from onnx_ops.exporter.capture.control.liveness import Function, assigned, in_scope
-from onnx_ops.exporter.capture.control.source import Construct, Site, SourceFile, is_an_identity_test, span_of
+from onnx_ops.exporter.capture.control.source import Construct, Site, SourceFile, span_of
 
 RUNTIME = "_onnx_ops"  # among the builtins. Every name that we add starts so
+IS_SAME = f"{RUNTIME}_is_same"  # likewise: see identity.py
 BREAK, CONTINUE, RETURN = "break", "continue", "return"
 _JUMPS: dict[type, str] = {ast.Break: BREAK, ast.Continue: CONTINUE, ast.Return: RETURN}
 _BODY, _TEST, _ITEM, _EXIT = (f"{RUNTIME}_{name}" for name in ("body", "test", "item", "exit"))
 
 
 class Transformed:
-    """All of a file's `for` loops and comprehensions are converted, and of its other sites those that are `wanted`."""
+    """The code of a file's functions, compiled from a new tree in which `is` has become a call."""
 
-    def __init__(self, file: SourceFile, wanted: Set[Site]) -> None:
-        transformer = _Transformer(file, wanted)
-        tree = ast.fix_missing_locations(transformer.rewritten(file.tree))
-        self.sites = transformer.sites
+    def __init__(self, file: SourceFile, tree: ast.Module, sites: Mapping[Hashable, Site]) -> None:
+        self.sites = sites
+        tree = ast.fix_missing_locations(_IdentityTests().visit(tree))
         self._old, self._new = (
             _by_identity(compile(x, file.name, "exec", dont_inherit=True)) for x in (file.tree, tree)
         )
@@ -48,6 +49,17 @@ class Transformed:
             return None
         has_pytests_asserts = any("@pytest_ar" in code.co_names for code in bytecode.with_inner(running))
         return new[0] if has_pytests_asserts or list(_meaning(old[0])) == list(_meaning(running)) else None
+
+
+def with_sites(file: SourceFile, wanted: Set[Site]) -> Transformed:
+    """All of its `for` loops and comprehensions are converted, and of its other sites those that are `wanted`."""
+    transformer = _Transformer(file, wanted)
+    return Transformed(file, transformer.rewritten(file.tree), transformer.sites)
+
+
+@functools.lru_cache(maxsize=64)
+def without_sites(file: SourceFile) -> Transformed:
+    return Transformed(file, ast.parse(file.text), {})
 
 
 def _identity(code: CodeType) -> Hashable:
@@ -89,6 +101,19 @@ def _filled(template: str, origin: ast.AST, **parts: Any) -> list[Any]:
             zip(("lineno", "col_offset", "end_lineno", "end_col_offset"), span_of(origin)[:2] * 2, strict=True)
         )
     return Filler().visit(tree).body
+
+
+class _IdentityTests(ast.NodeTransformer):
+    def visit_Compare(self, node: ast.Compare) -> Any:
+        self.generic_visit(node)
+        operands, kinds = [node.left, *node.comparators], list(map(type, node.ops))
+        is_negated = kinds == [ast.IsNot]
+        is_with_none = any(isinstance(x, ast.Constant) and x.value is None for x in operands)
+        if is_with_none or not (is_negated or set(kinds) == {ast.Is}):
+            return node
+        call = _filled(f"{IS_SAME}()", node)[0].value
+        call.args = operands
+        return _filled("not CALL", node, CALL=call)[0].value if is_negated else call
 
 
 class _Exits(ast.NodeTransformer):
@@ -212,10 +237,6 @@ class _Transformer:
             assert isinstance(self._scope, Function)
             if first := [*self._scope.args.posonlyargs, *self._scope.args.args][:1]:
                 new.args = _filled(f"__class__, {first[0].arg}", old)[0].value.elts
-        if is_an_identity_test(old):
-            negation = "not" if isinstance(new.ops[0], ast.IsNot) else ""
-            test = f"{negation} {RUNTIME}.is_same(LEFT, RIGHT)".lstrip()
-            new = _filled(test, old, LEFT=new.left, RIGHT=new.comparators[0])[0].value
         is_consumed = isinstance(old, ast.ListComp) or (isinstance(old, ast.GeneratorExp) and old in self._arguments)
         if is_consumed and (key := self._key(Construct.COMPREHENSION, old)):
             new = self._comprehension(key, new, new.generators)
