@@ -213,7 +213,8 @@ def failing(error: BaseException) -> str:
 
 
 def after_converting(error: BaseException) -> str:
-    cause = str(list(causes(error))[-1]).partition("\n")[0]
+    innermost = list(causes(error))[-1]
+    cause = str(innermost).partition("\n")[0] or type(innermost).__name__
     return f"the export then fails ({cause[:200]})"
 
 

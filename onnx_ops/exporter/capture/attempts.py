@@ -33,7 +33,7 @@ from onnx_ops.exporter.capture.rewrites import Rewriting, shapes
 from onnx_ops.exporter.capture.rewrites.sparse import with_entries
 from onnx_ops.exporter.capture.state import State
 from onnx_ops.exporter.sizes import Example, Values
-from onnx_ops.exporter.torch_private import frames, graphs, patches, symbols
+from onnx_ops.exporter.torch_private import frames, graphs, patches, symbols, tracer
 
 aten = torch.ops.aten
 
@@ -253,6 +253,7 @@ class _Attempt:
             ):
                 result, shape = results.finished(objects.opened(forward(*args, **kwargs)), self.usual_results)
                 session.require_no_lost_write(result)
+                tracer.erase_unused_constants()
             self.usual_results, control.lists = self.usual_results or shape, shape.lists
             answers.require_no_swallowed_error()
             return result

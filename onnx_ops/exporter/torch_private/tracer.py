@@ -164,6 +164,11 @@ def erase(nodes: Sequence[Node]) -> None:
         node.graph.erase_node(node)
 
 
+def erase_unused_constants() -> None:
+    """`node_of` makes a node for a constant each time, and `torch.export` fails on one that nothing uses."""
+    erase([node for node in graph().find_nodes(op="get_attr") if not node.users])
+
+
 def simplified(term: Any) -> Any:
     return fake_mode().shape_env.replace(term)
 
@@ -197,6 +202,14 @@ def node_of(x: torch.Tensor) -> Node:
     return slot.proxy.node if slot else _tracer().create_arg(x)
 
 
+def without_contents(x: torch.Tensor) -> Any:
+    """An alias whose elements no trace can read. The fake of a constant holds them, or is given them after capture."""
+    with proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
+        alias: Any = x.detach()
+    alias.constant = None
+    return alias
+
+
 def held_by(node: Node) -> Any:
     """The tensor or number of a node, to compute with."""
     if node.op == "get_attr":
@@ -204,9 +217,8 @@ def held_by(node: Node) -> Any:
     value: Any = node.meta["val"]
     proxy, tracer = Proxy(node, _tracer()), _tracer()
     if isinstance(value, FakeTensor):
+        value = without_contents(value)
         with proxy_tensor.disable_proxy_modes_tracing(), torch._C.DisableTorchFunction():
-            value = value.detach()
-            value.constant = None
             proxy_tensor.track_tensor(value, proxy, constant=None, tracer=tracer)
     elif isinstance(value, symbols.Symbolic):
         proxy_tensor.set_proxy_slot(value, _tracer(), proxy_tensor.thunkify(_tracer(), lambda: proxy))

@@ -365,6 +365,26 @@ def bools_that_are_tested_with_is(x):
     return total
 
 
+START, ORDER, TABLE = torch.ones(3), tensor([2, 0, 1]), torch.linspace(-1, 1, 150).view(50, 3)
+
+
+@program()
+def a_state_that_starts_as_a_global(x):
+    best, found = START, [START]
+    for row in x:
+        best = torch.maximum(best, row)
+        found.append(found[-1] + row[ORDER[0]])
+    return best, torch.stack(found)
+
+
+@program(is_long=True)
+def the_rows_of_a_global(x):
+    total = x.sum(0)
+    for weights, row in zip(TABLE, x, strict=False):
+        total = total * 0.5 + weights * row * max(ORDER)
+    return total
+
+
 @pytest.mark.parametrize("function, least", PROGRAMS.values(), ids=PROGRAMS)
 def test_at_any_count(function, least, provider):
     model = converted(function, rows(5, *range(least, 3), 14, 40), provider)
@@ -697,6 +717,27 @@ def test_with_a_count_from_data_that_is_a_quick_error_that_names_the_line(captur
     with pytest.raises(torch.onnx.OnnxExporterError, match=r"changes the set `seen`.\n  at .*: for i in range\(len"):
         export(lambda x: _fills_a_set(x[x[:, 0] > 0]), rows(4), route="export")
     assert len(captures) == 2  # the second has the converted code
+
+
+def test_layers_that_share_a_body_each_read_their_own_constant(provider):
+    class Layer(nn.Module):
+        def __init__(self, count):
+            super().__init__()
+            self.counts = tensor([count, 0])  # not a buffer
+
+        def forward(self, x):
+            return torch.stack([row * self.counts[0].item() + row[: self.counts[0]].sum() + 1 for row in x])
+
+    converted(nn.Sequential(*map(Layer, (1, 2, 3, 1))).eval(), rows(4, 1, 9), provider)
+
+
+def test_a_long_loop_over_a_global_is_rolled():
+    def function(x):
+        for weights in TABLE:
+            x = x * 0.5 + weights
+        return x
+
+    assert "Loop" in op_types(converted(function, rows(4, 0, 2)))
 
 
 def test_code_without_source_keeps_a_check():

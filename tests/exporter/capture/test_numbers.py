@@ -165,6 +165,16 @@ def test_a_bool_from_a_size_or_from_data_is_true_or_false(provider):
         check(program, [(T([-1.0, 2.0, 3.0]),), (T([1.0, 2.0]),)], provider=provider, route="export")
 
 
+def test_max_and_min_of_tensors_keep_the_first_where_one_is_nan(provider):
+    def program(x):
+        a, b, c = x
+        found = max(x), min(x), max(a, b), min([a, b, c]), max(0, a), min(b, 0.5), max(y * 2 for y in (c, b))
+        return torch.stack([torch.as_tensor(y, dtype=x.dtype) for y in found])
+
+    runs = [(T(x),) for x in ([1.0, 3, 2], [NAN, 1, 2], [1, NAN, 2], [-1, -2, NAN])]
+    check(program, runs, provider=provider, route="export")
+
+
 def test_equal_and_allclose_are_branches(provider):
     def program(a, b):
         is_close = len(a) > 0 and torch.allclose(a[:1], a[-1:], rtol=0, atol=0.1, equal_nan=True)

@@ -148,8 +148,9 @@ class Excision:
 
 
 def _placeholder(graph: Graph, name: str, value: Any) -> Node:
+    """Bodies that differ only in their inputs share a translation, so that must not see a constant's elements."""
     node = graph.placeholder(name)
-    node.meta["val"] = value
+    node.meta["val"] = tracer.without_contents(value) if isinstance(value, torch.Tensor) else value
     return node
 
 

@@ -379,6 +379,12 @@ class Cursor(Holder):
         return self.items.prepared().at(position)
 
 
+def has_rows(thing: Any) -> bool:
+    """Whether it is a tensor to iterate over. A global or a plain attribute stays a real one during capture."""
+    is_a_tensor = is_fake(thing) or type(thing) in (torch.Tensor, torch.nn.Parameter)
+    return is_a_tensor and thing.ndim > 0 and thing.layout == torch.strided
+
+
 def is_lazy(thing: Any) -> bool:
     """Whether a loop over it should be converted."""
     if (control := context.active()) is None:
@@ -387,13 +393,13 @@ def is_lazy(thing: Any) -> bool:
         return has_a_segment(thing)
     if isinstance(thing, Cursor):
         return thing.is_lazy()
-    if is_fake(thing) and thing.ndim and thing.layout == torch.strided:
+    if has_rows(thing):
         return control.wants(thing.shape[0])
     return isinstance(thing, DynamicRange) or (type(thing) is range and control.wants(len(thing)))
 
 
 def can_be_lazy(thing: Any) -> bool:
-    return isinstance(thing, Lazy | Cursor | range) or (is_fake(thing) and thing.ndim > 0)
+    return isinstance(thing, Lazy | Cursor | range) or has_rows(thing)
 
 
 def items_in(thing: Iterable[Any]) -> Items:
@@ -404,7 +410,7 @@ def items_in(thing: Iterable[Any]) -> Items:
         return thing.rest()
     if isinstance(thing, range):
         return Progression(len(thing), thing.start, thing.step, thing[-1] if thing else None)
-    return Slices(thing) if is_fake(thing) else Known(tuple(thing))  # type: ignore[arg-type]
+    return Slices(thing) if has_rows(thing) else Known(tuple(thing))  # type: ignore[arg-type]
 
 
 def plain(thing: Any) -> Any:

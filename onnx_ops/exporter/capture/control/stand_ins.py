@@ -24,7 +24,7 @@ from onnx_ops.exporter.capture.control.sequences import Computed, Picked, Produc
 from onnx_ops.exporter.capture.control.statements import Stream
 from onnx_ops.exporter.capture.control.transform import BREAK
 from onnx_ops.exporter.capture.numbers import stand_in_for
-from onnx_ops.exporter.torch_private import is_fake, symbols
+from onnx_ops.exporter.torch_private import symbols
 
 _TICK = 0.001  # seconds
 _NOTHING = object()
@@ -72,7 +72,7 @@ def _enumerate(iterable: Any, start: Any = 0) -> Any:
 
 
 def _reversed(sequence: Any) -> Any:
-    if is_fake(sequence) or isinstance(sequence, Cursor) or not _is_worth_keeping(sequence):
+    if lists.has_rows(sequence) or isinstance(sequence, Cursor) or not _is_worth_keeping(sequence):
         return reversed(sequence)
     return Cursor(sequences.backwards(items_in(sequence)), Watch.over(sequence, is_forward=False))
 
@@ -147,12 +147,24 @@ def _are_floats_of_sizes(numbers: tuple[Any, ...]) -> bool:
 
 
 def _extreme(name: str, beats: Callable[[Any, Any], Any]) -> Callable[..., Any]:
+    """During capture the builtin is PyTorch's. It takes symbols, but lets any NaN in a tensor win."""
+
+    def better(best: Any, item: Any) -> Any:
+        kinds = torch.Tensor | int | float
+        if isinstance(best, kinds) and isinstance(item, kinds) and isinstance(wins := beats(item, best), torch.Tensor):
+            return torch.where(wins, item, best)
+        return getattr(builtins, name)(best, item)
+
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        if len(args) > 1 and not kwargs and _are_floats_of_sizes(args):
+        if kwargs or not args:
+            return getattr(builtins, name)(*args, **kwargs)
+        if len(args) > 1 and _are_floats_of_sizes(args):
             return functools.reduce(getattr(torch, f"sym_{name}"), args)
-        if len(args) != 1 or kwargs or not _is_ours(args):
-            return getattr(builtins, name)(*args, **kwargs)  # during capture that is PyTorch's, which takes symbols
-        return _folded_from_the_first(lambda best, item: item if beats(item, best) else best, args[0])
+        if len(args) == 1 and _is_ours(args):
+            return _folded_from_the_first(lambda best, item: item if beats(item, best) else best, args[0])
+        items = list(args[0]) if len(args) == 1 else args
+        has_a_tensor = any(isinstance(x, torch.Tensor) for x in items)
+        return functools.reduce(better, items) if has_a_tensor else getattr(builtins, name)(items)
 
     return stand_in
 
