@@ -59,10 +59,11 @@ def test_a_0d_tensor_acts_as_an_integer():
     check_export(program, [(torch.randn(n, 4, 5), T(at), T([2, 0])) for n, at in ((3, 1), (6, -2))])
 
 
-def test_narrow_from_a_tensor_holds_for_other_sizes_and_checks_its_range():
-    runs = [(torch.randn(3, n), T(start)) for n, start in ((6, 2), (9, 7), (4, -4))]
-    model = check_export(lambda x, start: x.narrow(1, start, 2), runs)
-    for start in (5, -7, -1):
+@pytest.mark.parametrize("read", [lambda start: start, lambda start: start.item()], ids=["tensor", "number"])
+def test_narrow_from_a_tensor_holds_for_other_sizes_and_checks_its_range(read):
+    runs = [(torch.randn(3, n), T(start)) for n, start in ((6, 2), (9, 7), (4, -4), (5, -3), (5, -2))]
+    model = check_export(lambda x, start: x.narrow(1, read(start), 2), runs)
+    for start in (5, -7, -9, -1):
         with pytest.raises(Exception, match="ONNXRuntimeError"):
             run(model, (torch.randn(3, 6), T(start)))
 

@@ -189,7 +189,17 @@ def _index(x: torch.Tensor, indices: list[Any]) -> Any:
     return aten.index.Tensor(x, [stretched(column) for column in columns])
 
 
+def _is_data_of_either_sign(number: Any) -> bool:
+    if not (isinstance(number, torch.SymInt) and sources.data_symbols(symbols.term_of(number))):
+        return False
+    return not (statically_known_true(number >= 0) or statically_known_true(number < 0))
+
+
 def _narrow(input: torch.Tensor, dim: int, start: Any, length: Any) -> Any:
+    if _is_data_of_either_sign(start):
+        # PyTorch would hand a negative start to `slice`, where our check takes it for a range that does not fit.
+        is_negative = torch.sym_min(torch.sym_max(-start, 0), 1)
+        return input.narrow(dim, start + is_negative * input.shape[dim], length)
     if not (_is_position(start) and not start.is_floating_point()):
         return NotImplemented
     size = input.shape[dim]
