@@ -98,7 +98,7 @@ class _Job:
 
     def body_of(self, region: Region) -> tuple[regions.BodyGraph, list[Assumption]]:
         """Its graph, and what that enforces. The layers of a model often have bodies that are alike."""
-        outline = likeness.with_symbols_renumbered(likeness.of_a_region(region))
+        outline = likeness.of_a_translation(region)
         if outline not in self._bodies:
             self._bodies[outline] = self._translated_body(region)
         return self._bodies[outline]

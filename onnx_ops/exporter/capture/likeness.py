@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch.fx import Node
+from torch.fx.experimental.symbolic_shapes import free_symbols
 
 from onnx_ops.exporter import formulas
 from onnx_ops.exporter.arrays import to_array
@@ -49,7 +50,20 @@ def of_a_region(region: Region) -> str:
     )
 
 
-def with_symbols_renumbered(text: str) -> str:
+def of_a_translation(region: Region) -> str:
+    """Equal only if one graph serves both. That leaves out the checks which capture's facts make needless."""
+    facts = [_known_of_inputs(outcome) for outcome in region.outcomes if outcome.program is not None]
+    return _with_symbols_renumbered(f"{of_a_region(region)} {facts}")
+
+
+def _known_of_inputs(outcome: Outcome) -> list[str]:
+    assert outcome.program is not None
+    inputs = [node.meta["val"] for node in outcome.program.graph.find_nodes(op="placeholder")]
+    with outcome.facts.in_force():
+        return outcome.facts.about(free_symbols(inputs))
+
+
+def _with_symbols_renumbered(text: str) -> str:
     """Those for data, in the order in which they appear."""
     numbers: dict[str, int] = {}
     return re.sub(r"\b(u|zuf)\d+\b", lambda x: f"{x[1]}{numbers.setdefault(x[0], len(numbers))}", text)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import sympy
@@ -61,6 +61,12 @@ class Facts:
     def knows(self, term: Any) -> bool:
         """Whether all its symbols existed by then."""
         return all(symbol in self._known["var_to_range"] for symbol in term.free_symbols)
+
+    def about(self, subjects: Collection[Any]) -> list[str]:
+        """The ranges of these symbols, and the relations among them alone."""
+        ranges = [f"{x} in {self._known['var_to_range'].get(x)}" for x in subjects]
+        relations = [x for x in self._known["axioms"] if all(symbol in subjects for symbol in x.free_symbols)]
+        return [*ranges, *(f"{x} is {self._known['axioms'][x]}" for x in relations)]
 
     def restore(self) -> None:
         environment = self._environment

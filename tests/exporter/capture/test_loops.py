@@ -731,6 +731,20 @@ def test_layers_that_share_a_body_each_read_their_own_constant(provider):
     converted(nn.Sequential(*map(Layer, (1, 2, 3, 1))).eval(), rows(4, 1, 9), provider)
 
 
+def test_a_body_keeps_the_check_that_a_like_one_does_not_need():
+    def column(x, k):
+        return torch.stack([row.index_select(0, torch.arange(k, k + 1)) for row in x])
+
+    def function(x, numbers):
+        known = numbers[0].item()
+        torch._check(known >= 0)
+        return column(x, known), column(x * 2, known), column(x * 3, numbers[1].item())
+
+    model = converted(function, [(randn(count, 3), tensor([1, 2])) for count in (4, 2)])
+    with pytest.raises(Exception, match="index_select: an index is negative"):
+        run(model, (randn(2, 3), tensor([1, -1])))
+
+
 def test_a_long_loop_over_a_global_is_rolled():
     def function(x):
         for weights in TABLE:
