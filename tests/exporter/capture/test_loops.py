@@ -745,6 +745,17 @@ def test_a_body_keeps_the_check_that_a_like_one_does_not_need():
         run(model, (randn(2, 3), tensor([1, -1])))
 
 
+def test_a_vector_that_grows_until_a_break(provider):
+    def function(words):
+        for _ in range(100):
+            words = torch.cat([words, (words.sum() * 3 % 7)[None]])
+            if words[-1] < 2:
+                break
+        return words
+
+    assert "Loop" in op_types(converted(function, [(tensor(x),) for x in ([2, 1, 6], [1], [3, 3], [5, 0])], provider))
+
+
 def test_a_long_loop_over_a_global_is_rolled():
     def function(x):
         for weights in TABLE:
