@@ -245,7 +245,7 @@ class _Attempt:
             with (
                 session.converting(control),
                 numbers.kept_symbolic(code),
-                number_operators.as_in_python(),
+                number_operators.as_in_python(answers, control.loop_indices),
                 Rewriting(),
                 KeepingSequences(),
                 _Watching(answers, self.needs_gradients),

@@ -9,6 +9,7 @@ import contextlib
 import functools
 import operator
 from collections.abc import Callable, Iterator
+from contextvars import ContextVar
 from typing import Any
 
 import sympy
@@ -17,7 +18,7 @@ import torch
 from onnx_ops.exporter import formulas
 from onnx_ops.exporter.assumptions import Kind
 from onnx_ops.exporter.capture import emptiness, magnitudes, sources
-from onnx_ops.exporter.capture.control import context
+from onnx_ops.exporter.capture.answers import Answers
 from onnx_ops.exporter.torch_private import frames, patches, symbols
 
 Operate = Callable[[Any, Any], Any]
@@ -25,6 +26,8 @@ _Integer = int | torch.SymInt
 _Number = _Integer | float | torch.SymFloat
 _FOLDING = "onnx_ops.exporter.capture.control.statements"  # it runs the steps of the model's `sum` and `reduce`
 _EXACT_POWERS = 2**53  # the runtime computes them in float64
+_ANSWERS: ContextVar[Answers] = ContextVar("answers")
+_LOOP_INDICES: ContextVar[Callable[[], set[Any]]] = ContextVar("loop_indices")
 
 
 def by_tensors(function: Callable[..., torch.Tensor], *numbers: Any, dtype: torch.dtype = torch.float64) -> Any:
@@ -49,7 +52,7 @@ def _is_certain(condition: Any) -> bool:
 
 def require(condition: Any, reason: str, kind: Kind = Kind.REQUIREMENT) -> None:
     if condition.free_symbols and not _is_certain(condition):
-        context.current().answers.require(condition, reason, kind)
+        _ANSWERS.get().require(condition, reason, kind)
 
 
 def _are_integers(*numbers: Any) -> bool:
@@ -59,7 +62,7 @@ def _are_integers(*numbers: Any) -> bool:
 def _require_int64(operation: str, left: Any, right: Any, limit: int = magnitudes.LIMIT) -> None:
     if not _are_integers(left, right):
         return
-    indices = {symbols.term_of(body.step) for body in context.current().bodies if body.loop}
+    indices = _LOOP_INDICES.get()()
     if magnitudes.may_overflow(operation, symbols.term_of(left), symbols.term_of(right), indices, limit):
         in_floats = {"Add": symbols.FloatAdd, "Mul": symbols.FloatMul, "Pow": symbols.functions.FloatPow}[operation]
         result = in_floats(*(symbols.functions.ToFloat(sympy.Abs(formula_of(x))) for x in (left, right)))
@@ -165,8 +168,11 @@ def _patches(kind: type, name: str, rule: Callable[..., Any]) -> list[patches.Pa
 
 
 @contextlib.contextmanager
-def as_in_python() -> Iterator[None]:
+def as_in_python(answers: Answers, loop_indices: Callable[[], set[Any]]) -> Iterator[None]:
+    """The checks go to `answers`."""
     with contextlib.ExitStack() as stack:
+        stack.callback(_ANSWERS.reset, _ANSWERS.set(answers))
+        stack.callback(_LOOP_INDICES.reset, _LOOP_INDICES.set(loop_indices))
         for kind, rules in ((torch.SymInt, _OF_INTEGERS), (torch.SymFloat, _OF_NUMBERS)):
             for name, rule in rules.items():
                 for patch in _patches(kind, name, rule):

@@ -55,6 +55,10 @@ class Control:
     rebuilt: dict[int, Any] = dataclasses.field(default_factory=dict)  # by id: see `as_rebuilt`
     clock: float = 0.0
 
+    def loop_indices(self) -> set[Any]:
+        """The symbols for those of the loops that are being traced."""
+        return {symbols.term_of(body.step) for body in self.bodies if body.loop}
+
     def wants(self, length: Length) -> bool:
         """Whether something of this length is better kept whole than taken apart."""
         if self.conversion.excuse or frames.is_within_control_flow():
