@@ -241,9 +241,9 @@ class _Attempt:
             answers, control.leaves = control.answers, self.example.with_inputs(symbols.inputs_in_hand())
             answers.start(control.leaves)
             args, kwargs = self.example.packaging.closed((args, kwargs))
-            code = self._code
+            code = self._code  # read before `converting` redirects any function
             with (
-                session.converting(control),
+                session.converting(control),  # first, as the new code calls the builtins that it defines
                 numbers.kept_symbolic(code),
                 number_operators.as_in_python(answers, control.loop_indices),
                 Rewriting(),

@@ -51,7 +51,10 @@ def of_a_region(region: Region) -> str:
 
 
 def of_a_translation(region: Region) -> str:
-    """Equal only if one graph serves both. That leaves out the checks which capture's facts make needless."""
+    """A text that is equal for two regions only if one translated graph serves both.
+
+    It includes what capture knew of the inputs, as a translation leaves out the checks which that makes needless.
+    """
     facts = [_known_of_inputs(outcome) for outcome in region.outcomes if outcome.program is not None]
     return _with_symbols_renumbered(f"{of_a_region(region)} {facts}")
 

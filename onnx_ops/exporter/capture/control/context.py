@@ -56,7 +56,7 @@ class Control:
     clock: float = 0.0
 
     def loop_indices(self) -> set[Any]:
-        """The symbols for those of the loops that are being traced."""
+        """The symbol for the index of each loop that is being traced."""
         return {symbols.term_of(body.step) for body in self.bodies if body.loop}
 
     def wants(self, length: Length) -> bool:

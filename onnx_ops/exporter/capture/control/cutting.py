@@ -150,7 +150,7 @@ class Excision:
 def _placeholder(graph: Graph, name: str, value: Any) -> Node:
     """Bodies that differ only in their inputs share a translation, so that must not see a constant's elements."""
     node = graph.placeholder(name)
-    # No op may run on another tensor here, as capture has forgotten the body's own symbols.
+    # A constant has no symbols. An op on a tensor that has some may fail here, as capture has forgotten the body's.
     may_be_a_constant = isinstance(value, torch.Tensor) and not free_symbols(value)
     node.meta["val"] = tracer.without_contents(value) if may_be_a_constant else value
     return node
