@@ -30,7 +30,7 @@ _OPERATIONS: dict[str, Callable[..., Any]] = collections.defaultdict(
 )
 
 
-def may_overflow(operation: str, left: Any, right: Any, indices: Container[Any], limit: int = LIMIT) -> bool:
+def may_overflow(operation: str, left: Any, right: Any, indices: Container[Any]) -> bool:
     """For an operation of formulas.py on two terms, which themselves fit. `indices` are the symbols of loops' steps."""
     found = list(left.free_symbols | right.free_symbols)
     largest = {x: _largest_number(x) for x in found if symbols.is_from_data(x) and x not in indices}
@@ -40,7 +40,7 @@ def may_overflow(operation: str, left: Any, right: Any, indices: Container[Any],
         operands = [
             formulas.folded(x, magnitudes, _OPERATIONS, lambda number: abs(float(number))) for x in (left, right)
         ]
-        return bool(np.any(_OPERATIONS[operation](*(np.minimum(x, _LARGE_NUMBER) for x in operands)) > limit))
+        return bool(np.any(_OPERATIONS[operation](*(np.minimum(x, _LARGE_NUMBER) for x in operands)) > LIMIT))
 
 
 def _largest_number(symbol: Any) -> float | None:

@@ -25,7 +25,6 @@ Operate = Callable[[Any, Any], Any]
 _Integer = int | torch.SymInt
 _Number = _Integer | float | torch.SymFloat
 _FOLDING = "onnx_ops.exporter.capture.control.statements"  # it runs the steps of the model's `sum` and `reduce`
-_EXACT_POWERS = 2**53  # the runtime computes them in float64
 _ANSWERS: ContextVar[Answers] = ContextVar("answers")
 _LOOP_INDICES: ContextVar[Callable[[], set[Any]]] = ContextVar("loop_indices")
 
@@ -59,16 +58,17 @@ def _are_integers(*numbers: Any) -> bool:
     return all(isinstance(number, _Integer) for number in numbers)
 
 
-def _require_int64(operation: str, left: Any, right: Any, limit: int = magnitudes.LIMIT) -> None:
+def _require_int64(operation: str, left: Any, right: Any) -> None:
     if not _are_integers(left, right):
         return
     indices = _LOOP_INDICES.get()()
-    if magnitudes.may_overflow(operation, symbols.term_of(left), symbols.term_of(right), indices, limit):
+    if magnitudes.may_overflow(operation, symbols.term_of(left), symbols.term_of(right), indices):
         in_floats = {"Add": symbols.FloatAdd, "Mul": symbols.FloatMul, "Pow": symbols.functions.FloatPow}[operation]
         result = in_floats(*(symbols.functions.ToFloat(sympy.Abs(formula_of(x))) for x in (left, right)))
         is_exponential = operation == "Pow" and isinstance(right, torch.SymInt) and not sources.data_symbols(result)
         kind = Kind.LIMIT if is_exponential else Kind.REQUIREMENT  # a warning only where ordinary sizes get there
-        require(sympy.Le(result, float(limit)), f"a Python integer must not exceed 2**{limit.bit_length() - 1}", kind)
+        reason = f"a Python integer must not exceed 2**{magnitudes.LIMIT.bit_length() - 1}"
+        require(sympy.Le(result, float(magnitudes.LIMIT)), reason, kind)
 
 
 def _growing(operation: str, operate: Operate, left: Any, right: Any) -> Any:
@@ -79,11 +79,16 @@ def _growing(operation: str, operate: Operate, left: Any, right: Any) -> Any:
 def _power(operate: Operate, base: Any, exponent: Any) -> Any:
     require(sympy.Ne(formula_of(base), 0) | (formula_of(exponent) >= 0), "0 has no negative power")
     if _are_integers(exponent) and not _are_integers(base) and not _is_certain(formula_of(base) >= 0):
-        return by_tensors(torch.pow, base, exponent)  # PyTorch would assert that the base is not negative
+        magnitude = operate(abs(base), exponent)  # PyTorch would assert that the base is not negative
+        return by_tensors(_signed_power, magnitude, base, exponent % 2)
     result = operate(base, exponent)
     if isinstance(result, _Integer):
-        _require_int64("Pow", base, exponent, magnitudes.LIMIT if symbols.term_of(base) == 2 else _EXACT_POWERS)
+        _require_int64("Pow", base, exponent)
     return result
+
+
+def _signed_power(magnitude: torch.Tensor, base: torch.Tensor, parity: torch.Tensor) -> torch.Tensor:
+    return torch.where((base < 0) & (parity == 1), -magnitude, magnitude)
 
 
 def _dividing(operate: Operate, dividend: Any, divisor: Any) -> Any:

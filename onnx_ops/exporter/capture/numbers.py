@@ -24,6 +24,7 @@ from onnx_ops.exporter.torch_private.symbols import Symbolic
 
 _BUILTINS = dict(vars(builtins))  # capture replaces some
 _PLAIN = {torch.SymInt: 0, torch.SymFloat: 0.0, torch.SymBool: False}
+_POWERS = sorted({float(2**k) for k in range(-1074, 1024)} | {float(10**k) for k in range(-323, 309)})
 
 
 def _len(thing: Any) -> Any:
@@ -89,14 +90,19 @@ def _square_root(number: Any) -> Any:
 
 
 def _log(number: Any, *base: Any) -> Any:
-    natural = _with_errors(torch.log, number) if isinstance(number, Symbolic) else math.log(number)
+    natural = _logarithm("log", number) if isinstance(number, Symbolic) else math.log(number)
     return natural / _log(*base) if base else natural
 
 
-def _exact_logarithm(base: int, x: torch.Tensor) -> torch.Tensor:
-    """For a power of the base, the quotient may be just short of a whole number."""
-    quotient = x.log() / math.log(base)
-    return torch.where(base ** quotient.round() == x, quotient.round(), quotient)
+def _logarithm(name: str, number: Any) -> Any:
+    """At powers of 2 and 10, where the last bit decides what `int` and `ceil` give, Python's answers are looked up."""
+
+    def compute(x: torch.Tensor) -> torch.Tensor:
+        answers = torch.tensor([getattr(math, name)(power) for power in _POWERS], dtype=torch.float64)
+        matches = torch.tensor(_POWERS, dtype=torch.float64) == x
+        return torch.where(matches.any(), (answers * matches).sum(), getattr(torch, name)(x))
+
+    return _with_errors(compute, number)
 
 
 _SYMBOLIC_MATH: dict[str, Callable[..., Any]] = {
@@ -104,7 +110,7 @@ _SYMBOLIC_MATH: dict[str, Callable[..., Any]] = {
     "pow": operator.pow,
     "fabs": abs,
     "log": _log,
-    **{f"log{base}": functools.partial(_with_errors, functools.partial(_exact_logarithm, base)) for base in (2, 10)},
+    **{name: functools.partial(_logarithm, name) for name in ("log2", "log10")},
     **{name: functools.partial(_with_errors, getattr(torch, name)) for name in ("exp", "sin", "cos")},
     **{name: functools.partial(by_tensors, getattr(torch, name)) for name in ("tanh", "isnan", "isinf", "isfinite")},
 }

@@ -20,6 +20,7 @@ from onnxscript import ir
 from onnx_ops import targets
 from onnx_ops.exporter import formulas, torch_private
 from onnx_ops.exporter.torch_private import frames
+from onnx_ops.exporter.translate.powers import power
 from onnx_ops.graph import emit, record
 from onnx_ops.graph.expression import BOOL, INT64, Tensor, binary, cast, constant
 
@@ -64,10 +65,6 @@ def _to_int(op: str) -> Callable[[Tensor], Tensor]:
     return lambda x: cast(emit.unary(op, x) if x.dtype == _DOUBLE else x, INT64)
 
 
-def _power(base: Tensor, exponent: Tensor) -> Tensor:
-    return _node("Pow")(base, exponent)
-
-
 def _logical(op: str) -> Callable[..., Tensor]:
     return lambda *operands: _node(op if operands[0].dtype == BOOL else f"Bitwise{op}")(*operands)
 
@@ -78,7 +75,7 @@ OPERATIONS: dict[str, Callable[..., Tensor]] = {
     "FloorDiv": _promoted(_floored),
     "TrueDiv": _floats(_node("Div")),
     "Mod": _promoted(_remainder),
-    "Pow": _promoted(_power),
+    "Pow": _promoted(power),
     "Max": _promoted(functools.partial(emit.extreme, smallest=False)),
     "Min": _promoted(functools.partial(emit.extreme, smallest=True)),
     "Equality": _promoted(Tensor.equals),
@@ -118,7 +115,7 @@ def element_of(x: Tensor) -> Tensor:
 def _rounded(x: Tensor, digits: Tensor | None = None) -> Tensor:
     if digits is None:
         return OPERATIONS["RoundToInt"](x)
-    scale = _power(_number(10.0), cast(digits, _DOUBLE))
+    scale = power(_number(10.0), cast(digits, _DOUBLE))
     return _node("Div")(emit.unary("Round", _node("Mul")(x, scale)), scale)
 
 
@@ -138,7 +135,7 @@ _OF_OPERATORS: dict[Any, Callable[..., Tensor]] = {
     math.trunc: OPERATIONS["TruncToInt"],
     math.floor: OPERATIONS["FloorToInt"],
     math.ceil: OPERATIONS["CeilToInt"],
-    math.pow: _floats(_power),
+    math.pow: _floats(power),
     builtins.round: _rounded,
     torch.sym_int: OPERATIONS["TruncToInt"],
     torch.sym_float: OPERATIONS["ToFloat"],

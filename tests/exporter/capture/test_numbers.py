@@ -10,7 +10,7 @@ import torch
 from torch import randn
 
 import onnx_ops
-from tests.helpers import NAN, T, check, check_names, run
+from tests.helpers import NAN, T, check, check_names, export, run
 
 pytestmark = pytest.mark.filterwarnings("error::onnx_ops.errors.LimitedExportWarning")
 LONG = pytest.mark.long
@@ -48,6 +48,46 @@ def test_a_remainder_of_floats_is_no_integer(provider):
     check(program, at_lengths(3, 4, 5, 8), provider=provider, route="export")
 
 
+def _integer_powers(x):
+    base, exponent = x.tolist()
+    return as_tensors(base ** abs(exponent), base**2, base**3, (base % 50) ** 11, 1 << (exponent % 63))
+
+
+def _float_powers(x):
+    number, steps = x[0].item(), int(x[1])
+    root = abs(number) ** 0.5
+    return as_tensors(root if root % 1 == 0 else 0.0, 0.5**steps, (-1.5) ** steps, number**2, (-number) ** 3)
+
+
+def _logarithms(x):
+    number = x.item()
+    natural = math.log(number)
+    return as_tensors(math.log2(number), math.log10(number), math.log(number, 2), natural / math.log(10))
+
+
+INTEGER_PAIRS = [(3, 4), (0, 0), (0, 64), (-1, 1001), (-1, 64), (2, 62), (3, 39), (-7, 21), (2**20 + 1, 3)]
+EXACT = {
+    "integer powers": (_integer_powers, [T(x) for x in INTEGER_PAIRS + [(n, n % 11) for n in range(-40, 40)]]),
+    "float powers": (_float_powers, [T([n * n, n % 20], dtype=torch.float64) for n in range(3, 40)]),
+    "logarithms": (_logarithms, [T(float(b**k), dtype=torch.float64) for b in (2, 10) for k in range(-70, 70, 3)]),
+}
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_powers_and_logarithms_are_exact_where_int_would_show_the_last_bit(name, provider):
+    program, inputs = EXACT[name]
+    model = export(program, [(x,) for x in inputs], route="export")
+    for x in inputs:
+        assert torch.cat(run(model, (x,), provider)).tolist() == torch.cat(program(x)).tolist()
+
+
+def test_a_power_just_short_of_an_integer_stays_so():
+    def program(x):
+        return as_tensors(int(len(x) ** (1 / 3)), int(0.1 ** -(len(x) % 5)))
+
+    check(program, at_lengths(10, 27, 64, 125, 1000), route="export")
+
+
 def _hash(x):
     code = 1
     for i in range(len(x)):
@@ -79,7 +119,7 @@ def _powers_of_the_index(x):
         (_hash, 12, 13),
         pytest.param(_fibonacci, 88, 92, marks=LONG),
         pytest.param(_factorial, 20, 21, marks=LONG),
-        pytest.param(_powers_of_the_index, 34, 35, marks=LONG),
+        pytest.param(_powers_of_the_index, 40, 41, marks=LONG),
     ],
 )
 def test_an_integer_that_outgrows_int64_in_a_loop_is_an_error(program, fitting, too_many, provider):
