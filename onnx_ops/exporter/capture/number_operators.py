@@ -78,13 +78,15 @@ def _growing(operation: str, operate: Operate, left: Any, right: Any) -> Any:
 
 def _power(operate: Operate, base: Any, exponent: Any) -> Any:
     require(sympy.Ne(formula_of(base), 0) | (formula_of(exponent) >= 0), "0 has no negative power")
-    if _are_integers(exponent) and not _are_integers(base) and not _is_certain(formula_of(base) >= 0):
-        magnitude = operate(abs(base), exponent)  # PyTorch would assert that the base is not negative
-        return by_tensors(_signed_power, magnitude, base, exponent % 2)
-    result = operate(base, exponent)
-    if isinstance(result, _Integer):
+    if _are_integers(base, exponent) and exponent >= 0:
         _require_int64("Pow", base, exponent)
-    return result
+        return operate(base, abs(exponent))  # or PyTorch would ask for the sign again each time it runs the graph
+    if not _are_integers(exponent):
+        return operate(base, exponent)
+    magnitude = torch.sym_float(abs(base)) ** torch.sym_float(exponent)  # PyTorch asserts that no base is negative
+    if _is_certain(formula_of(base) >= 0):
+        return magnitude
+    return by_tensors(_signed_power, magnitude, base, exponent % 2)
 
 
 def _signed_power(magnitude: torch.Tensor, base: torch.Tensor, parity: torch.Tensor) -> torch.Tensor:

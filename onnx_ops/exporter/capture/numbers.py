@@ -19,7 +19,7 @@ import torch
 from onnx_ops.exporter import bytecode, formulas, torch_private
 from onnx_ops.exporter.capture import number_operators, reach
 from onnx_ops.exporter.capture.number_operators import by_tensors
-from onnx_ops.exporter.torch_private import frames, is_fake, patches
+from onnx_ops.exporter.torch_private import frames, is_fake, patches, symbols
 from onnx_ops.exporter.torch_private.symbols import Symbolic
 
 _BUILTINS = dict(vars(builtins))  # capture replaces some
@@ -102,7 +102,9 @@ def _logarithm(name: str, number: Any) -> Any:
         matches = torch.tensor(_POWERS, dtype=torch.float64) == x
         return torch.where(matches.any(), (answers * matches).sum(), getattr(torch, name)(x))
 
-    return _with_errors(compute, number)
+    result = _with_errors(compute, number)
+    is_of_an_integer = isinstance(symbols.term_of(number), symbols.functions.ToFloat)
+    return abs(result) if is_of_an_integer else result  # capture then knows that `2 ** int(result)` is an integer
 
 
 _SYMBOLIC_MATH: dict[str, Callable[..., Any]] = {

@@ -81,6 +81,22 @@ def test_powers_and_logarithms_are_exact_where_int_would_show_the_last_bit(name,
         assert torch.cat(run(model, (x,), provider)).tolist() == torch.cat(program(x)).tolist()
 
 
+def test_the_nearest_powers_of_two_are_sizes(provider):
+    def program(x):
+        above, below = 2 ** math.ceil(math.log(len(x), 2)), 2 ** int(math.log2(len(x)))
+        return torch.nn.functional.pad(x, (0, above - len(x))), x[:below]
+
+    check(program, at_lengths(20, 1, 2, 7, 8, 9, 1024), provider=provider, route="export")
+
+
+def test_bases_and_exponents_of_either_sign(provider):
+    def program(x):
+        count = int((x > 0).sum())
+        return as_tensors(float((len(x) % 5 - 7) ** (len(x) % 4 - 2)), float(2 ** (count - 3)), (count - 50) ** -3)
+
+    check(program, at_lengths(20, *range(1, 12)), provider=provider, route="export")
+
+
 def test_a_power_just_short_of_an_integer_stays_so():
     def program(x):
         return as_tensors(int(len(x) ** (1 / 3)), int(0.1 ** -(len(x) % 5)))
