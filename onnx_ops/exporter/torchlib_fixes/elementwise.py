@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from onnx_ops.exporter.torchlib_fixes.integers import is_onnx_runtime
 from onnx_ops.exporter.torchlib_fixes.registry import BY_PYTORCH, fixes, in_full_precision, promoted
 
 aten = torch.ops.aten
@@ -19,6 +20,14 @@ def _log1p(x: Tensor) -> Tensor:
     """The quotient undoes the rounding of `1 + x`."""
     rounded = 1 + x
     return torch.where((rounded == 1) | (x == math.inf), x, rounded.log() * (x / (rounded - 1)))
+
+
+@fixes(aten.log2.default)
+def _log2(x: Tensor) -> Any:
+    """In float32, the quotient for 8192 is just under 13."""
+    if x.dtype == torch.float64 or not is_onnx_runtime():
+        return NotImplemented
+    return (x.double().log() / math.log(2)).to(torch.result_type(x, 1.0))
 
 
 @fixes(aten.expm1.default, aten.special_expm1.default)

@@ -7,7 +7,9 @@ and `int(64 * 0.5 ** 3)` could be 7.
 from __future__ import annotations
 
 import functools
+import math
 import operator
+from fractions import Fraction
 
 from onnxscript import ir
 
@@ -15,18 +17,19 @@ from onnx_ops.graph import emit
 from onnx_ops.graph.expression import INT64, Tensor, binary, cast, constant
 
 _EXPONENT_BITS = 6  # from the 64th power on, only those of -1, 0 and 1 fit an int64
-_FEW_FACTORS = range(1, 9)
+_FEW_FACTORS = 8
 _SHORT_BITS = 32  # of float64's 53
-_RELATIVE_ERROR = 2.0**-50  # twice the bound of CUDA's `pow`
+_RELATIVE_ERROR = 2.0**-48  # that of CUDA's `pow`, and that which a rounded exponent causes
+_LARGEST_DENOMINATOR = 100
 
 
 def power(base: Tensor, exponent: Tensor) -> Tensor:
     """Of two int64 or two float64 scalars. An integer result must fit."""
-    fixed = exponent.attributes["value"].item() if exponent.op == "Constant" else None
+    fixed = _value_of(exponent)
     if base.dtype != INT64 or (fixed is not None and fixed < 0):
         return _of_floats(cast(base, ir.DataType.DOUBLE), cast(exponent, ir.DataType.DOUBLE))
-    if fixed is not None and fixed in _FEW_FACTORS:
-        return functools.reduce(operator.mul, [base] * fixed)
+    if fixed is not None and 1 <= fixed <= _FEW_FACTORS:
+        return functools.reduce(operator.mul, [base] * int(fixed))
     return _by_squaring(base, exponent)
 
 
@@ -41,16 +44,30 @@ def _by_squaring(base: Tensor, exponent: Tensor) -> Tensor:
 
 
 def _of_floats(base: Tensor, exponent: Tensor) -> Tensor:
-    """A result that is within rounding error of a short number, one with few significant bits, becomes that number.
-
-    This holds only for short operands: in Python, `64 ** (1 / 3)` is just under 4.
-    """
+    """Pow, with Python's last bits where the true power is a short number, one with few significant bits."""
+    fraction_error = _error_as_a_fraction(_value_of(exponent))
     base, exponent = (emit.reshape(x, (1,)) for x in (base, exponent))  # or `binary` would add the axis at each step
     result = binary("Pow", base, exponent)
-    short = _shortened(result)
-    is_close = emit.unary("Abs", result - short) < emit.unary("Abs", result) * _RELATIVE_ERROR
-    is_exact = is_close & _shortened(base).equals(base) & _shortened(exponent).equals(exponent)
-    return emit.gather(emit.where(is_exact, short, result), 0, constant(0))
+    exact = _shortened(result)
+    is_close = emit.unary("Abs", result - exact) < emit.unary("Abs", result) * _RELATIVE_ERROR
+    is_exact = is_close & _shortened(base).equals(base)
+    if fraction_error:  # `1 / 3` is under a third, so `64 ** (1 / 3)` is under 4
+        exact = exact + exact * (emit.unary("Log", base) * fraction_error)
+    else:
+        is_exact = is_exact & _shortened(exponent).equals(exponent)
+    return emit.gather(emit.where(is_exact, exact, result), 0, constant(0))
+
+
+def _value_of(x: Tensor) -> float | None:
+    return x.attributes["value"].item() if x.op == "Constant" else None
+
+
+def _error_as_a_fraction(number: float | None) -> float:
+    """By how much a float such as `1 / 3` exceeds the simple fraction that it stands for. 0 for any other."""
+    if number is None or not math.isfinite(number):
+        return 0.0
+    meant = Fraction(number).limit_denominator(_LARGEST_DENOMINATOR)
+    return float(Fraction(number) - meant) if float(meant) == number else 0.0
 
 
 def _shortened(x: Tensor) -> Tensor:

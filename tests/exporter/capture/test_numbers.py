@@ -59,6 +59,12 @@ def _float_powers(x):
     return as_tensors(root if root % 1 == 0 else 0.0, 0.5**steps, (-1.5) ** steps, number**2, (-number) ** 3)
 
 
+def _roots(x):
+    cube, fifth_power = map(abs, x.tolist())
+    roots = cube ** (1 / 3), cube ** (2 / 3), fifth_power**0.2
+    return as_tensors(*[math.floor(root) for root in roots], *[math.ceil(root) for root in roots])
+
+
 def _logarithms(x):
     number = x.item()
     natural = math.log(number)
@@ -69,6 +75,7 @@ INTEGER_PAIRS = [(3, 4), (0, 0), (0, 64), (-1, 1001), (-1, 64), (2, 62), (3, 39)
 EXACT = {
     "integer powers": (_integer_powers, [T(x) for x in INTEGER_PAIRS + [(n, n % 11) for n in range(-40, 40)]]),
     "float powers": (_float_powers, [T([n * n, n % 20], dtype=torch.float64) for n in range(3, 40)]),
+    "roots": (_roots, [T([n**3, (n % 80) ** 5], dtype=torch.float64) for n in range(2, 400)]),
     "logarithms": (_logarithms, [T(float(b**k), dtype=torch.float64) for b in (2, 10) for k in range(-70, 70, 3)]),
 }
 
@@ -95,13 +102,6 @@ def test_bases_and_exponents_of_either_sign(provider):
         return as_tensors(float((len(x) % 5 - 7) ** (len(x) % 4 - 2)), float(2 ** (count - 3)), (count - 50) ** -3)
 
     check(program, at_lengths(20, *range(1, 12)), provider=provider, route="export")
-
-
-def test_a_power_just_short_of_an_integer_stays_so():
-    def program(x):
-        return as_tensors(int(len(x) ** (1 / 3)), int(0.1 ** -(len(x) % 5)))
-
-    check(program, at_lengths(10, 27, 64, 125, 1000), route="export")
 
 
 def _hash(x):

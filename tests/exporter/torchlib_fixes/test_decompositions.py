@@ -29,6 +29,10 @@ CASES = {
     "atan2": (lambda x: torch.atan2(x[:, None], x), EDGES),
     "expm1": (torch.expm1, SMALL),
     "log1p": (torch.log1p, SMALL),
+    "log2": (
+        lambda x: (x.log2().floor(), x.log2().ceil(), x[100:].long().log2().floor()),
+        2 ** torch.arange(-100.0, 60),
+    ),
     "erfc": (lambda x: (x.erfc(), torch.special.erfcx(x.abs())), TAILS),
     "logsigmoid": (F.logsigmoid, TAILS),
     "logarithm of a sigmoid": (lambda x: x.sigmoid().log().clamp(max=-1), TAILS),
